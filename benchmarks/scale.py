@@ -11,7 +11,7 @@ import numpy as np
 from common import COMMAND, auroc, process, row, run_parts
 
 from tau_probe import Probe
-from tau_probe.scorers import knn
+from tau_probe.detect.scorers import knn
 
 WIDTH = 384
 

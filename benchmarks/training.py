@@ -7,8 +7,9 @@ from common import row, run_parts, seconds
 from PIL import Image
 from torchvision import transforms
 
-from tau_probe import losses, run_scal
+from tau_probe import run_scal
 from tau_probe.backbones.runtime import Runtime
+from tau_probe.core import losses
 from tau_probe.jobs.training import load_images
 from tau_probe.training.recipe import resolve
 from tau_probe.training.trainer import Trainer

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tau_probe
-from tau_probe.report.tables import classification_table, detection_table
+from tau_probe.jobs.report.tables import classification_table, detection_table
 
 from . import options as o
 from .terminal import print_json, print_table, say

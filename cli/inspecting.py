@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import tau_probe
-from tau_probe import catalogue
+from tau_probe.core import catalogue
 
 from . import options as o
 from .terminal import print_json, print_table, say
@@ -58,8 +58,8 @@ def zoo() -> None:
 
 def cache(action: Annotated[CacheAction, typer.Argument()] = CacheAction.size) -> None:
     """Show the feature cache's size, or clear it. TAU_PROBE_CACHE moves it."""
-    from tau_probe.extract import cache as feature_cache
-    from tau_probe.files import cache_folder
+    from tau_probe.core.files import cache_folder
+    from tau_probe.encode import cache as feature_cache
 
     folder = cache_folder()
     files = feature_cache.describe(folder)

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tau_probe import TauProbeError, TauProbeWarning, progress
+from tau_probe import TauProbeError, TauProbeWarning
+from tau_probe.core import progress
 
 from . import demo, evaluating, exporting, fitting, inspecting, scoring, selecting, training
 from .terminal import say, show_progress

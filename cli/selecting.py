@@ -156,7 +156,7 @@ def simulate(
     no_cache: o.NoCache = False,
 ) -> None:
     """Compare strategies with random picks, on images whose labels you have."""
-    from tau_probe.report.rounds import SIMULATED, last_round_table
+    from tau_probe.jobs.report.rounds import SIMULATED, last_round_table
 
     report = report or out.with_suffix(".html")
     rows = tau_probe.simulate(

@@ -172,8 +172,8 @@ def compare(
 
 
 def _print_last_round(rows: list[dict[str, Any]]) -> None:
-    from tau_probe.report.rounds import last_round_table
-    from tau_probe.scal.comparison import shown_columns
+    from tau_probe.jobs.comparison import shown_columns
+    from tau_probe.jobs.report.rounds import last_round_table
 
     print_table(*last_round_table(rows, shown_columns(rows)))
     if sources := sorted({row["shift_source"] for row in rows if "shift_source" in row}):

@@ -5,7 +5,8 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from ..errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
+
 from .network import Network
 from .preprocessing import Preprocessing
 from .spec import BackboneSpec

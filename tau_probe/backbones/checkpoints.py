@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..errors import TauProbeError, some
+from tau_probe.core.errors import TauProbeError, some
 
 State = dict[str, Tensor]
 

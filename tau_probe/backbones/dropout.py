@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
+
 from .backbone import Backbone, test_pattern
 from .folding import folded_copy
 from .network import Network

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
+
 from .network import Network
 from .preprocessing import Preprocessing
 from .resnet import ResNet18

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import TauProbeError, some
+from tau_probe.core.errors import TauProbeError, some
+
 from .network import Network, pool, tapped
 
 

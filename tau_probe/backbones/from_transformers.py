@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from ..errors import TauProbeError, some
+from tau_probe.core.errors import TauProbeError, some
+
 from .checkpoints import load_checkpoint
 from .network import Network, find_stage, pool, tapped
 from .preprocessing import Preprocessing

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import TauProbeError, brief, import_extra
+from tau_probe.core.errors import TauProbeError, brief, import_extra
+
 from .backbone import Backbone, test_pattern
 from .tracing import to_onnx, tracing
 

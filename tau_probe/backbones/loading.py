@@ -12,9 +12,10 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from ..catalogue import aliases
-from ..errors import TauProbeError, brief
-from ..files import PathLike, file_hash
+from tau_probe.core.catalogue import aliases
+from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.files import PathLike, file_hash
+
 from .backbone import Backbone
 from .from_module import ModuleNetwork
 from .from_open_clip import OpenClipNetwork

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
 
 
 class Network(nn.Module):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from ..errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
 
 MAX_SIDE = 4096
 _FILTERS = {

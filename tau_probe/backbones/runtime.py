@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import TauProbeError, brief
+from tau_probe.core.errors import TauProbeError, brief
+
 from .backbone import Backbone, PixelsToOutputs, test_pattern
 from .folding import folded_copy
 from .packing import pack_weights

@@ -11,7 +11,8 @@ from functools import partial
 from itertools import groupby
 from typing import IO, Any
 
-from ..errors import ImageError, brief
+from tau_probe.core.errors import ImageError, brief
+
 from .folders import NOT_AN_IMAGE, reason_to_pass_over
 from .items import Item, check_size, join_member
 from .remote import open_file

@@ -4,7 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from ..errors import brief
+from tau_probe.core.errors import brief
+
 from .images import SUFFIX, looks_like_image
 from .items import Item, is_archive
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ..errors import ImageError, brief
+from tau_probe.core.errors import ImageError, brief
 
 DECODER_VERSION = 1  # part of the cache key: raise it when any file would decode differently
 MAX_PIXELS = 160_000_000

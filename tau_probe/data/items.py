@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from ..errors import ImageError
+from tau_probe.core.errors import ImageError
 
 MEMBER = "::"  # joins an archive's path to a member's name or a row number
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip", ".parquet")

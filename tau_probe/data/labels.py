@@ -2,8 +2,9 @@
 
 import unicodedata
 
-from ..embeddings import JUNK
-from ..errors import TauProbeError
+from tau_probe.core.embeddings import JUNK
+from tau_probe.core.errors import TauProbeError
+
 from .table_reader import SAVE_AS_UTF8, is_text
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}

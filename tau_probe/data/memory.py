@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from ..errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
+
 from .items import Item
 
 _CHANNELS = (1, 3, 4)

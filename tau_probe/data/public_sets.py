@@ -6,8 +6,8 @@ import tempfile
 import zipfile
 from contextlib import redirect_stdout
 
-from ..errors import TauProbeError, brief
-from ..files import cache_folder, replacing
+from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.files import cache_folder, replacing
 
 SCHEME = "torchvision://"
 _NAMES = [f"{name}/{split}" for name in ("cifar10", "svhn") for split in ("train", "test")]

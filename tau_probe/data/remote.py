@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..errors import TauProbeError, brief
+from tau_probe.core.errors import TauProbeError, brief
+
 from .folders import is_hidden, reason_to_pass_over
 from .items import Item, is_archive, is_url
 

@@ -8,8 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import TauProbeError, warn
-from ..files import PathLike
+from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.files import PathLike
+
 from . import public_sets
 from .archives import image_column, read_archive
 from .fetch import with_members

@@ -5,7 +5,8 @@ import os
 import unicodedata
 from urllib.parse import quote, unquote
 
-from ..files import PathLike
+from tau_probe.core.files import PathLike
+
 from .items import is_url, join_member, split_member
 from .table_reader import is_text
 

@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import TauProbeError, brief
-from ..files import PathLike
+from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.files import PathLike
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".ndjson")
 MAX_TABLE_BYTES = 16 << 30

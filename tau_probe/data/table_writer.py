@@ -8,8 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import TauProbeError
-from ..files import PathLike, check_writable, replacing
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.files import PathLike, check_writable, replacing
+
 from .table_paths import PathWriter, portable
 from .table_reader import read_table
 

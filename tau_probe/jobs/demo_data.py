@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..errors import TauProbeError
-from ..files import write_text
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.files import write_text
 
 KNOWN_DIGITS, NEW_DIGITS = range(6), (6, 7)
 _TRAIN_A_DIGIT, _POOL_A_DIGIT, _CROPS_A_PHOTO = 30, 15, 8

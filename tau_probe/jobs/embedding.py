@@ -4,23 +4,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backbones.preprocessing import Preprocessing
-from ..backbones.runtime import Runtime
-from ..cluster.jobs import EmbedJob
-from ..cluster.running import run_on_ray
-from ..embeddings import Embeddings
-from ..errors import TauProbeError, warn
-from ..extract.engine import CacheChoice, Engine
-from ..extract.pipeline import Chunk, Request
-from ..extract.reader import Reader
-from ..extract.stored import describe
-from ..extract.stored_npz import write_npz
-from ..extract.stored_parquet import embedding_files, write_parquet
-from ..files import PathLike, check_not_an_input, check_writable
-from ..probe import storage
-from ..probe.choosing import BackboneChoice, BackboneLike
-from ..probe.probe import request_for
-from ..scorers import parse_names
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.detect.scorers import parse_names
+from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.encode.pipeline import Chunk, Request
+from tau_probe.encode.reader import Reader
+from tau_probe.encode.stored import describe
+from tau_probe.encode.stored_npz import write_npz
+from tau_probe.encode.stored_parquet import embedding_files, write_parquet
+from tau_probe.probe import storage
+from tau_probe.probe.choosing import BackboneChoice, BackboneLike
+from tau_probe.probe.probe import request_for
+
+from .cluster.jobs import EmbedJob
+from .cluster.running import run_on_ray
 from .scoring import PoolSummary, summarise_parts
 
 _WRITERS = {".npz": write_npz, ".parquet": write_parquet}
@@ -80,17 +81,17 @@ def embed_pool(
     runtime = Runtime(device, precision, batch_size)
     choice = BackboneChoice(backbone, checkpoint, image_size, runtime=runtime, cache=cache)
     reader, label_problem = labelled_if_possible(data, root, strict)
-    engine, request = plan(choice, reader, scorer, pooled_only, seed)
+    encoder, request = plan(choice, reader, scorer, pooled_only, seed)
     if ray is not None:
-        if engine is None:
+        if encoder is None:
             raise TauProbeError("These are embeddings already.")
-        job = EmbedJob(engine, request, label_problem)
+        job = EmbedJob(encoder, request, label_problem)
         return summarise_parts(*run_on_ray(job, data, out, ray, root, strict))
     assert write is not None
     summary = PoolSummary()
 
     def counted() -> Iterator[Chunk]:
-        for chunk in reader.chunks(engine, request):
+        for chunk in reader.chunks(encoder, request):
             reader.check_errors(chunk.paths, chunk.errors)
             summary.images += len(chunk.paths)
             summary.unreadable += len(chunk.paths) - len(chunk.embeddings)
@@ -98,7 +99,7 @@ def embed_pool(
         if summary.images == summary.unreadable:
             raise reader.nothing_found()
 
-    write(out, counted(), describe(engine.spec.to_json() if engine else None, label_problem))
+    write(out, counted(), describe(encoder.spec.to_json() if encoder else None, label_problem))
     summary.passed_over = reader.left_out()
     return summary
 
@@ -121,9 +122,9 @@ def plan(
     scorer: str | Sequence[str],
     pooled_only: bool,
     seed: int,
-) -> tuple[Engine | None, Request]:
+) -> tuple[Encoder | None, Request]:
     request = request_for(parse_names(scorer), seed, pooled_only=pooled_only)
     if (folder := choice.probe_folder()) is not None:
         read_by_probe = storage.read(folder).state.head.inputs
         request = Request(request.outputs | read_by_probe, request.views, seed)
-    return choice.engine(reader), request
+    return choice.encoder(reader), request

@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .. import metrics
-from ..embeddings import Embeddings
-from ..errors import TauProbeError, some, warn
-from ..extract.reader import Reader
-from ..files import PathLike, check_writable
-from ..probe.measuring import Measured, flagged_share, measure
-from ..probe.probe import Probe
-from ..probe.state import State
+from tau_probe.core import metrics
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.files import PathLike, check_writable
+from tau_probe.detect.measuring import Measured, flagged_share, measure
+from tau_probe.detect.state import State
+from tau_probe.encode.reader import Reader
+from tau_probe.probe.probe import Probe
 
 
 def evaluate(
@@ -40,7 +40,7 @@ def evaluate(
         }
 
     def measured(name: str, reader: Reader) -> Measured:
-        return measure(state, reader.read(probe._engine, probe._request()), name)
+        return measure(state, reader.read(probe._encoder, probe._request()), name)
 
     listed = readers({"id": known}, True), readers(ood, False), readers(shift, True)
     inside, outside, shifted = ({n: measured(n, r) for n, r in each.items()} for each in listed)
@@ -61,7 +61,7 @@ def evaluate(
         ],
     }
     if report is not None:
-        from ..report.evaluation import write_evaluation_report
+        from .report.evaluation import write_evaluation_report
 
         failed = [pair for each in listed for reader in each.values() for pair in reader.unreadable]
         write_evaluation_report(report, probe, result, inside["id"], outside, shifted, failed)

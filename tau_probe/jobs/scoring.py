@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..cluster.jobs import ScoreJob
-from ..cluster.running import run_on_ray
-from ..data.table_writer import Record, check_table_output, write_table
-from ..errors import TauProbeError, warn
-from ..extract.reader import Reader
-from ..files import PathLike, check_not_an_input, check_writable
-from ..probe.pool_statistics import PValueCounts
-from ..probe.probe import Probe
-from ..probe.results import table_columns
-from ..report.digest import PoolDigest
+from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.data.table_writer import Record, check_table_output, write_table
+from tau_probe.detect.pool_statistics import PValueCounts
+from tau_probe.detect.scores import table_columns
+from tau_probe.encode.reader import Reader
+from tau_probe.probe.probe import Probe
+
+from .cluster.jobs import ScoreJob
+from .cluster.running import run_on_ray
+from .report.digest import PoolDigest
 
 
 @dataclass
@@ -126,7 +127,7 @@ def score_pool(
     summary.flagged = counts.at_most(cutoff) if calibration else None
     summary.drifted, summary.passed_over = counts.has_drifted(), reader.left_out()
     if digest is not None and report is not None:
-        from ..report.pool import write_pool_report
+        from .report.pool import write_pool_report
 
         rule = f"alpha {state.alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
         write_pool_report(report, probe, digest, cutoff, summary.flagged, rule)

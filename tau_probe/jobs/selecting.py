@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backbones.runtime import Runtime
-from ..embeddings import Embeddings
-from ..errors import TauProbeError, some, warn
-from ..extract.engine import CacheChoice, Engine
-from ..extract.pipeline import Request
-from ..extract.reader import Reader
-from ..files import PathLike, check_not_an_input, check_writable
-from ..labelling.outgoing import check_batch_output, write_batch
-from ..labelling.records import Selected
-from ..probe.choosing import BackboneChoice, BackboneLike
-from ..probe.probe import Probe
-from ..probe.results import NOT_FINITE
-from ..querying.bald import engine_for
-from ..querying.exclusions import Exclusions
-from ..querying.query import Query
-from ..querying.reservoir import Reservoir
-from ..seeding import seeded
+from tau_probe.active.bald import encoder_for
+from tau_probe.active.exclusions import Exclusions
+from tau_probe.active.labels.outgoing import check_batch_output, write_batch
+from tau_probe.active.labels.records import Selected
+from tau_probe.active.query import Query
+from tau_probe.active.reservoir import Reservoir
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.core.seeding import seeded
+from tau_probe.detect.scores import NOT_FINITE
+from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.encode.pipeline import Request
+from tau_probe.encode.reader import Reader
+from tau_probe.probe.choosing import BackboneChoice, BackboneLike
+from tau_probe.probe.probe import Probe
 
 MAX_BUDGET = 50_000
 _MAX_CANDIDATES, _MAX_VALUES, _MAX_EXCLUDED = 200_000, 1 << 27, 20_000
@@ -87,14 +87,14 @@ def select(
     if probe is None:
         runtime = Runtime(device, precision, batch_size)
         choice = BackboneChoice(backbone, checkpoint, image_size, runtime=runtime, cache=cache)
-        engine = choice.engine(reader)
+        encoder = choice.encoder(reader)
     else:
-        engine = engine_for(probe, query.name)
+        encoder = encoder_for(probe, query.name)
 
     gathered = _Gathered(query, probe, exclusions, budget, seed)
     noisy = query.name == "bald"
-    with seeded(engine.runtime.torch_device(), seed) if noisy and engine else nullcontext():
-        gathered.read(reader, engine)
+    with seeded(encoder.runtime.torch_device(), seed) if noisy and encoder else nullcontext():
+        gathered.read(reader, encoder)
     candidates, places = gathered.candidates.result()
     if not len(candidates):
         raise TauProbeError("Every image in the pool is fitted on or excluded: none is left.")
@@ -111,7 +111,7 @@ def select(
     if out is not None:
         write_batch(picks, probe.classes if probe else [], out, format, suggest=suggest, root=root)
     if report is not None:
-        from ..report.batch import write_batch_report
+        from .report.batch import write_batch_report
 
         write_batch_report(report, query, batch, candidates)
     counts = {"copy of another image": gathered.candidates.copies, "like junk": batch.like_junk}
@@ -133,10 +133,10 @@ class _Gathered:
         self.images = 0
         self.left_out: Counter[str] = Counter()
 
-    def read(self, reader: Reader, engine: Engine | None) -> None:
+    def read(self, reader: Reader, encoder: Encoder | None) -> None:
         unreadable: list[str] = []
         readable = 0
-        for chunk in reader.chunks(engine, Request(frozenset(self._query.inputs))):
+        for chunk in reader.chunks(encoder, Request(frozenset(self._query.inputs))):
             errors, part = list(chunk.errors), chunk.embeddings
             places = np.flatnonzero([not error for error in errors])
             if len(part) and (broken := part.non_finite().numpy()).any():

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import metrics, progress
-from ..backbones.runtime import Runtime
-from ..data.table_writer import check_table_output, write_table
-from ..embeddings import JUNK, Embeddings
-from ..errors import TauProbeError, TauProbeWarning, some
-from ..extract.engine import CacheChoice
-from ..extract.reader import Reader
-from ..files import PathLike, check_not_an_input, check_writable
-from ..probe.choosing import BackboneChoice, BackboneLike
-from ..probe.known_images import prepare
-from ..probe.measuring import classified
-from ..probe.probe import request_for
-from ..probe.state import State, fit_state
-from ..querying.query import Query
-from ..selection import strategy_named
+from tau_probe.active.query import Query
+from tau_probe.active.strategies import strategy_named
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core import metrics, progress
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import TauProbeError, TauProbeWarning, some
+from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.data.table_writer import check_table_output, write_table
+from tau_probe.detect.known_images import prepare
+from tau_probe.detect.measuring import classified
+from tau_probe.detect.state import State, fit_state
+from tau_probe.encode.encoder import CacheChoice
+from tau_probe.encode.reader import Reader
+from tau_probe.probe.choosing import BackboneChoice, BackboneLike
+from tau_probe.probe.probe import request_for
 
 _COLUMNS = {
     "strategy": str,
@@ -68,8 +68,8 @@ def simulate(
     readers = [Reader(each, labelled=True, root=root).require_images() for each in (data, test)]
     runtime = Runtime(device, precision, batch_size)
     choice = BackboneChoice(backbone, checkpoint, image_size, runtime=runtime, cache=cache)
-    engine = choice.engine(readers[0])
-    pool, held = (reader.read(engine, request_for(["auto"], seed)) for reader in readers)
+    encoder = choice.encoder(readers[0])
+    pool, held = (reader.read(encoder, request_for(["auto"], seed)) for reader in readers)
     classes = _check_data(pool, held, budget * rounds)
     held = held[[row for row, label in enumerate(held.labels) if label != JUNK]]
 
@@ -88,7 +88,7 @@ def simulate(
     if out is not None:
         write_table(out, _COLUMNS, rows)
     if report is not None:
-        from ..report.rounds import write_simulation_report
+        from .report.rounds import write_simulation_report
 
         write_simulation_report(report, rows)
     return rows

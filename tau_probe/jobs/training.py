@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ..backbones.runtime import Runtime
-from ..data.sources import Source
-from ..embeddings import JUNK
-from ..errors import TauProbeError, warn
-from ..files import PathLike, check_writable
-from ..probe import storage
-from ..probe.known_images import RANDOM_PICKS, distinct_rows
-from ..probe.probe import Probe
-from ..probe.state import check_alpha
-from ..training import distributed
-from ..training.image_set import ImageSet
-from ..training.recipe import resolve
-from ..training.trainer import Trainer
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core.embeddings import JUNK
+from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.files import PathLike, check_writable
+from tau_probe.data.sources import Source
+from tau_probe.detect.known_images import RANDOM_PICKS, distinct_rows
+from tau_probe.detect.state import check_alpha
+from tau_probe.probe import storage
+from tau_probe.probe.probe import Probe
+from tau_probe.training import distributed
+from tau_probe.training.image_set import ImageSet
+from tau_probe.training.recipe import resolve
+from tau_probe.training.trainer import Trainer
 
 _MAX_WITHHELD = 5000
 
@@ -56,18 +56,18 @@ def train(
             check_calibration(images, withheld)
         target = Path(out).absolute()
         checkpoint = target.with_name(f".{target.name}.checkpoint")
-        encoder, history = trainer.train(images, seed, checkpoint)
+        network, history = trainer.train(images, seed, checkpoint)
 
         def finish() -> None:
-            probe = trainer.fit_probe(encoder, images, withheld, alpha, seed)
+            probe = trainer.fit_probe(network, images, withheld, alpha, seed)
             probe.save(out)
             checkpoint.unlink(missing_ok=True)
             if report is not None:
-                from ..report.training import write_training_report
+                from .report.training import write_training_report
 
                 shown = images[np.random.default_rng(seed).permutation(len(images))[:_MAX_WITHHELD]]
                 write_training_report(
-                    report, probe, history, shown.embed(trainer.engine_for(encoder))
+                    report, probe, history, shown.embed(trainer.encoder_for(network))
                 )
 
         distributed.from_leader(finish)

@@ -6,24 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..backbones import loading
-from ..data.fetch import read_content
-from ..data.images import decode
-from ..data.sources import Source
-from ..errors import TauProbeError
-from ..extract.engine import Engine
-from .results import Scores, judge
-from .state import State
+from tau_probe.backbones import loading
+from tau_probe.core.errors import TauProbeError
+from tau_probe.data.fetch import read_content
+from tau_probe.data.images import decode
+from tau_probe.data.sources import Source
+from tau_probe.detect.scores import Scores, judge
+from tau_probe.detect.state import State
+from tau_probe.encode.encoder import Encoder
 
 
 class Attached:
     """Call it in the model's place: one forward pass gives the model's output and the Scores."""
 
-    def __init__(self, state: State, engine: Engine | None, model: nn.Module) -> None:
-        if engine is None or engine.spec.graph:
+    def __init__(self, state: State, encoder: Encoder | None, model: nn.Module) -> None:
+        if encoder is None or encoder.spec.graph:
             raise TauProbeError("Only a probe fitted on images, and not in int8, can attach.")
-        spec = engine.spec
-        engine.verified(loading.from_module(model, None, spec.layer, spec.preprocessing))
+        spec = encoder.spec
+        encoder.verified(loading.from_module(model, None, spec.layer, spec.preprocessing))
         self._state, self._preprocessing = state, spec.preprocessing
         self._network = loading.adapt(model, spec.layer)
 

@@ -1,20 +1,21 @@
-"""From what a user typed or passed as the backbone to an Engine."""
+"""From what a user typed or passed as the backbone to an Encoder."""
 
 import os
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from ..backbones import loading
-from ..backbones.preprocessing import Preprocessing
-from ..backbones.runtime import Runtime
-from ..backbones.spec import BackboneSpec
-from ..catalogue import aliases
-from ..errors import TauProbeError
-from ..extract.engine import CacheChoice, Engine
-from ..extract.quantised import quantised_engine
-from ..extract.reader import Reader
-from ..files import PathLike
+from tau_probe.backbones import loading
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.catalogue import aliases
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.files import PathLike
+from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.encode.quantised import quantised_encoder
+from tau_probe.encode.reader import Reader
+
 from . import storage
 
 BackboneLike = PathLike | nn.Module
@@ -30,22 +31,22 @@ class BackboneChoice:
     runtime: Runtime = field(default_factory=Runtime)
     cache: CacheChoice = False
 
-    def engine(self, reader: Reader | None) -> Engine | None:
+    def encoder(self, reader: Reader | None) -> Encoder | None:
         """Stored embeddings bring their own backbone, or none, unless one is named."""
         stored = reader.stored() if reader else []
         if stored and self.backbone is None and self.checkpoint is None and self.image_size is None:
             described = next(filter(None, (part.backbone for part in stored)), None)
             if described is None:
                 return None
-            return Engine(BackboneSpec.from_json(described), self.runtime, self.cache)
+            return Encoder(BackboneSpec.from_json(described), self.runtime, self.cache)
         if (folder := self.probe_folder()) is not None:
             return self._of_probe(folder)
         backbone = self.load()
         if self.runtime.precision == "int8":
-            return quantised_engine(
+            return quantised_encoder(
                 backbone, reader.items() if reader else [], self.runtime, self.cache
             )
-        return Engine(backbone.spec, self.runtime, self.cache, backbone=backbone)
+        return Encoder(backbone.spec, self.runtime, self.cache, backbone=backbone)
 
     def probe_folder(self) -> str | None:
         if self.backbone is None or isinstance(self.backbone, nn.Module):
@@ -69,7 +70,7 @@ class BackboneChoice:
         name = loading.DEFAULT_BACKBONE if self.backbone is None else os.fspath(self.backbone)
         return loading.from_name(name, self.checkpoint, self.image_size)
 
-    def _of_probe(self, folder: str) -> Engine:
+    def _of_probe(self, folder: str) -> Encoder:
         stored = storage.read(folder)
         if stored.spec is None:
             raise TauProbeError(
@@ -77,6 +78,6 @@ class BackboneChoice:
             )
         if self.checkpoint is not None or self.image_size is not None:
             raise TauProbeError("A probe as the backbone keeps its own weights and image size.")
-        return Engine(
+        return Encoder(
             stored.spec, self.runtime, self.cache, bundle=stored.bundle, graph=stored.graph
         )

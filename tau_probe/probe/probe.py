@@ -8,32 +8,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..backbones import loading
-from ..backbones.preprocessing import Preprocessing
-from ..backbones.runtime import Runtime
-from ..backbones.spec import BackboneSpec
-from ..drift import DriftMonitor
-from ..embeddings import Embeddings
-from ..errors import TauProbeError
-from ..extract.engine import CacheChoice, Engine
-from ..extract.pipeline import Chunk, Request
-from ..extract.reader import Reader, check_same_backbone
-from ..files import PathLike
-from ..scorers import SCORERS, parse_names
+from tau_probe.backbones import loading
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.files import PathLike
+from tau_probe.detect.drift import DriftMonitor
+from tau_probe.detect.scorers import SCORERS, parse_names
+from tau_probe.detect.scores import Scores, judge
+from tau_probe.detect.state import State, check_alpha, check_inputs, fit_state
+from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.encode.pipeline import Chunk, Request
+from tau_probe.encode.reader import Reader, check_same_backbone
+
 from . import storage
 from .attached import Attached
 from .choosing import BackboneChoice, BackboneLike
-from .results import Scores, judge
-from .state import State, check_alpha, check_inputs, fit_state
 from .zero_shot import fit_names
 
 
 class Probe:
     """Says how unfamiliar images are. Make one with `fit`, `fit_features` or `load`."""
 
-    def __init__(self, state: State, engine: Engine | None) -> None:
+    def __init__(self, state: State, encoder: Encoder | None) -> None:
         self._state = state
-        self._engine = engine
+        self._encoder = encoder
 
     @classmethod
     def fit(
@@ -78,13 +79,13 @@ class Probe:
             if calibration is None
             else Reader(calibration, labelled=True, root=root, strict=strict)
         )
-        engine = choice.engine(fitting.require_images())
+        encoder = choice.encoder(fitting.require_images())
         request = request_for(names, seed, pooled_only=pooled_only)
-        embeddings = fitting.read(engine, request, labels)
-        withheld = held.read(engine, replace(request, views=False)) if held else None
+        embeddings = fitting.read(encoder, request, labels)
+        withheld = held.read(encoder, replace(request, views=False)) if held else None
         state = fit_state(embeddings, names, alpha, withheld, seed)
         state.details["left_out"] |= fitting.left_out()
-        return cls(state, engine)
+        return cls(state, encoder)
 
     @classmethod
     def fit_features(
@@ -106,7 +107,7 @@ class Probe:
         if withheld is not None:
             check_same_backbone(spec, withheld.backbone, "The calibration features")
         state = fit_state(embeddings, parse_names(scorer), alpha, withheld, seed)
-        return cls(state, Engine(spec, Runtime()) if spec else None)
+        return cls(state, Encoder(spec, Runtime()) if spec else None)
 
     @classmethod
     def load(
@@ -141,28 +142,28 @@ class Probe:
         elif backbone is not None:
             given = loading.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
         runtime = Runtime(device, precision, batch_size)
-        engine = Engine(
+        encoder = Encoder(
             spec, runtime, cache, backbone=given, bundle=stored.bundle, graph=stored.graph
         )
-        return cls(stored.state, engine)
+        return cls(stored.state, encoder)
 
     def save(self, path: PathLike, *, bundle: bool = False) -> None:
         """Write the probe folder. With `bundle` it holds the backbone's weights too."""
-        engine, save_backbone = self._engine, None
-        if engine is None and bundle:
+        encoder, save_backbone = self._encoder, None
+        if encoder is None and bundle:
             raise TauProbeError(
                 "This probe was fitted on features: there is no backbone to bundle."
             )
-        if engine is not None and engine.bundle is not None and engine.bundle.exists():
-            save_backbone = storage.copy_of(engine.bundle)
-        elif engine is not None and (bundle or engine.bundle or engine.spec.trained):
-            save_backbone = engine.backbone().network.save
+        if encoder is not None and encoder.bundle is not None and encoder.bundle.exists():
+            save_backbone = storage.copy_of(encoder.bundle)
+        elif encoder is not None and (bundle or encoder.bundle or encoder.spec.trained):
+            save_backbone = encoder.backbone().network.save
         stored = storage.Stored(
-            self._state, engine.spec if engine else None, graph=engine.graph if engine else None
+            self._state, encoder.spec if encoder else None, graph=encoder.graph if encoder else None
         )
         written = storage.write(path, stored, save_backbone)
-        if engine is not None and engine.bundle is not None and not engine.bundle.exists():
-            engine.bundle = written  # Saved over its own folder, which renames the weights.
+        if encoder is not None and encoder.bundle is not None and not encoder.bundle.exists():
+            encoder.bundle = written  # Saved over its own folder, which renames the weights.
 
     @property
     def classes(self) -> list[str]:
@@ -178,14 +179,14 @@ class Probe:
 
     def info(self) -> dict[str, Any]:
         """A description in plain values, as `tau-probe info --json` prints it."""
-        state, engine = self._state, self._engine
+        state, encoder = self._state, self._encoder
         return {
             "format_version": storage.VERSION,
-            "backbone": engine and engine.spec.title,
-            "weights": engine and engine.spec.weights,
-            "image_size": engine and list(engine.spec.preprocessing.size),
-            "bundled": bool(engine and engine.bundle),
-            "int8": bool(engine and engine.spec.graph),
+            "backbone": encoder and encoder.spec.title,
+            "weights": encoder and encoder.spec.weights,
+            "image_size": encoder and list(encoder.spec.preprocessing.size),
+            "bundled": bool(encoder and encoder.bundle),
+            "int8": bool(encoder and encoder.spec.graph),
             "inputs": dict(state.widths),
             "scorers": self.scorers,
             "classes": self.classes,
@@ -198,7 +199,7 @@ class Probe:
     def embed(self, images: Any, *, root: PathLike | None = None) -> Embeddings:
         """What `score_features` needs for these images. An unreadable one is an error."""
         reader = Reader(images, labelled=False, root=root, strict=True)
-        return reader.read(self._engine, self._request())
+        return reader.read(self._encoder, self._request())
 
     def score(self, images: Any, *, strict: bool = False, root: PathLike | None = None) -> Scores:
         """Score paths, folders, tables, bytes, PIL images, uint8 arrays or tensors; one or many."""
@@ -210,13 +211,13 @@ class Probe:
         """Score an [N, D] array or Embeddings. The backbone is never loaded."""
         embeddings = _as_embeddings(features)
         check_same_backbone(
-            self._engine.spec if self._engine else None, embeddings.backbone, "The features"
+            self._encoder.spec if self._encoder else None, embeddings.backbone, "The features"
         )
         return self._judge(Chunk.of(embeddings))
 
     def attach(self, model: nn.Module) -> Attached:
         """Share a forward pass with `model`, which must hold the backbone's weights."""
-        return Attached(self._state, self._engine, model)
+        return Attached(self._state, self._encoder, model)
 
     def monitor(self, false_alarm: float = 0.01) -> DriftMonitor:
         """A drift monitor for this probe's p-values. Give each thread or stream its own."""
@@ -226,7 +227,7 @@ class Probe:
         return Request(frozenset(self._state.head.inputs))
 
     def _stream(self, reader: Reader) -> Iterator[tuple[Chunk, Scores]]:
-        for chunk in reader.chunks(self._engine, self._request()):
+        for chunk in reader.chunks(self._encoder, self._request()):
             scores = self._judge(chunk)
             reader.check_errors(scores.path, scores.error)
             yield chunk, scores
@@ -240,7 +241,7 @@ class Probe:
         return judge(state, outputs, chunk.paths, chunk.errors)
 
     def __repr__(self) -> str:
-        backbone = self._engine.spec.title if self._engine else "features"
+        backbone = self._encoder.spec.title if self._encoder else "features"
         return f"Probe({backbone}, scorers={self.scorers}, classes={len(self.classes)})"
 
 

@@ -18,14 +18,14 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from ..backbones.spec import BackboneSpec
-from ..data.table_paths import PathWriter, locate
-from ..embeddings import Embeddings
-from ..errors import TauProbeError, brief
-from ..files import PathLike, check_writable, file_hash, remove, replacing
-from .head import PROBABILITIES, Head
-from .known_images import Memory
-from .state import State, check_alpha
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.files import PathLike, check_writable, file_hash, remove, replacing
+from tau_probe.data.table_paths import PathWriter, locate
+from tau_probe.detect.detector import PROBABILITIES, Head
+from tau_probe.detect.known_images import Memory
+from tau_probe.detect.state import State, check_alpha
 
 FORMAT, VERSION = "tau-probe", 1
 MANIFEST = "probe.json"

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from ..errors import warn
-from ..files import replacing
+from tau_probe.core.errors import warn
+from tau_probe.core.files import replacing
 
 History = list[dict[str, Any]]  # one record an epoch
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import progress
-from ..backbones.preprocessing import Preprocessing
-from ..data.fetch import content_hash, read_content
-from ..data.images import decode
-from ..data.items import Item
-from ..embeddings import Embeddings
-from ..errors import ImageError, TauProbeError, some, warn
-from ..extract.engine import Engine
-from ..extract.threads import batched, ordered_map
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core import progress
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import ImageError, TauProbeError, some, warn
+from tau_probe.data.fetch import content_hash, read_content
+from tau_probe.data.images import decode
+from tau_probe.data.items import Item
+from tau_probe.encode.encoder import Encoder
+from tau_probe.encode.threads import batched, ordered_map
 
 _MAX_RESIDENT_BYTES = 2 << 30
 
@@ -81,15 +81,15 @@ class ImageSet:
     def pixels(self, rows: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.store[self.rows[rows]]))
 
-    def embed(self, engine: Engine) -> Embeddings:
-        run, size = engine.runner(), engine.runtime.batch_for(engine.spec.preprocessing)
+    def embed(self, encoder: Encoder) -> Embeddings:
+        run, size = encoder.runner(), encoder.runtime.batch_for(encoder.spec.preprocessing)
         parts = [
             run(self.pixels(slice(start, start + size))) for start in range(0, len(self), size)
         ]
         outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         features = outputs.pop("features")
         return replace(
-            self.about, features=features, extras=outputs, backbone=engine.spec.to_json()
+            self.about, features=features, extras=outputs, backbone=encoder.spec.to_json()
         )
 
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import progress
-from ..backbones.preprocessing import Preprocessing
-from ..backbones.runtime import Runtime
-from ..errors import TauProbeError
-from ..seeding import seeded
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core import progress
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.seeding import seeded
+
 from . import distributed
 from .augment import augment
 from .checkpoint import Checkpoint, History

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ..catalogue import recipes
-from ..errors import TauProbeError, brief
-from ..files import PathLike
+from tau_probe.core.catalogue import recipes
+from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.files import PathLike
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,18 @@ from pathlib import Path
 
 import torch
 
-from ..backbones.backbone import Backbone
-from ..backbones.from_encoder import EncoderConfig, EncoderNetwork, scratch_preprocessing
-from ..backbones.runtime import Runtime
-from ..embeddings import JUNK
-from ..errors import TauProbeError, warn
-from ..extract.engine import Engine
-from ..probe.choosing import BackboneChoice
-from ..probe.probe import Probe
-from ..probe.state import fit_state
-from ..scorers import parse_names
-from ..seeding import seeded
+from tau_probe.backbones.backbone import Backbone
+from tau_probe.backbones.from_encoder import EncoderConfig, EncoderNetwork, scratch_preprocessing
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core.embeddings import JUNK
+from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.seeding import seeded
+from tau_probe.detect.scorers import parse_names
+from tau_probe.detect.state import fit_state
+from tau_probe.encode.encoder import Encoder
+from tau_probe.probe.choosing import BackboneChoice
+from tau_probe.probe.probe import Probe
+
 from .checkpoint import Checkpoint, History
 from .image_set import ImageSet
 from .loop import run_epochs
@@ -64,11 +65,11 @@ class Trainer:
         self._pretrained = None
         self.preprocessing = scratch_preprocessing(recipe.image_size or 32)
         if recipe.backbone:
-            engine = BackboneChoice(recipe.backbone, image_size=recipe.image_size or None).engine(
+            encoder = BackboneChoice(recipe.backbone, image_size=recipe.image_size or None).encoder(
                 None
             )
-            assert engine is not None
-            self._pretrained = engine.backbone()
+            assert encoder is not None
+            self._pretrained = encoder.backbone()
             self.preprocessing = self._pretrained.spec.preprocessing
 
     def train(
@@ -91,8 +92,8 @@ class Trainer:
         numbers = {name: number for number, name in enumerate(classes)}
         targets = torch.tensor([numbers.get(label or "", 0) for label in labels])
         with seeded(torch.device("cpu"), seed):
-            encoder = copy.deepcopy(start) if start else self._new_encoder()
-            objective = self.kind(encoder.requires_grad_(True), self.recipe, len(classes))
+            network = copy.deepcopy(start) if start else self._new_network()
+            objective = self.kind(network.requires_grad_(True), self.recipe, len(classes))
         settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
         key = hashlib.sha256(json.dumps([settings, seed, images.about.hashes, labels]).encode())
         resumable = Checkpoint(checkpoint, key.hexdigest()) if checkpoint else None
@@ -101,38 +102,38 @@ class Trainer:
         )
         if "temperature" in history[-1]:
             warn_of_collapse(history[-1]["temperature"], self.recipe.min_temperature)
-        return encoder, history
+        return network, history
 
-    def engine_for(self, encoder: EncoderNetwork) -> Engine:
-        encoder.zero_grad()
+    def encoder_for(self, network: EncoderNetwork) -> Encoder:
+        network.zero_grad()
         # Training left the weights channels-last, which cannot be saved.
-        for weight in encoder.parameters():
+        for weight in network.parameters():
             weight.data = weight.data.contiguous()
         size = self._pretrained.spec.image_size if self._pretrained else None
         name = f"{self.recipe.backbone or 'resnet18'}+{self.recipe.objective}"
-        backbone = Backbone(encoder, name, self.preprocessing, image_size=size)
-        return Engine(replace(backbone.spec, trained=True), self.runtime, backbone=backbone)
+        backbone = Backbone(network, name, self.preprocessing, image_size=size)
+        return Encoder(replace(backbone.spec, trained=True), self.runtime, backbone=backbone)
 
     def fit_probe(
         self,
-        encoder: EncoderNetwork,
+        network: EncoderNetwork,
         trained_on: ImageSet,
         calibration: ImageSet | None,
         alpha: float,
         seed: int,
     ) -> Probe:
-        engine = self.engine_for(encoder)
-        withheld = calibration.embed(engine) if calibration else None
+        encoder = self.encoder_for(network)
+        withheld = calibration.embed(encoder) if calibration else None
         state = fit_state(
-            trained_on.embed(engine), self.scorers, alpha, withheld, seed, trained_on=True
+            trained_on.embed(encoder), self.scorers, alpha, withheld, seed, trained_on=True
         )
         state.details["training"] = {
             "objective": self.recipe.objective,
             "epochs": self.recipe.epochs,
         }
-        return Probe(state, engine)
+        return Probe(state, encoder)
 
-    def _new_encoder(self) -> EncoderNetwork:
+    def _new_network(self) -> EncoderNetwork:
         recipe, pretrained = self.recipe, self._pretrained
         config = EncoderConfig(
             features=pretrained.spec.widths["features"] if pretrained else 8 * recipe.width,

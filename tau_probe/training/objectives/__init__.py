@@ -1,6 +1,7 @@
 """Training objectives. To add one, write a module and a line here."""
 
-from ...errors import TauProbeError
+from tau_probe.core.errors import TauProbeError
+
 from .base import Objective
 from .cross_entropy import CrossEntropy
 from .moco import MoCo, TauMoCo

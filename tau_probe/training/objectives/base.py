@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ... import losses
-from ...backbones.from_encoder import EncoderNetwork
-from ..distributed import gather
-from ..recipe import Recipe
+from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.core import losses
+from tau_probe.training.distributed import gather
+from tau_probe.training.recipe import Recipe
 
 
 class Objective(nn.Module):

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ... import losses
-from ...backbones.from_encoder import EncoderNetwork
-from ..distributed import gather
-from ..recipe import Recipe
+from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.core import losses
+from tau_probe.training.distributed import gather
+from tau_probe.training.recipe import Recipe
+
 from .base import Objective
 
 _KEY_GROUPS = 2

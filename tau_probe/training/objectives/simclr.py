@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from ... import losses
+from tau_probe.core import losses
+
 from .base import Objective
 
 

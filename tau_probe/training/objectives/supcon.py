@@ -4,8 +4,9 @@ import math
 
 from torch import Tensor
 
-from ... import losses
-from ..distributed import gather
+from tau_probe.core import losses
+from tau_probe.training.distributed import gather
+
 from .base import Objective
 
 

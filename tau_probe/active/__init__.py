@@ -1,0 +1,1 @@
+"""Active learning: strategies, queries, and labels on their way out and back."""

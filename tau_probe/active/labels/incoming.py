@@ -1,0 +1,103 @@
+"""Reading a labelling tool's export, whichever tool made it."""
+
+import json
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import ParseError
+
+from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.files import PathLike
+from tau_probe.data.folders import reason_to_pass_over, walk
+from tau_probe.data.table_paths import locate
+from tau_probe.data.table_reader import SAVE_AS_UTF8, TABLE_SUFFIXES, read_table
+from tau_probe.data.table_writer import holds_predictions
+
+from . import cvat, fiftyone, imagefolder, label_studio
+from .records import Answer
+
+MAX_EXPORT_BYTES = 1 << 30
+_UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
+
+
+def read_export(path: PathLike, root: PathLike | None = None) -> list[Answer]:
+    path = Path(path)
+    if not path.exists():
+        raise TauProbeError(f"{path} does not exist.")
+    if path.is_dir():
+        names = (fiftyone.LABELS, cvat.ANNOTATIONS, *imagefolder.METADATA)
+        path = next((path / name for name in names if (path / name).is_file()), path)
+    try:
+        return list(_answers(path, root))
+    except UnicodeDecodeError as error:
+        raise TauProbeError(f"{path} {SAVE_AS_UTF8}.") from error
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise TauProbeError(
+            f"{path} is not a Label Studio, CVAT or FiftyOne export of image labels ({error!r})."
+        ) from error
+    except (ValueError, ParseError, zipfile.BadZipFile, RecursionError, OSError) as error:
+        raise TauProbeError(f"Cannot read {path}: {brief(error)}.") from error
+
+
+def _answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        for item in walk(str(path), Counter()):
+            parts = Path(item.path).relative_to(path).parts
+            yield _in_class_folder(item.label, "/".join(parts[1:] or parts), item.path)
+    elif suffix in TABLE_SUFFIXES:
+        yield from _table_answers(path, root)
+    elif suffix == ".zip":
+        yield from _zip_answers(path)
+    elif suffix == ".xml":
+        _check_size(path, path.stat().st_size)
+        with open(path, "rb") as file:
+            yield from cvat.read(file)
+    elif suffix == ".json":
+        _check_size(path, path.stat().st_size)
+        stored = json.loads(path.read_bytes())
+        yield from label_studio.read(stored) if isinstance(stored, list) else fiftyone.read(stored)
+    else:
+        raise TauProbeError(f"{path}: an export is a table, .json, .xml, .zip or a folder.")
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_EXPORT_BYTES:
+        raise TauProbeError(f"{path} is over the limit of {MAX_EXPORT_BYTES >> 30} GiB an export.")
+
+
+def _in_class_folder(label: str | None, name: str, path: str = "") -> Answer:
+    return Answer(name, (label,) if label and label not in _UNLABELLED_FOLDERS else (), path=path)
+
+
+def _zip_answers(path: Path) -> Iterator[Answer]:
+    with zipfile.ZipFile(path) as archive:
+        if cvat.ANNOTATIONS in archive.namelist():
+            _check_size(path, archive.getinfo(cvat.ANNOTATIONS).file_size)
+            with archive.open(cvat.ANNOTATIONS) as file:
+                yield from cvat.read(file)
+            return
+        images = [name.split("/") for name in archive.namelist() if not reason_to_pass_over(name)]
+    # Zipping a folder puts its own name above the classes.
+    if len({parts[0] for parts in images}) == 1 and any(len(parts) > 2 for parts in images):
+        images = [parts[1:] for parts in images]
+    for parts in images:
+        yield _in_class_folder(parts[0] if parts[1:] else None, "/".join(parts[1:] or parts))
+
+
+def _table_answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
+    for line, row in read_table(path, ("path", "file_name", "image")):
+        if holds_predictions(row):
+            raise TauProbeError(f"{path} is a table of scores: its labels are only predictions.")
+        name = row.get("path", row.get("file_name"))
+        if name is None:
+            yield label_studio.flat_answer(row)
+            continue
+        if "label" not in row:
+            raise TauProbeError(f"{path}, line {line}: there is no `label` column.")
+        labels = (row["label"],) if row["label"].strip() else ()
+        located = locate(name, path.parent if root is None else root)
+        yield Answer(
+            name, labels, row.get("picked", "").strip(), row.get("hash", "").strip(), located
+        )

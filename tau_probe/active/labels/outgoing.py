@@ -1,0 +1,101 @@
+"""Writing a batch as a table, or as a folder that a labelling tool imports."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from tau_probe.core.embeddings import JUNK
+from tau_probe.core.errors import ImageError, TauProbeError
+from tau_probe.core.files import PathLike, check_writable, replacing
+from tau_probe.data.fetch import content_hash, read_content, with_members
+from tau_probe.data.folders import has_image_suffix
+from tau_probe.data.images import open_image
+from tau_probe.data.items import Item
+from tau_probe.data.table_writer import check_table_output, write_table
+
+from . import cvat, fiftyone, imagefolder, label_studio
+from .records import Copy, Selected, ToolBatch
+
+COLUMNS = {
+    "path": str,
+    "label": str,
+    "rank": int,
+    "predicted": str,
+    "reason": str,
+    "picked": str,
+    "hash": str,
+}
+_COPIES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class _Layout:
+    images: str  # the sub-folder for the copies
+    describe: Callable[[Path, ToolBatch], None] | None = None
+
+
+_LAYOUTS = {
+    "folder": _Layout("."),
+    "label-studio": _Layout("images", label_studio.write),
+    "cvat": _Layout("images", cvat.write),
+    "fiftyone": _Layout("data", fiftyone.write),
+    "imagefolder": _Layout(".", imagefolder.write),
+}
+FORMATS = ("csv", *_LAYOUTS)
+
+
+def check_format(format: str) -> None:
+    if format not in FORMATS:
+        raise TauProbeError(f"Unknown format {format!r}. Choose from {', '.join(FORMATS)}.")
+
+
+def check_batch_output(out: PathLike, format: str) -> None:
+    check_format(format)
+    if format == "csv":
+        check_table_output(out)
+        return
+    check_writable(out, folder=True)
+    if Path(out).exists() and any(Path(out).iterdir()):
+        raise TauProbeError(f"{out} is not empty and may hold labels. Choose another --out.")
+
+
+def write_batch(
+    picks: list[Selected],
+    classes: list[str],
+    out: PathLike,
+    format: str,
+    *,
+    suggest: bool,
+    root: PathLike | None,
+) -> None:
+    check_batch_output(out, format)
+    if format == "csv":
+        write_table(out, COLUMNS, map(asdict, picks), root)
+        return
+    layout = _LAYOUTS[format]
+    with replacing(out) as scratch:
+        (scratch / layout.images).mkdir(parents=True)
+        copies = [
+            copy
+            for start in range(0, len(picks), _COPIES_AT_ONCE)
+            for copy in _copy(picks[start : start + _COPIES_AT_ONCE], scratch / layout.images)
+        ]
+        if layout.describe is not None:
+            name = Path(out).absolute().name
+            layout.describe(scratch, ToolBatch(name, copies, [*classes, JUNK], suggest))
+
+
+def _copy(picks: list[Selected], folder: Path) -> list[Copy]:
+    copies = []
+    for pick, item in zip(picks, with_members(Item(pick.path) for pick in picks), strict=True):
+        try:
+            content = read_content(item)
+        except ImageError as error:
+            raise TauProbeError(f"Cannot copy {pick.path or 'an image'}: {error}.") from error
+        assert isinstance(content, bytes)
+        image = open_image(content)
+        suffix = Path(pick.path).suffix if has_image_suffix(pick.path) else f".{image.format}"
+        copy = replace(pick, hash=pick.hash or content_hash(content))
+        copies.append(Copy(copy, copy.copy_stem() + suffix.lower(), image.size))
+        (folder / copies[-1].name).write_bytes(content)
+    return copies

@@ -1,0 +1,66 @@
+"""A batch on its way out, and answers on their way back."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from tau_probe.data.items import split_member
+
+_HASH_DIGITS = 16
+_COPY_NAME = re.compile(rf"\d+_([a-z-]+)_([0-9a-f]{{{_HASH_DIGITS}}})_([\w-]*)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Selected:
+    """One image to label. `picked` names the strategy, and `index` is its place in the pool."""
+
+    path: str
+    rank: int
+    predicted: str | None
+    confidence: float | None
+    reason: str
+    picked: str
+    hash: str
+    index: int
+
+    def copy_stem(self) -> str:
+        """Tools drop folders and extra fields but keep a file's name, so that carries them."""
+        return f"{self.rank:05d}_{self.picked}_{self.hash[:_HASH_DIGITS]}_{plain_stem(self.path)}"
+
+
+@dataclass(frozen=True)
+class Copy:
+    pick: Selected
+    name: str
+    size: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ToolBatch:
+    folder_name: str
+    copies: list[Copy]
+    classes: list[str]
+    suggest: bool  # fill labels in, even where the tool cannot tell them from a person's
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a tool says of one image. No label means that it was skipped."""
+
+    name: str
+    labels: tuple[str, ...] = ()
+    picked: str = ""
+    hash: str = ""  # the content hash, or its start
+    path: str = ""  # where the name leads, if it is a path from the export's folder
+
+
+def plain_stem(path: str) -> str:
+    file, member = split_member(path)
+    stem = os.path.splitext(os.path.basename(member or file))[0]
+    return re.sub(r"[^A-Za-z0-9-]+", "-", stem)[:40]
+
+
+def parse_copy_name(name: str) -> tuple[str, str, str] | None:
+    """The strategy, hash and original stem in the name of one of our copies."""
+    found = _COPY_NAME.search(os.path.basename(name))
+    return (found[1], found[2], found[3]) if found else None

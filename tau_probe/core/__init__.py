@@ -1,0 +1,1 @@
+"""What every other package builds on: Embeddings, errors, files, losses and metrics."""

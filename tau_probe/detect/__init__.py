@@ -1,0 +1,1 @@
+"""From Embeddings to Scores: the Detector, its scorers, p-values and drift."""

@@ -1,0 +1,77 @@
+"""The linear classifier that gives a probe its `label` and `confidence`."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .scorers.base import Fitted, Known
+
+_INVERSE_PENALTY = 30.0  # scikit-learn's C, on centred features of unit mean square length
+_ITERATIONS = 60
+_MAX_ROWS = 30_000
+
+
+class Classifier(Fitted):
+    weight: Tensor
+    bias: Tensor
+    temperature: Tensor
+
+    def __init__(self, on_unit_features: bool = False) -> None:
+        super().__init__("weight", "bias", "temperature")
+        self.on_unit_features = on_unit_features
+        self.temperature = torch.ones(())
+
+    @classmethod
+    def from_text(cls, embedded_names: Tensor, logit_scale: float) -> "Classifier":
+        """Logits are cosines to the class names; the model's own scale gives the confidence."""
+        classifier = cls(on_unit_features=True)
+        classifier.weight = F.normalize(embedded_names)
+        classifier.bias = torch.zeros(len(embedded_names))
+        classifier.temperature = torch.tensor(1 / logit_scale)
+        return classifier
+
+    def fit(self, known: Known) -> None:
+        """Multinomial logistic regression with an L2 penalty."""
+        rows = known.sample(max(_MAX_ROWS, 10 * known.classes))
+        features, targets = known.outputs["features"][rows], known.targets[rows]
+        centre = features.mean(0)
+        features = features - centre
+        length = features.square().sum(1).mean().sqrt().clamp(min=1e-12)
+        features /= length
+        weight = torch.zeros(known.classes, features.shape[1], requires_grad=True)
+        bias = torch.zeros(known.classes, requires_grad=True)
+        optimiser = torch.optim.LBFGS(
+            [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            penalty = weight.square().sum() / (2 * _INVERSE_PENALTY * len(rows))
+            value = F.cross_entropy(F.linear(features, weight, bias), targets) + penalty
+            value.backward()
+            return value
+
+        optimiser.step(loss)
+        self.weight = weight.detach() / length
+        self.bias = bias.detach() - self.weight @ centre
+
+    def calibrate(self, logits: Tensor, targets: Tensor) -> None:
+        """Set the temperature that minimises the log loss of held-out logits."""
+        # Platt's smoothing: n correct answers justify (n + 1) / (n + 2), not certainty.
+        smoothing = 1 / (len(targets) + 2)
+        low, high = -4.0, 4.0
+        for _ in range(30):  # The loss has one minimum in the log temperature.
+            third = (high - low) / 3
+            left, right = (
+                F.cross_entropy(logits / torch.tensor(t).exp(), targets, label_smoothing=smoothing)
+                for t in (low + third, high - third)
+            )
+            low, high = (low, high - third) if left < right else (low + third, high)
+        self.temperature = torch.tensor((low + high) / 2).exp()
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = F.normalize(features) if self.on_unit_features else features
+        return F.linear(features, self.weight, self.bias)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return (logits / self.temperature).softmax(1)

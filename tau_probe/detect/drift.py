@@ -1,0 +1,83 @@
+"""Noticing that a stream of images has left the known distribution."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from tau_probe.core.errors import TauProbeError
+
+_LEVELS = (0.01, 0.05, 0.2, 0.5)  # p-value cut-offs: a few strange images, or many mildly so
+_SHARES = (0.02, 0.1, 0.3, 0.8)  # guesses at the drifted share of the stream
+
+
+class DriftMonitor:
+    """Feed it a probe's p-values in arrival order, and read `alarm`.
+
+    While images arrive independently from the calibration distribution, the chance that it ever
+    raises the alarm, however long it runs, is at most `false_alarm`.
+
+    One calibration set serves the whole stream, so its luck does not average out. Half of
+    `false_alarm` therefore buys an upper bound on the true rate of small p-values. The other half
+    goes to a bet that the rate is above that bound from some point on, which Ville's inequality
+    keeps from growing past its inverse by chance.
+    """
+
+    def __init__(self, calibration_images: int, false_alarm: float = 0.01) -> None:
+        from scipy.special import betaincinv
+
+        if not 0 < false_alarm < 1:
+            raise TauProbeError(f"false_alarm must be between 0 and 1, not {false_alarm}.")
+        slots = calibration_images + 1
+        ranks = np.array(sorted({math.floor(level * slots) for level in _LEVELS} - {0}))
+        if not len(ranks):
+            raise TauProbeError("A drift monitor needs a probe with calibration images.")
+        # The true share of scores above the k-th highest of n follows Beta(k, n + 1 - k).
+        bounds = betaincinv(ranks, slots - ranks, 1 - false_alarm / 2 / len(ranks))[:, None]
+        drifted = bounds + (1 - bounds) * np.array(_SHARES)
+        self._cutoffs = ((ranks + 0.5) / slots)[:, None]
+        self._log_hit = np.log(drifted / bounds)
+        self._log_miss = np.log1p(-np.array(_SHARES))
+        self._log_limit = math.log(2 / false_alarm * drifted.size)
+        self.false_alarm = false_alarm
+        self.reset()
+
+    def reset(self) -> None:
+        """Start afresh after an alarm. Each start has its own false-alarm risk."""
+        self._log_wealth = np.full(self._log_hit.shape, -np.inf)
+        self.seen = 0
+        self.alarm_at: int | None = None
+
+    @property
+    def alarm(self) -> bool:
+        return self.alarm_at is not None
+
+    def update(self, p_values: float | Iterable[float]) -> bool:
+        """Take one p-value or many, skipping the NaN of an unreadable image. Returns `alarm`."""
+        values = np.atleast_1d(np.asarray(p_values, np.float64))
+        values = values[~np.isnan(values)]
+        if not ((values > 0) & (values <= 1)).all():
+            raise TauProbeError("The drift monitor takes p-values, which lie in (0, 1].")
+        for start in range(0, len(values), 4096):
+            self._bet(values[start : start + 4096])
+        return self.alarm
+
+    def _bet(self, values: np.ndarray) -> None:
+        times = self.seen + 1.0 + np.arange(len(values))
+        # Each moment stakes a share on the drift starting then. The shares sum to 1 over all time.
+        stakes = math.log(2) * np.log1p(1 / (times + 1)) / (np.log(times + 1) * np.log(times + 2))
+        steps = np.where(values[:, None, None] <= self._cutoffs, self._log_hit, self._log_miss)
+        growth = steps.cumsum(0)
+        entering = np.log(stakes)[:, None, None] - (growth - steps)
+        wealth = growth + np.logaddexp(self._log_wealth, np.logaddexp.accumulate(entering))
+        crossed = np.logaddexp.reduce(wealth.reshape(len(values), -1), axis=1) >= self._log_limit
+        if self.alarm_at is None and crossed.any():
+            self.alarm_at = self.seen + 1 + int(crossed.argmax())
+        self._log_wealth = wealth[-1]
+        self.seen += len(values)
+
+    def _rejects(self, p_values: np.ndarray, counts: np.ndarray) -> bool:
+        """The same bet on a whole pool, staked at once, so that order does not matter."""
+        hits = ((p_values <= self._cutoffs) * counts).sum(1, keepdims=True)
+        wealth = hits * self._log_hit + (counts.sum() - hits) * self._log_miss
+        return bool(np.logaddexp.reduce(wealth.ravel()) >= self._log_limit)

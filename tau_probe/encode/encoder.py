@@ -1,0 +1,91 @@
+"""A backbone that is identified at once, and loaded only when an image needs it."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tau_probe.backbones import loading
+from tau_probe.backbones.backbone import Backbone
+from tau_probe.backbones.int8 import Int8Runner
+from tau_probe.backbones.runtime import Runtime, TorchRunner
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.files import PathLike, cache_folder
+
+Runner = Callable[[Tensor], dict[str, Tensor]]
+CacheChoice = bool | PathLike
+
+
+class Encoder:
+    """`bundle` is a folder of stored weights and `graph` an int8 model, where a probe has them."""
+
+    def __init__(
+        self,
+        spec: BackboneSpec,
+        runtime: Runtime,
+        cache: CacheChoice = False,
+        *,
+        backbone: Backbone | None = None,
+        bundle: Path | None = None,
+        graph: bytes | None = None,
+    ) -> None:
+        if spec.graph and runtime.precision not in ("auto", "int8"):
+            raise TauProbeError(
+                "This probe was fitted on int8 features and cannot run in another precision."
+            )
+        if not spec.graph and runtime.precision == "int8":
+            raise TauProbeError("int8 moves the features, so fit with --precision int8 as well.")
+        self.spec = spec
+        self.runtime = (
+            Runtime(runtime.device, "int8", runtime.batch_size) if spec.graph else runtime
+        )
+        self.cache_folder = (
+            cache_folder() if cache is True else Path(os.fspath(cache)) if cache else None
+        )
+        self.bundle, self.graph = bundle, graph
+        self._backbone = backbone and self.verified(backbone)
+        self._runner: Runner | None = None
+        self._lock = threading.RLock()
+
+    def verified(self, backbone: Backbone) -> Backbone:
+        if difference := self.spec.in_floats().differs_from(backbone.spec):
+            raise TauProbeError(
+                f"This backbone has {difference} than the one that the probe was fitted on "
+                f"({self.spec.title}). Use that one, or fit again."
+            )
+        return backbone
+
+    def backbone(self) -> Backbone:
+        with self._lock:
+            if self._backbone is None:
+                self._backbone = self.verified(loading.from_spec(self.spec, self.bundle))
+            return self._backbone
+
+    def runner(self) -> Runner:
+        with self._lock:
+            if self._runner is None:
+                self._runner = self._new_runner()
+            return self._runner
+
+    def _new_runner(self) -> Runner:
+        if not self.spec.graph:
+            return TorchRunner(self.backbone(), self.runtime)
+        if self.graph is None:
+            raise TauProbeError(
+                "These features came from an int8 graph that was not stored with them. To score "
+                "images, fit with --backbone and the int8 probe that embedded them."
+            )
+        return Int8Runner(self.graph)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker can fetch a named backbone itself, but may not see this machine's files.
+        local = self.bundle or self.spec.checkpoint or self.spec.name.startswith("local-dir:")
+        carried = self.backbone() if (local or not self.spec.name) and not self.graph else None
+        return {**vars(self), "_lock": None, "_runner": None, "_backbone": carried}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())

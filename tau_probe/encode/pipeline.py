@@ -1,0 +1,180 @@
+"""The streaming loop: threads read, hash and decode ahead while the network runs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
+from tau_probe.core.embeddings import VIEWS, Embeddings
+from tau_probe.core.errors import ImageError
+from tau_probe.data.fetch import content_hash, read_content
+from tau_probe.data.images import DECODER_VERSION, decode
+from tau_probe.data.items import Item
+
+from .cache import FeatureCache, entry_key
+from .encoder import Encoder
+from .threads import batched, ordered_map
+from .views import PLAIN, SCRAMBLED, augmented_names, render
+
+VIEW_COUNT = 2
+_ROWS_A_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    """The outputs wanted beside `features`, and whether altered views of them are too."""
+
+    outputs: frozenset[str] = frozenset()
+    views: bool = False
+    seed: int = 0
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows. `embeddings` holds those whose error is empty, in order."""
+
+    paths: list[str]
+    errors: list[str]
+    embeddings: Embeddings
+
+    @classmethod
+    def of(cls, embeddings: Embeddings) -> "Chunk":
+        return cls(embeddings.paths, [""] * len(embeddings), embeddings)
+
+    def failures(self) -> list[tuple[str, str]]:
+        return [(path, error) for path, error in zip(self.paths, self.errors, strict=True) if error]
+
+
+@dataclass
+class _Row:
+    item: Item
+    content: str = ""
+    error: str = ""
+    vectors: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)  # by view and output
+
+
+@dataclass
+class _Batch:
+    rows: list[_Row]
+    missing: list[tuple[_Row, str]]  # the row and view of each entry of `pixels`
+    pixels: torch.Tensor | None
+
+
+class Pipeline:
+    """One pass over some items."""
+
+    def __init__(self, encoder: Encoder, request: Request) -> None:
+        self._encoder = encoder
+        widths = encoder.spec.widths
+        self._outputs = ["features", *sorted(request.outputs & widths.keys() - {"features"})]
+        # Kept even when not wanted now, since a probe fitted later will probably want them.
+        self._cached = [name for name in widths if name in self._outputs or name != "logits"]
+        self._augmented = augmented_names(request.seed, VIEW_COUNT) if request.views else []
+        self._views = [PLAIN, *self._augmented, SCRAMBLED] if request.views else [PLAIN]
+        self._batch_size = encoder.runtime.batch_for(encoder.spec.preprocessing)
+        self._pinned = encoder.runtime.torch_device().type == "cuda"
+        self._description = encoder.spec.to_json()
+        self._cache: FeatureCache | None = None
+
+    def run(self, items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Chunk]:
+        spec, precision = self._encoder.spec, self._encoder.runtime.resolved_precision()
+        if self._encoder.cache_folder is not None:
+            self._cache = FeatureCache(
+                self._encoder.cache_folder,
+                f"{spec.fingerprint}/{precision}/{DECODER_VERSION}/{Image.__version__}",
+                f"{spec.title}, {spec.preprocessing.size[0]} px, {precision}",
+            )
+        rows: list[_Row] = []
+        groups = batched(items, max(1, self._batch_size // len(self._views)))
+        try:
+            for batch in ordered_map(self._prepare, groups):
+                self._compute(batch)
+                advance(len(batch.rows))
+                rows += batch.rows
+                if len(rows) >= _ROWS_A_CHUNK:
+                    yield self._chunk(rows)
+                    rows = []
+            if rows:
+                yield self._chunk(rows)
+        finally:
+            if self._cache is not None:
+                self._cache.close()
+
+    def empty_chunk(self) -> Chunk:
+        return self._chunk([])
+
+    def _prepare(self, items: list[Item]) -> _Batch:
+        rows, missing, pixels = [], [], []
+        for item in items:
+            row = _Row(replace(item, content=None) if item.content is not None else item)
+            rows.append(row)
+            try:
+                content = read_content(item)
+                row.content = content_hash(content)
+                if views := self._fill_from_cache(row):
+                    pixels += self._render(content, row.content, views)
+                    missing += [(row, view) for view in views]
+            except ImageError as error:
+                row.error = str(error)
+        batch = torch.from_numpy(np.stack(pixels)) if pixels else None
+        return _Batch(rows, missing, batch.pin_memory() if pixels and self._pinned else batch)  # type: ignore[union-attr]
+
+    def _fill_from_cache(self, row: _Row) -> list[str]:
+        """Return the views that must still be computed."""
+        if self._cache is None:
+            return self._views
+        keys = {entry_key(row.content, v, o): (v, o) for v in self._views for o in self._outputs}
+        found = self._cache.get(list(keys))
+        row.vectors = {keys[key]: vector for key, vector in found.items()}
+        return list(dict.fromkeys(view for key, (view, _) in keys.items() if key not in found))
+
+    def _render(
+        self, content: bytes | Image.Image, name: str, views: list[str]
+    ) -> list[np.ndarray]:
+        preprocessing = self._encoder.spec.preprocessing
+        return decode(
+            content,
+            lambda image: [render(image, view, name, preprocessing) for view in views],
+            side=max(preprocessing.resize),
+        )
+
+    def _compute(self, batch: _Batch) -> None:
+        if batch.pixels is None:
+            return
+        outputs = {name: v.numpy() for name, v in self._encoder.runner()(batch.pixels).items()}
+        for index, (row, view) in enumerate(batch.missing):
+            row.vectors |= {(view, name): outputs[name][index] for name in self._outputs}
+        if self._cache is not None:
+            self._cache.put(
+                {
+                    entry_key(row.content, view, name): outputs[name][index]
+                    for index, (row, view) in enumerate(batch.missing)
+                    for name in self._cached
+                }
+            )
+
+    def _chunk(self, rows: list[_Row]) -> Chunk:
+        good = [row for row in rows if not row.error]
+
+        def stacked(view: str, name: str) -> torch.Tensor:
+            if not good:
+                return torch.empty(0, self._encoder.spec.widths[name])
+            return torch.from_numpy(np.stack([row.vectors[view, name] for row in good]))
+
+        outputs = {name: stacked(PLAIN, name) for name in self._outputs}
+        for name in self._outputs if self._augmented else []:
+            outputs[VIEWS + name] = torch.stack([stacked(v, name) for v in self._augmented], dim=1)
+            outputs[SCRAMBLED_PREFIX + name] = stacked(SCRAMBLED, name)
+        embeddings = Embeddings(
+            outputs.pop("features"),
+            paths=[row.item.path for row in good],
+            labels=[row.item.label for row in good],
+            hashes=[row.content for row in good],
+            picked=[row.item.picked for row in good],
+            extras=outputs,
+            backbone=self._description,
+        )
+        return Chunk([row.item.path for row in rows], [row.error for row in rows], embeddings)

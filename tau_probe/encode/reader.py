@@ -1,0 +1,139 @@
+"""Any DATA or POOL as chunks of Embeddings, whether it holds images or stored features."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core import progress
+from tau_probe.core.embeddings import SCRAMBLED, VIEWS, Embeddings
+from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.files import PathLike
+from tau_probe.data.items import Item
+from tau_probe.data.sources import Source, entries
+
+from .encoder import Encoder
+from .pipeline import Chunk, Pipeline, Request
+from .stored import StoredEmbeddings, open_stored
+
+
+class Reader:
+    """Lists the data when made, so that a mistake in it is found before a backbone loads."""
+
+    def __init__(
+        self, data: Any, *, labelled: bool, root: PathLike | None = None, strict: bool = False
+    ) -> None:
+        self._strict, self._labelled = strict, labelled
+        self._rereadable = not isinstance(data, Iterator)
+        self._parts: list[Source | StoredEmbeddings] = []
+        self._name = str(data) if isinstance(data, str | os.PathLike) else "the data"
+        if isinstance(data, Iterator):  # It can be read only once, so it is not looked at yet.
+            self._parts.append(Source(data, labelled=labelled, root=root))
+        else:
+            listed = [(entry, open_stored(entry)) for entry in entries(data)]
+            if 0 < len(listed) < 4 and all(isinstance(entry, str) for entry, _ in listed):
+                self._name = ", ".join(entry for entry, _ in listed)
+            for is_images, group in groupby(listed, key=lambda pair: pair[1] is None):
+                if is_images:
+                    images = data if isinstance(data, str | os.PathLike) else [e for e, _ in group]
+                    self._parts.append(Source(images, labelled=labelled, root=root))
+                else:
+                    self._parts += [stored for _, stored in group if stored is not None]
+        for stored in self.stored() if labelled else []:
+            if stored.label_problem:
+                raise TauProbeError(f"{stored.name} holds no labels. {stored.label_problem}")
+        counts = [part.count() for part in self._parts]
+        self.total = None if None in counts else sum(count or 0 for count in counts)
+        self.unreadable: list[tuple[str, str]] = []  # paths and reasons, after `read`
+
+    def stored(self) -> list[StoredEmbeddings]:
+        return [part for part in self._parts if isinstance(part, StoredEmbeddings)]
+
+    def sources(self) -> list[Source]:
+        return [part for part in self._parts if isinstance(part, Source)]
+
+    def items(self) -> Iterator[Item]:
+        """A preview of the images. An iterator's are left alone, as it can be read only once."""
+        return (item for source in self.sources() if self._rereadable for item in source)
+
+    def require_images(self) -> "Reader":
+        if self.total == 0:
+            raise self.nothing_found()
+        return self
+
+    def nothing_found(self) -> TauProbeError:
+        passed = ", ".join(f"{count:,} {reason}" for reason, count in self.left_out().items())
+        return TauProbeError(
+            f"There are no readable images in {self._name}."
+            + (f" Found: {passed}." if passed else "")
+        )
+
+    def left_out(self) -> dict[str, int]:
+        """The files that were passed over, by reason."""
+        counts = sum((source.passed_over for source in self.sources()), Counter[str]())
+        return dict(counts + Counter(unreadable=len(self.unreadable)))
+
+    def chunks(self, encoder: Encoder | None, request: Request) -> Iterator[Chunk]:
+        with progress.task("Embedding" if self.sources() else "Reading", self.total) as advance:
+            for part in self._parts:
+                if isinstance(part, StoredEmbeddings):
+                    check_same_backbone(encoder.spec if encoder else None, part.backbone, part.name)
+                    for chunk in part.chunks(_output_names(request)):
+                        advance(len(chunk.paths))
+                        if not self._labelled:
+                            chunk.embeddings = replace(chunk.embeddings, labels=[])
+                        yield chunk
+                elif encoder is None:
+                    raise TauProbeError(
+                        "Features with no known backbone cannot be compared with images. Pass "
+                        "features instead, or fit on images."
+                    )
+                else:
+                    yield from Pipeline(encoder, request).run(part, advance)
+
+    def check_errors(self, paths: list[str], errors: list[str]) -> None:
+        if self._strict and any(errors):
+            path, error = next(pair for pair in zip(paths, errors, strict=True) if pair[1])
+            raise TauProbeError(f"Cannot use {path or 'an image'}: {error}.")
+
+    def read(
+        self, encoder: Encoder | None, request: Request, labels: Iterable[Any] | None = None
+    ) -> Embeddings:
+        """Everything at once. Unreadable images and their labels are left out, with a warning."""
+        parts, errors = [], []
+        for chunk in self.chunks(encoder, request):
+            self.check_errors(chunk.paths, chunk.errors)
+            parts.append(chunk.embeddings)
+            errors += chunk.errors
+            self.unreadable += chunk.failures()
+        embeddings = Embeddings.concatenate(parts)
+        if unreadable := [f"{path} ({error})" for path, error in self.unreadable]:
+            warn(f"{len(unreadable):,} unreadable images are left out: {some(unreadable)}.")
+        if not len(embeddings):
+            raise self.nothing_found()
+        if labels is not None:
+            given = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+            if len(given) != len(errors):
+                raise TauProbeError(f"There are {len(errors):,} images but {len(given):,} labels.")
+            embeddings = embeddings.labelled(v for v, e in zip(given, errors, strict=True) if not e)
+        return embeddings
+
+
+def check_same_backbone(
+    expected: BackboneSpec | None, described: dict[str, Any] | None, what: str
+) -> None:
+    if expected is not None and described:
+        other = BackboneSpec.from_json(described)
+        if difference := expected.differs_from(other):
+            raise TauProbeError(
+                f"{what} came from {other.title}, with {difference} than this backbone, "
+                f"{expected.title}. Embed the images again with this one."
+            )
+
+
+def _output_names(request: Request) -> set[str]:
+    prefixes = ("", VIEWS, SCRAMBLED) if request.views else ("",)
+    return {prefix + name for prefix in prefixes for name in request.outputs | {"features"}}

@@ -1,0 +1,64 @@
+"""What a worker does with one shard. A job is sent to each actor once."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tau_probe.core.files import PathLike
+from tau_probe.data.table_writer import write_table
+from tau_probe.detect.scores import table_columns
+from tau_probe.encode.encoder import Encoder
+from tau_probe.encode.pipeline import Chunk, Pipeline, Request
+from tau_probe.encode.reader import Reader
+from tau_probe.encode.stored import describe
+from tau_probe.encode.stored_parquet import write_parquet
+from tau_probe.probe.probe import Probe
+
+
+@dataclass
+class ScoreJob:
+    probe: Probe
+    root: PathLike | None
+    labelled = False
+
+    def key(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.probe.info(), str(self.root)]).encode())
+        for tensor in self.probe._state.head.state_dict().values():
+            digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def write(self, reader: Reader, part: Path) -> None:
+        records = (row for _, scores in self.probe._stream(reader) for row in scores.records())
+        write_table(part, table_columns(self.probe._state), records, self.root)
+
+
+@dataclass
+class EmbedJob:
+    encoder: Encoder
+    request: Request
+    label_problem: str | None
+
+    @property
+    def labelled(self) -> bool:
+        return self.label_problem is None
+
+    def key(self) -> str:
+        request = self.request
+        parts = [
+            self.encoder.spec.fingerprint,
+            sorted(request.outputs),
+            request.views,
+            request.seed,
+        ]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def write(self, reader: Reader, part: Path) -> None:
+        def checked() -> Iterator[Chunk]:
+            yield Pipeline(self.encoder, self.request).empty_chunk()  # Even no images give a part.
+            for chunk in reader.chunks(self.encoder, self.request):
+                reader.check_errors(chunk.paths, chunk.errors)
+                yield chunk
+
+        write_parquet(part, checked(), describe(self.encoder.spec.to_json(), self.label_problem))

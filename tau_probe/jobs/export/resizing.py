@@ -1,0 +1,75 @@
+"""`Preprocessing`'s resize and crop as tensor code, for any input size.
+
+The runtimes' own resize operators each differ from Pillow's, enough to flip decisions. So each
+axis is resampled by a matrix that holds Pillow's weights, with its rounding between the two.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from tau_probe.backbones.preprocessing import Preprocessing
+
+
+class Resize(nn.Module):
+    """uint8 [N, H, W, 3] to float32 [N, *size, 3], with whole values from 0 to 255."""
+
+    fill: Tensor
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.settings = preprocessing
+        self.register_buffer("fill", torch.tensor(preprocessing.fill).float())
+
+    def forward(self, image: Tensor) -> Tensor:
+        # Sizes are tensors, not Python numbers, so that no branch is frozen into the graph.
+        rows, columns = torch.arange(image.shape[1]), torch.arange(image.shape[2])
+        height, width = self._resized(rows.max() + 1, columns.max() + 1)
+        down, rows_inside = self._weights(rows, height, self.settings.size[0])
+        across, columns_inside = self._weights(columns, width, self.settings.size[1])
+        planes = _to_levels(image.permute(0, 3, 1, 2).float() @ across.T)
+        resized = _to_levels(down @ planes).permute(0, 2, 3, 1)
+        return torch.where((rows_inside[:, None] & columns_inside)[..., None], resized, self.fill)
+
+    def _resized(self, height: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+        tall, wide = self.settings.resize
+        if self.settings.mode == "squash":
+            return 0 * height + tall, 0 * width + wide
+        is_wide = height * wide <= width * tall
+        by_height = is_wide if self.settings.mode == "shortest" else ~is_wide
+        target, side = torch.where(by_height, tall, wide), torch.where(by_height, height, width)
+        half = side * int(2 * self.settings.rounding)
+        height, width = ((2 * each * target + half) // (2 * side) for each in (height, width))
+        return height.clamp(min=1), width.clamp(min=1)
+
+    def _weights(self, source: Tensor, length: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+        """[wanted, source] weights, and which of the outputs lie inside the picture."""
+        spare, short = (length - wanted).clamp(min=0), (wanted - length).clamp(min=0)
+        start = spare // 2 - short // 2
+        if self.settings.round_crop:
+            start = start + (spare % 2) * (spare // 2 % 2)
+        places = torch.arange(wanted) + start
+        scale = (source.max() + 1).float() / length.float()
+        centres = (places.float()[:, None] + 0.5) * scale
+        if self.settings.interpolation == "nearest":
+            weights = (source.float() == centres.floor()).float()
+        else:
+            distance = ((source.float() + 0.5 - centres) / scale.clamp(min=1)).abs()
+            weights = _kernel(self.settings.interpolation, distance)
+        total = weights.sum(1, keepdim=True).clamp(min=1e-6)
+        return weights / total, (places >= 0) & (places < length)
+
+
+def _kernel(name: str, x: Tensor) -> Tensor:
+    if name == "bilinear":
+        return (1 - x).clamp(min=0)
+    if name == "bicubic":
+        near, far = (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4)
+        return torch.where(x < 1, near, far * (x < 2))
+    angle = math.pi * x.clamp(min=1e-4)
+    return 3 * angle.sin() * (angle / 3).sin() / angle.square() * (x < 3)
+
+
+def _to_levels(values: Tensor) -> Tensor:
+    return (values + 0.5).floor().clamp(0, 255)

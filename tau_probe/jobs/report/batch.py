@@ -1,0 +1,42 @@
+"""The report on a batch to label."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tau_probe.active.query import Batch, Query
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.files import PathLike
+
+from . import plots
+from .page import Block, Card, Page
+
+_SHOWN, _POOL_ON_MAP = 400, 1500
+
+
+def batch_map(query: Query, batch: Batch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
+    """The picks and some others, with their predicted classes. `pool` is in random order."""
+    picked = {pick.index for pick in batch.picks}
+    others = [row for row in range(min(len(pool), _POOL_ON_MAP)) if row not in picked]
+    shown = batch.features[: _POOL_ON_MAP // 2]
+    features = torch.cat([shown, pool.features[others]])
+    groups = [label or "pool" for label, _ in query.predict(features)]
+    return features, groups, np.arange(len(features)) < len(shown)
+
+
+def write_batch_report(path: PathLike, query: Query, batch: Batch, pool: Embeddings) -> None:
+    picks = batch.picks
+    cards = [
+        Card(p.path, p.hash, [f"{p.rank}. {p.predicted or ''}", p.reason]) for p in picks[:_SHOWN]
+    ]
+    balance = Counter(pick.predicted for pick in picks if pick.predicted).most_common(100)
+    blocks = [
+        Block("Map", plots=[plots.feature_map(*batch_map(query, batch, pool), "picked")]),
+        Block("Contact sheet", f"The first {_SHOWN}." * (len(picks) > _SHOWN), cards=cards),
+    ]
+    if balance:
+        blocks.insert(1, Block("Class balance", header=["Suggested label", "Picks"], rows=balance))
+    figures = {"picks": f"{len(picks):,}", "candidates": f"{len(pool):,}"}
+    Page("Images to label", f"Chosen by {query.name}.", figures, blocks).write(path)

@@ -1,0 +1,63 @@
+"""The bounded part of a pool that a report shows, gathered while the pool streams past."""
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.detect.scores import Scores
+from tau_probe.encode.pipeline import Chunk
+
+_HIGHEST, _LOWEST, _SAMPLE, _ERRORS = 600, 24, 3000, 200
+
+
+class Kept:
+    """The rows with the largest keys so far, largest first."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._keys = np.empty(0)
+        self.score, self.p_value = np.empty(0), np.empty(0)
+        self.images = Embeddings.concatenate([])  # `labels` holds the predictions
+
+    def add(self, keys: np.ndarray, score: np.ndarray, p: np.ndarray, images: Embeddings) -> None:
+        if len(self._keys) == self._limit:
+            better = np.flatnonzero(keys > self._keys[-1])
+            keys, score, p, images = keys[better], score[better], p[better], images[better]
+        if len(keys):
+            order = np.argsort(-np.r_[self._keys, keys], kind="stable")[: self._limit]
+            self._keys = np.r_[self._keys, keys][order]
+            self.score, self.p_value = (
+                np.r_[self.score, score][order],
+                np.r_[self.p_value, p][order],
+            )
+            self.images = Embeddings.concatenate([self.images, images])[order]
+
+
+class PoolDigest:
+    def __init__(self) -> None:
+        self.highest, self.lowest, self.sample = Kept(_HIGHEST), Kept(_LOWEST), Kept(_SAMPLE)
+        self.images = self.unreadable = 0
+        self.errors: list[tuple[str, str]] = []
+        self._random = np.random.default_rng(0)
+
+    def add_errors(self, failed: list[tuple[str, str]]) -> None:
+        self.unreadable += len(failed)
+        self.errors += failed[: _ERRORS - len(self.errors)]
+
+    def add(self, scores: Scores, chunk: Chunk) -> None:
+        self.images += len(scores)
+        self.add_errors([pair for pair in zip(scores.path, scores.error, strict=True) if pair[1]])
+        embedded = np.flatnonzero([not error for error in chunk.errors])
+        usable = np.flatnonzero(~np.isnan(scores.score[embedded]))
+        rows, part = embedded[usable], chunk.embeddings
+        images = Embeddings(
+            F.normalize(part.features[torch.from_numpy(usable)]),
+            paths=[part.paths[i] for i in usable],
+            labels=[scores.label[i] for i in rows],
+            hashes=[part.hashes[i] for i in usable],
+        )
+        score, p_value = scores.score[rows], scores.p_value[rows]
+        self.highest.add(score, score, p_value, images)
+        self.lowest.add(-score, score, p_value, images)
+        self.sample.add(self._random.random(len(rows)), score, p_value, images)

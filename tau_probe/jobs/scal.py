@@ -1,0 +1,117 @@
+"""`scal`: settle the recipe, open the run folder, and go on from wherever it stands."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tau_probe.active.labels.outgoing import check_format
+from tau_probe.active.strategies import strategy_named
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.files import PathLike, check_writable
+from tau_probe.detect.state import check_alpha
+from tau_probe.training import distributed
+from tau_probe.training.recipe import Recipe, resolve
+from tau_probe.training.scal.assessment import Assessment
+from tau_probe.training.scal.pool import Pool
+from tau_probe.training.scal.rounds import Rounds
+from tau_probe.training.scal.run_folder import (
+    Run,
+    check_destination,
+    is_run,
+    locked,
+    read_run,
+    write_run,
+)
+from tau_probe.training.trainer import Trainer
+
+from .comparison import compare_runs
+from .training import load_images
+
+_BALD_DROPOUT = 0.3
+
+
+def run_scal(
+    pool: Any,
+    out: PathLike = "run",
+    *,
+    recipe: PathLike | None = None,
+    oracle: bool = False,
+    test: Any = None,
+    ood: Any = None,
+    shift: Any = None,
+    calibration: Any = None,
+    seeds: int = 1,
+    seed: int | None = None,
+    alpha: float = 0.05,
+    format: str = "csv",
+    report: PathLike | None = None,
+    root: PathLike | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    **settings: Any,
+) -> list[Run]:
+    """Start or continue one run for each seed. `settings` override the recipe's, by name.
+
+    Without `oracle`, a run stops at each batch, and its `waiting` is the table to fill in.
+    """
+    check_alpha(alpha)
+    check_format(format)
+    if seeds < 1 or (seeds > 1 and not oracle):
+        raise TauProbeError("Several seeds each need their own labels, so they need --oracle.")
+    if report is not None:
+        check_writable(report)
+    if seeds == 1:
+        folders = {Path(out): seed}
+    else:
+        folders = {Path(out) / f"seed-{n}": n for n in range(seed or 0, (seed or 0) + seeds)}
+    planned = [_plan(folder, recipe, settings, each) for folder, each in folders.items()]
+    runs = []
+    with distributed.joined(Runtime(device, precision).torch_device()) as place:
+        leads = distributed.rank() == 0
+        trainer = Trainer(resolve(None, planned[0].recipe), Runtime(str(place), precision))
+        if not trainer.kind.supervised:
+            raise TauProbeError("scal learns from labels: use supcon or cross-entropy.")
+        if scorer := strategy_named(trainer.recipe.strategy).scorer:
+            trainer.scorers = list(dict.fromkeys([*trainer.scorers, scorer]))
+        assessment = Assessment(trainer, test, ood, shift, root)
+        held = None if calibration is None else load_images(calibration, trainer, root, False)
+        for run in planned:
+            images = Pool(
+                pool, root, oracle=oracle, imbalance=trainer.recipe.imbalance, seed=run.seed
+            )
+            with locked(run.folder) if leads else nullcontext():
+                distributed.from_leader(lambda: write_run(run))  # noqa: B023
+                runs.append(Rounds(run, trainer, images, assessment, held, alpha, format).finish())
+        if leads and report is not None and runs[0].rounds:
+            compare_runs([run.folder for run in runs], report=report)
+    return runs
+
+
+def _plan(folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed: int | None) -> Run:
+    check_destination(folder)
+    if not is_run(folder):
+        return Run(folder, _suited(resolve(recipe, settings), settings).to_json(), seed or 0)
+    run = read_run(folder)
+    given = {name: value for name, value in settings.items() if value is not None}
+    stored = resolve(None, run.recipe).to_json()
+    wanted = _suited(resolve(recipe, given if recipe else stored | given), settings).to_json()
+    before, now = stored | {"seed": run.seed}, wanted | {"seed": run.seed if seed is None else seed}
+    for name, value in now.items():
+        if name not in ("rounds", "about") and value != before[name]:
+            raise TauProbeError(
+                f"The run in {folder} has {name} = {before[name]!r}, not {value!r}. Only `rounds` "
+                "may change: choose another --out for a new run."
+            )
+    return replace(run, recipe=wanted)
+
+
+def _suited(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
+    """Give a baseline what it needs from the network, unless the user chose otherwise."""
+    strategy_named(recipe.strategy)
+    if recipe.strategy == "bald" and not recipe.dropout:
+        return replace(recipe, dropout=_BALD_DROPOUT)
+    if recipe.strategy == "learning-loss" and settings.get("objective") is None:
+        return replace(recipe, objective="cross-entropy")
+    return recipe

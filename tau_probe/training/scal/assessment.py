@@ -1,0 +1,97 @@
+"""What each round records about its model."""
+
+import os
+from typing import Any
+
+from tau_probe.active.query import Query
+from tau_probe.core import metrics
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.files import PathLike
+from tau_probe.data.sources import Source
+from tau_probe.detect.measuring import classified
+from tau_probe.encode.encoder import Encoder
+from tau_probe.jobs.evaluation import named_sets
+from tau_probe.probe.probe import Probe
+from tau_probe.training.image_set import ImageSet
+from tau_probe.training.trainer import Trainer
+
+from . import shifts
+
+_HEADLINE_SEVERITY = 3  # as in the paper's Figure 5
+
+
+class Assessment:
+    """Holds the test, OOD and shifted images, which nothing is ever fitted or chosen by."""
+
+    def __init__(
+        self, trainer: Trainer, test: Any, ood: Any, shift: Any, root: PathLike | None
+    ) -> None:
+        def loaded(data: Any, labelled: bool) -> ImageSet:
+            items = [i for i in Source(data, labelled=labelled, root=root) if i.label != JUNK]
+            if labelled and not all(item.label for item in items):
+                raise TauProbeError(f"{data} is tested on, so every image in it needs a label.")
+            if not len(images := ImageSet.load(items, trainer.preprocessing)):
+                raise TauProbeError(f"There are no readable images in {data}.")
+            return images
+
+        if test is None and (ood or shift not in (None, "none")):
+            raise TauProbeError("--ood and --shift are compared with known images: add --test.")
+        self.test = None if test is None else loaded(test, True)
+        self._ood = {name: loaded(data, False) for name, data in named_sets(ood).items()}
+        self._count = trainer.recipe.shift_images
+        self._shifted: list[shifts.Shifted] = []
+        self._source: str | None = None
+        if self.test is None or shift == "none":
+            return
+        if shift is None and not shifts.can_generate():
+            warn("Nothing is recorded under shift: install tau-probe[shift], or pass --shift.")
+        elif shift in (None, "generated"):
+            self._source = "generated"
+        elif isinstance(shift, str | os.PathLike) and shifts.is_official(os.fspath(shift)):
+            self._source = "CIFAR-10-C"
+            self._shifted += shifts.official(os.fspath(shift), self._count, trainer.preprocessing)
+        else:
+            self._source = "given"
+            self._shifted += (
+                shifts.Shifted(name, 0, loaded(data, True))
+                for name, data in named_sets(shift).items()
+            )
+        known = set(self.test.about.labels)
+        if strangers := {x for s in self._shifted for x in s.images.about.labels if x not in known}:
+            names = some(sorted(filter(None, strangers)))
+            raise TauProbeError(f"The shifted data has classes that --test lacks: {names}.")
+
+    def record(self, probe: Probe, query: Query, query_encoder: Encoder) -> dict[str, Any]:
+        if self.test is None:
+            return {}
+        state, encoder = probe._state, probe._encoder
+        assert encoder is not None
+        test = self.test.embed(encoder)
+        state.memory.check_unseen(test, "test")
+        record: dict[str, Any] = classified(state, test)
+        has_threshold = state.head.threshold(state.alpha) is not None
+        record["flagged"] = (
+            float(probe.score_features(test).is_ood.mean()) if has_threshold else None
+        )
+        if self._ood:
+            known = test if query_encoder is encoder else self.test.embed(query_encoder)
+            record["auroc"] = {
+                name: _auroc(query, known, images.embed(query_encoder))
+                for name, images in self._ood.items()
+            }
+        if self._source == "generated" and not self._shifted:
+            self._shifted += shifts.generated(self.test, self._count, seed=0)
+        cases: list[dict[str, Any]] = [
+            {"type": s.kind, "severity": s.severity, **classified(state, s.images.embed(encoder))}
+            for s in self._shifted
+        ]
+        if headline := [case for case in cases if case["severity"] in (0, _HEADLINE_SEVERITY)]:
+            for name in ("accuracy", "ece", "nll"):
+                record[f"shift_{name}"] = sum(case[name] for case in headline) / len(headline)
+            record |= {"shift_source": self._source, "shifts": cases}
+        return record
+
+
+def _auroc(query: Query, known: Embeddings, other: Embeddings) -> float:
+    return metrics.auroc(query.own_score(known).numpy(), query.own_score(other).numpy())

@@ -1,0 +1,195 @@
+"""One run, a round at a time. Every step is on disk before the next starts, so any can resume."""
+
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tau_probe.active.bald import encoder_for
+from tau_probe.active.labels.outgoing import COLUMNS, write_batch
+from tau_probe.active.labels.records import Selected
+from tau_probe.active.query import Query
+from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.core import metrics
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.seeding import derived_seed, seeded
+from tau_probe.data.fetch import with_members
+from tau_probe.data.items import Item, absolute
+from tau_probe.data.table_writer import write_table
+from tau_probe.detect.known_images import distinct_rows
+from tau_probe.encode.encoder import Encoder
+from tau_probe.jobs.report.batch import batch_map
+from tau_probe.jobs.training import check_calibration
+from tau_probe.probe.probe import Probe
+from tau_probe.training import distributed
+from tau_probe.training.image_set import ImageSet
+from tau_probe.training.trainer import Trainer
+
+from .assessment import Assessment
+from .pool import Pool
+from .run_folder import Run, offered, read_run, round_table, write_map, write_run
+
+
+@dataclass
+class Rounds:
+    """Under torchrun, every process trains, and the first does everything else."""
+
+    run: Run
+    trainer: Trainer
+    pool: Pool
+    assessment: Assessment
+    calibration: ImageSet | None
+    alpha: float
+    format: str
+
+    def finish(self) -> Run:
+        """Go on until the last round, the end of the pool, or a batch that needs labels."""
+        while (number := len(self.run.rounds) + 1) <= self.trainer.recipe.rounds:
+            table = round_table(self.run, number)
+            if not distributed.from_leader(lambda: table.exists() or self._ask(number)):  # noqa: B023
+                warn(f"The pool has no images left, so the run ends after round {number - 1}.")
+                break
+            self.run = read_run(self.run.folder)
+            rows = offered(self.run, number)
+            if not any(item.label for item in rows[len(offered(self.run, number - 1)) :]):
+                return replace(self.run, waiting=table)
+            self._learn(number, rows)
+            self.run = read_run(self.run.folder)
+        return self.run
+
+    def _ask(self, number: int) -> bool:
+        recipe, seed = self.trainer.recipe, derived_seed(self.run.seed, number)
+        candidates = self._candidates(number, seed)
+        if not len(candidates):
+            if number == 1:
+                raise TauProbeError("The pool has no readable images besides the test images.")
+            return False
+        budget = min(recipe.budget, len(candidates))
+        withheld = 0 if self.calibration else round(recipe.withhold * budget)
+        seconds, classes = None, []
+        if number == 1:  # There is no model yet, and the subset is in random order.
+            about = candidates.about
+            picks = [
+                Selected(about.paths[i], i + 1, None, None, "random", "random", about.hashes[i], i)
+                for i in range(budget)
+            ]
+        else:
+            probe = self._latest()
+            classes = probe.classes
+            picks, seconds = self._query(probe, candidates, budget, withheld, seed)
+        drawn = [pick.hash for pick in picks if pick.picked == "random"]
+        self.run.queries[number - 1 :] = [{"seconds": seconds, "withheld": drawn[:withheld]}]
+        write_run(self.run)
+        table = round_table(self.run, number)
+        if self.format != "csv" and not table.with_suffix("").exists():
+            write_batch(
+                picks, classes, table.with_suffix(""), self.format, suggest=False, root=None
+            )
+        write_table(
+            table, COLUMNS, ({**asdict(p), "label": self.pool.answer(p.path)} for p in picks)
+        )
+        return True
+
+    def _candidates(self, number: int, seed: int) -> ImageSet:
+        recipe, earlier = self.trainer.recipe, offered(self.run, number - 1)
+        asked = {absolute(item.path) for item in earlier}
+        subset = self._load(self.pool.subset(max(recipe.subset, recipe.budget), asked, seed))
+        reserved = filter(None, (self._load(earlier), self.assessment.test, self.calibration))
+        taken = {content for images in reserved for content in images.about.hashes}
+        return subset[
+            [row for row in distinct_rows(subset.about) if subset.about.hashes[row] not in taken]
+        ]
+
+    def _query(
+        self, probe: Probe, candidates: ImageSet, budget: int, random: int, seed: int
+    ) -> tuple[list[Selected], float]:
+        query, encoder = self._query_and_encoder(probe)
+        encoder.runner()  # Loading the weights is no part of the query's time.
+        with seeded(encoder.runtime.torch_device(), seed):
+            started = time.perf_counter()
+            pool = query.assess(candidates.embed(encoder))
+            if query.name == "random":  # It reads the features only for the map.
+                started = time.perf_counter()
+            batch = query.choose(pool, budget, torch.Generator().manual_seed(seed), random=random)
+            seconds = time.perf_counter() - started
+        write_map(self.run, batch_map(query, batch, pool))
+        return batch.picks, seconds
+
+    def _learn(self, number: int, rows: list[Item]) -> None:
+        if blank := sum(not item.label for item in rows):
+            warn(f"{blank:,} images have no label yet. Any that you add join the next round.")
+        images = self._load([item for item in rows if item.label])
+        images = images[distinct_rows(images.about)]
+        training, withheld = self._split(images)
+        recipe, start = self.trainer.recipe, None
+        if recipe.warm_start and number > 1:
+            encoder = self._latest()._encoder
+            start = encoder and encoder.backbone().network
+        assert start is None or isinstance(start, EncoderNetwork)
+        seed = derived_seed(self.run.seed, number) % 2**31
+        checkpoint = self.run.folder / f".checkpoint-{number:02d}"
+        title = f"Round {number} of {recipe.rounds}"
+        network, history = self.trainer.train(training, seed, checkpoint, start, title)
+
+        def record() -> None:
+            probe = self.trainer.fit_probe(network, training, withheld, self.alpha, seed)
+            query, encoder = self._query_and_encoder(probe)
+            with seeded(encoder.runtime.torch_device(), seed):
+                measured = self.assessment.record(probe, query, encoder)
+            probe.save(self.run.folder / "probe")
+            self.run.rounds.append(
+                {
+                    "round": number,
+                    "labels": len(images),
+                    "loss": history[-1]["loss"],
+                    "sampling_bias": self._sampling_bias(images.about),
+                    "query_seconds": self._asked(number).get("seconds"),
+                    **measured,
+                }
+            )
+            write_run(self.run)
+            checkpoint.unlink(missing_ok=True)
+
+        distributed.from_leader(record)
+
+    def _split(self, images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
+        if self.calibration:
+            check_calibration(images, self.calibration)
+            return images, self.calibration
+        about = images.about
+        held = np.isin(about.hashes, [h for query in self.run.queries for h in query["withheld"]])
+        trained = {about.labels[row] for row in np.flatnonzero(~held)} - {JUNK}
+        needed = held & np.array([label not in trained for label in about.labels])
+        # A class's only images must be trained on, and can then never calibrate.
+        released = {about.hashes[row] for row in np.flatnonzero(needed)}
+        for query in self.run.queries:
+            query["withheld"] = [
+                content for content in query["withheld"] if content not in released
+            ]
+        held &= ~needed
+        return images[np.flatnonzero(~held)], images[np.flatnonzero(held)] if held.any() else None
+
+    def _asked(self, number: int) -> dict[str, Any]:
+        return self.run.queries[number - 1] if number <= len(self.run.queries) else {}
+
+    def _sampling_bias(self, labelled: Embeddings) -> float:
+        counts = Counter(label for label in labelled.labels if label and label != JUNK)
+        return metrics.sampling_bias(np.array([counts[c] for c in {*counts, *self.pool.classes}]))
+
+    def _load(self, items: list[Item]) -> ImageSet:
+        return ImageSet.load(with_members(items), self.trainer.preprocessing)
+
+    def _latest(self) -> Probe:
+        runtime = self.trainer.runtime
+        folder = self.run.folder / "probe"
+        return Probe.load(folder, device=runtime.device, precision=runtime.precision)
+
+    def _query_and_encoder(self, probe: Probe) -> tuple[Query, Encoder]:
+        recipe = self.trainer.recipe
+        encoder = encoder_for(probe, recipe.strategy, recipe.bald_passes)
+        assert encoder is not None
+        return Query(recipe.strategy, probe._state), encoder

@@ -1,0 +1,173 @@
+"""One contract for every scorer, then each formula against another implementation."""
+
+import numpy as np
+import pytest
+import torch
+from samples import clusters
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp, softmax
+from scipy.stats import entropy
+from sklearn.covariance import empirical_covariance, shrunk_covariance
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+from tau_probe import Probe, TauProbeError, TauProbeWarning
+from tau_probe.core import metrics
+from tau_probe.detect.scorers import SCORERS
+
+
+def with_views(embeddings):
+    noise = torch.randn(
+        len(embeddings), 2, embeddings.features.shape[1], generator=torch.Generator().manual_seed(0)
+    )
+    embeddings.extras["view_features"] = embeddings.features[:, None] + noise
+    return embeddings
+
+
+@pytest.mark.parametrize("name", SCORERS)
+def test_contract(name):
+    probe = Probe.fit_features(with_views(clusters(15, seed=0)), scorer=name)
+    known, novel = clusters(30, seed=1), clusters(30, seed=2, classes=(3, 4, 5))
+    scores = probe.score_features(known).score
+    assert scores.shape == (90,)
+    assert np.isfinite(scores).all()
+    if name != "tau-linear":  # Its loss does not fix its direction.
+        assert metrics.auroc(scores, probe.score_features(novel).score) > 0.9
+    assert probe.score_features(known[:1]).score == pytest.approx(scores[:1], abs=1e-3)
+    probe.save("probe")
+    assert np.array_equal(Probe.load("probe").score_features(known).score, scores)
+
+
+AWKWARD = {
+    "no labels": lambda: clusters(10, 0).labelled([None] * 30),
+    "one class": lambda: clusters(20, 0, classes=(0,)),
+    "one image in a class": lambda: clusters(10, 0)[:21],
+    "one image a class": lambda: clusters(1, 0),
+    "one image": lambda: clusters(1, 0)[:1],
+    "fewer images than dimensions": lambda: clusters(4, 0, width=200),
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+@pytest.mark.parametrize("name", SCORERS)
+def test_scarce_data_fits_or_says_what_it_needs(name, case):
+    fitted = AWKWARD[case]()
+    try:
+        probe, refusal = Probe.fit_features(fitted, scorer=name), ""
+    except TauProbeError as error:
+        probe, refusal = None, str(error)
+    if probe is None:
+        assert name != "auto"
+        assert refusal.startswith(f"{name} needs")
+    else:
+        assert np.isfinite(
+            probe.score_features(clusters(3, 1, width=fitted.features.shape[1])).score
+        ).all()
+
+
+@pytest.fixture(scope="module", params=[24, 100], ids=["narrow", "wide"])
+def case(request):
+    known = clusters(15, seed=0, width=request.param)
+    queries = clusters(4, seed=1, classes=(0, 1, 2, 3), width=request.param)
+    probe = Probe.fit_features(known, scorer=[name for name in SCORERS if name != "tau-linear"])
+    h, q = known.features.double().numpy(), queries.features.double().numpy()
+    return probe, probe.score_features(queries), h, np.array(known.labels), q
+
+
+def test_featuresim(case):
+    _, found, h, y, q = case
+    expected = [
+        -(normalize(h[y == label]) @ row).max() for row, label in zip(q, found.label, strict=True)
+    ]
+    assert found.scores["featuresim"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "prepare"), [("fre", np.asarray), ("fre-z", normalize)])
+def test_fre(case, name, prepare):
+    _, found, h, y, q = case
+    for row, label, score in zip(prepare(q), found.label, found.scores[name], strict=True):
+        pca = PCA(0.995).fit(prepare(h[y == label]))
+        residual = row - pca.inverse_transform(pca.transform([row]))
+        assert score == pytest.approx(np.linalg.norm(residual), rel=1e-3)
+
+
+def test_knn(case):
+    _, found, h, _, q = case
+    expected = np.sort(cdist(normalize(q), normalize(h)))[:, :10].mean(1)
+    assert found.scores["knn"] == pytest.approx(expected, rel=1e-4)
+
+
+def means_and_precision(h, y, shrinkage):
+    z = normalize(h)
+    means = {label: z[y == label].mean(0) for label in set(y)}
+    within = empirical_covariance(z - np.array([means[label] for label in y]))
+    return np.array(list(means.values())), np.linalg.inv(shrunk_covariance(within, shrinkage))
+
+
+def test_mahalanobis(case):
+    _, found, h, y, q = case
+    means, precision = means_and_precision(h, y, h.shape[1] / sum(h.shape))
+    expected = cdist(normalize(q), means, "mahalanobis", VI=precision).min(1)
+    assert found.scores["mahalanobis"] == pytest.approx(expected, rel=2e-3)
+
+
+def test_whitened_cosine(case):
+    _, found, h, y, q = case
+    means, precision = means_and_precision(h, y, 0.3)
+    whiten, centre = np.linalg.cholesky(precision), normalize(h).mean(0)
+    cosines = 1 - cdist((normalize(q) - centre) @ whiten, (means - centre) @ whiten, "cosine")
+    assert found.scores["whitened-cosine"] == pytest.approx(-cosines.max(1), abs=1e-3)
+
+
+def test_classifier_and_its_scores(case):
+    probe, found, h, y, q = case
+    length = np.sqrt(((h - h.mean(0)) ** 2).sum(1).mean())
+    model = LogisticRegression(C=30, tol=1e-8, max_iter=1000).fit((h - h.mean(0)) / length, y)
+    logits = model.decision_function((q - h.mean(0)) / length)
+    assert found.label == list(model.classes_[logits.argmax(1)])
+    assert found.scores["energy"] == pytest.approx(-logsumexp(logits, 1), abs=0.02)
+    assert found.scores["msp"] == pytest.approx(-np.log(softmax(logits, 1).max(1)), abs=0.01)
+    assert found.scores["entropy"] == pytest.approx(entropy(softmax(logits, 1), axis=1), abs=0.01)
+    heat = float(probe._state.head.classifier.temperature)
+    assert found.confidence == pytest.approx(softmax(logits / heat, 1).max(1), abs=0.02)
+
+
+def test_auto_is_the_sum_of_its_standardised_parts(case):
+    probe, found, h, y, q = case
+    means, precision = means_and_precision(h, y, h.shape[1] / sum(h.shape))
+    whiten, centre = np.linalg.cholesky(precision), normalize(h).mean(0)
+    cosine = cdist((normalize(q) - centre) @ whiten, (means - centre) @ whiten, "cosine").min(1) - 1
+    pca = PCA(min(h.shape) // 4).fit(normalize(h))
+    residual = np.linalg.norm(
+        normalize(q) - pca.inverse_transform(pca.transform(normalize(q))), axis=1
+    )
+    blend = probe._state.head.scorers["auto"]
+    parts = (
+        np.c_[cosine, found.scores["energy"], residual] - blend.offsets.numpy()
+    ) / blend.spreads.numpy()
+    assert found.scores["auto"] == pytest.approx(parts.clip(-2) @ [1, 1, 0.3], rel=5e-3, abs=0.02)
+
+
+def test_tau_gives_the_temperature_of_its_loss(case):
+    found = case[1]
+    inverse = torch.tensor(-found.scores["tau"]).double().sigmoid() / 0.03
+    assert found.temperature == pytest.approx(1 / inverse.numpy(), rel=1e-3)
+
+
+def test_tau_linear_learns_that_unstable_images_are_hot():
+    known = clusters(100, seed=0)
+    unstable = torch.arange(300) % 2 == 0
+    known.features[:, 0] = 4.0 * unstable - 2
+    noise = 6 * torch.randn(300, 2, 24, generator=torch.Generator().manual_seed(0))
+    noise[..., 0] = 0
+    known.extras["view_features"] = known.features[:, None] + noise * unstable[:, None, None]
+    score = Probe.fit_features(known, scorer="tau-linear").score_features(known).score
+    assert metrics.auroc(score[~unstable], score[unstable]) > 0.9
+
+
+def test_a_head_that_cannot_tell_scrambled_images_says_so():
+    known = with_views(clusters(30, seed=0))
+    known.extras["scrambled_features"] = known.features.clone()
+    with pytest.warns(TauProbeWarning, match="tau-linear is unreliable"):
+        Probe.fit_features(known, scorer="tau-linear")

@@ -1,0 +1,84 @@
+"""A real two-node Ray cluster, on loopback."""
+
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from samples import TINY, write_classes
+from servers import wait_for
+
+from tau_probe import Probe, TauProbeError, embed_pool, score_pool, select, train
+from tau_probe.jobs.cluster import shards
+
+
+@pytest.fixture(scope="module")
+def address():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"
+        )  # On any system, this means loopback.
+        from ray.cluster_utils import Cluster
+
+        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+        cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+        cluster.add_node(**node)
+        yield cluster.address
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def encoder(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder") / "probe"
+    train(data.pool, folder, withhold=0.3, **TINY)
+    return folder
+
+
+def parts(folder):
+    return sorted(Path(folder).glob("part-*.parquet"))
+
+
+def kill_a_worker_once_started(killed):
+    import ray
+
+    wait_for(lambda: parts("scores"))
+    alive = [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+    killed.append(next(a["Pid"] for a in alive if "_Worker" in a["ActorClassName"]))
+    os.kill(killed[0], signal.SIGKILL)
+
+
+def test_the_same_rows_despite_a_killed_worker(address, encoder, monkeypatch):
+    monkeypatch.setattr(shards, "IMAGES_A_SHARD", 25)
+    write_classes("pool", 200, seed=7)
+    Path("pool/broken.png").touch()
+    probe, killed = Probe.load(encoder, precision="fp32", batch_size=1), []
+    killer = threading.Thread(target=kill_a_worker_once_started, args=[killed])
+    killer.start()
+    summary = score_pool(probe, "pool", "scores", root=".", ray=address)
+    killer.join()
+    assert killed
+    assert summary == score_pool(probe, "pool", "one.parquet")
+    found, expected = (pq.read_table(path).to_pylist() for path in ("scores", "one.parquet"))
+    assert found == [pytest.approx(row, abs=1e-4) for row in expected]
+
+    written = {part: part.stat().st_mtime_ns for part in parts("scores")}
+    shutil.copy("pool/red/r000.png", "pool/red/z.png")
+    assert score_pool(probe, "pool", "scores", root=".", ray=address).images == 602
+    assert [part.stat().st_mtime_ns == written.get(part) for part in parts("scores")] == [
+        True
+    ] * 24 + [False]
+    with pytest.raises(TauProbeError, match="another job"):
+        score_pool(Probe.load(encoder, alpha=0.2), "pool", "scores", root=".", ray=address)
+
+
+def test_select_takes_the_embeddings(address, encoder, data):
+    shutil.make_archive("shard", "zip", data.novel)
+    pool, probe = [data.test, "shard.zip"], Probe.load(encoder, precision="fp32")
+    assert (
+        embed_pool(pool, "features", backbone=encoder, precision="fp32", ray=address).images == 50
+    )
+    picks = [[p.hash for p in select(each, 5, probe=probe).picks] for each in ("features", pool)]
+    assert picks[0] == picks[1]
