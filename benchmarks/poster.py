@@ -63,7 +63,7 @@ def table(arguments):
     def by_probe(recipe):
         trainer, encoder, images = trained(recipe)
         probe = trainer.fit_probe(encoder, images, None, 0.05, 0)
-        return lambda images: probe.score_features(images.embed(probe._encoder)).score
+        return lambda images: probe.score_features(images.embed(probe.encoder)).score
 
     def outputs(network, images):
         mean, std = (torch.tensor(values) for values in (preprocessing.mean, preprocessing.std))

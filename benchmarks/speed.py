@@ -42,7 +42,7 @@ def throughput(arguments):
         probe.score(photos[:16])
         batches = torch.randint(255, (20, 8, *probe.info()["image_size"], 3), dtype=torch.uint8)
         ways = (
-            lambda: list(map(probe._encoder.runner(), batches)),
+            lambda: list(map(probe.encoder.runner(), batches)),
             lambda: probe.score(photos[:160]),
             lambda: usual_script.score(*usual, photos[:160], bank, best),
         )
@@ -79,7 +79,7 @@ def latency(arguments):
     """One image at a time, in milliseconds; then a cached pool against an uncached one."""
     for backbone, _, photos in each_backbone(arguments):
         probe = Probe.load("probe", cache=backbone)
-        one, run = probe.embed(photos[0]), probe._encoder.runner()
+        one, run = probe.embed(photos[0]), probe.encoder.runner()
         pixels = torch.zeros(1, *probe.info()["image_size"], 3, dtype=torch.uint8)
         steps = (lambda: run(pixels), lambda: probe.score_features(one))
         times = 1000 * np.array([[seconds(step) for step in steps] for _ in range(100)])

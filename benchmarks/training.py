@@ -38,7 +38,7 @@ def plain_loop(trainer, images):
     pairs = list(zip(pictures, map(classes.index, images.about.labels), strict=True))
     options = {"shuffle": True, "drop_last": True, "num_workers": 2, "persistent_workers": True}
     loader = torch.utils.data.DataLoader(pairs, recipe.batch_size, collate_fn=two_views, **options)
-    encoder = trainer._new_encoder().to(device)
+    encoder = trainer.new_network().to(device)
     optimiser = torch.optim.SGD(encoder.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
     for _ in range(recipe.epochs):
         for views, targets in loader:

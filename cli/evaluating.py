@@ -1,17 +1,17 @@
 """`eval`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tau_probe
 from tau_probe.jobs.report.tables import classification_table, detection_table
-
 from . import options as o
 from .terminal import print_json, print_table, say
 
 
+@o.shared(o.loading)
 def evaluate(
     known: Annotated[
         str, typer.Option("--id", metavar="DATA", help="Known images that were not fitted.")
@@ -25,19 +25,11 @@ def evaluate(
     as_json: o.Json = False,
     report: o.Report = None,
     root: o.Root = None,
-    checkpoint: o.Checkpoint = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
-    batch_size: o.BatchSize = None,
     seed: o.Seed = 0,
-    no_cache: o.NoCache = False,
+    **options: Any,
 ) -> None:
     """Measure detection and calibration on your own images."""
-    loaded = tau_probe.Probe.load(
-        probe,
-        checkpoint=checkpoint,
-        **o.running(device, precision, batch_size, no_cache),
-    )
+    loaded = tau_probe.Probe.load(probe, **options)
     result = tau_probe.evaluate(
         loaded, known, ood, shift=shift, report=report, root=root, seed=seed
     )

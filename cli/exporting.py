@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 import tau_probe
-
 from . import options as o
 from .terminal import say
 

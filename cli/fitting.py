@@ -1,17 +1,17 @@
 """`fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tau_probe
 from tau_probe import TauProbeError
-
 from . import options as o
 from .terminal import say, say_counts
 
 
+@o.shared(o.choosing, o.loading)
 def fit(
     data: Annotated[
         list[str] | None,
@@ -21,7 +21,9 @@ def fit(
             show_default="train",
         ),
     ] = None,
-    scorer: Annotated[str, typer.Option(help="One scorer, or several joined by commas.")] = "auto",
+    scorer: Annotated[
+        str, typer.Option(help="One scorer or several, with any settings, as in knn:k=5,fre.")
+    ] = "auto",
     alpha: o.Alpha = 0.05,
     calibration: o.Calibration = None,
     out: Annotated[Path, typer.Option(help="The probe folder to write.")] = Path("probe"),
@@ -33,16 +35,8 @@ def fit(
     bundle: Annotated[
         bool, typer.Option("--bundle", help="Store the backbone's weights too.")
     ] = False,
-    root: o.Root = None,
     strict: o.Strict = False,
-    backbone: o.Backbone = None,
-    checkpoint: o.Checkpoint = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = 0,
-    no_cache: o.NoCache = False,
+    **options: Any,
 ) -> None:
     """Learn what known images look like, and save a probe."""
     if not data and classes is None:
@@ -58,18 +52,13 @@ def fit(
     check_destination(out)
     probe = tau_probe.Probe.fit(
         data or None,
-        backbone=backbone,
         scorer=scorer,
         alpha=alpha,
         calibration=calibration,
         classes=classes,
         pooled_only=pooled_only,
-        checkpoint=checkpoint,
-        image_size=image_size,
-        root=root,
         strict=strict,
-        seed=seed,
-        **o.running(device, precision, batch_size, no_cache),
+        **options,
     )
     probe.save(out, bundle=bundle)
     say_fitted(probe, out)

@@ -1,23 +1,16 @@
 """`info`, `zoo` and `cache`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import tau_probe
 from tau_probe.core import catalogue
-
 from . import options as o
 from .terminal import print_json, print_table, say
 
 _SHOWN = 20
-
-
-class CacheAction(StrEnum):
-    size = "size"
-    clear = "clear"
 
 
 def info(
@@ -56,7 +49,7 @@ def zoo() -> None:
     )
 
 
-def cache(action: Annotated[CacheAction, typer.Argument()] = CacheAction.size) -> None:
+def cache(action: Annotated[Literal["size", "clear"], typer.Argument()] = "size") -> None:
     """Show the feature cache's size, or clear it. TAU_PROBE_CACHE moves it."""
     from tau_probe.core.files import cache_folder
     from tau_probe.encode import cache as feature_cache
@@ -64,7 +57,7 @@ def cache(action: Annotated[CacheAction, typer.Argument()] = CacheAction.size) -
     folder = cache_folder()
     files = feature_cache.describe(folder)
     total = f"{sum(file.size for file in files) / 1e6:,.1f} MB"
-    if action == CacheAction.clear:
+    if action == "clear":
         feature_cache.clear(folder)
         say(f"Cleared {total} from {folder}.")
     else:

@@ -12,7 +12,6 @@ import typer
 
 from tau_probe import TauProbeError, TauProbeWarning
 from tau_probe.core import progress
-
 from . import demo, evaluating, exporting, fitting, inspecting, scoring, selecting, training
 from .terminal import say, show_progress
 

@@ -1,36 +1,16 @@
 """Options that several commands share."""
 
-from enum import StrEnum
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 _RUNNING, _BACKBONE = "Running", "Backbone"
 
 
-class PrecisionName(StrEnum):
-    auto = "auto"
-    fp32 = "fp32"
-    bf16 = "bf16"
-    int8 = "int8"
-
-
-class FormatName(StrEnum):
-    csv = "csv"
-    folder = "folder"
-    label_studio = "label-studio"
-    cvat = "cvat"
-    fiftyone = "fiftyone"
-    imagefolder = "imagefolder"
-
-
-def running(
-    device: str, precision: PrecisionName, batch_size: int | None, no_cache: bool
-) -> dict[str, Any]:
-    """The shared options, as the library's keyword arguments."""
-    chosen = {"device": device, "precision": precision.value, "batch_size": batch_size}
-    return {**chosen, "cache": not no_cache}
+Command = Callable[..., None]
 
 
 def fraction(value: float | None) -> float | None:
@@ -43,6 +23,16 @@ Pool = Annotated[
     list[str],
     typer.Argument(metavar="POOL...", help="Folders, tables, archives, URLs or embeddings."),
 ]
+Device = Annotated[
+    str, typer.Option(help="auto, cpu, cuda, cuda:1, mps.", rich_help_panel=_RUNNING)
+]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "int8"],
+    typer.Option(help="auto is bf16 where the hardware has it.", rich_help_panel=_RUNNING),
+]
+Checkpoint = Annotated[
+    Path | None, typer.Option(help="Your own weights for the backbone.", rich_help_panel=_BACKBONE)
+]
 Backbone = Annotated[
     str | None,
     typer.Option(
@@ -50,27 +40,6 @@ Backbone = Annotated[
         show_default="dinov2-small",
         rich_help_panel=_BACKBONE,
     ),
-]
-Checkpoint = Annotated[
-    Path | None, typer.Option(help="Your own weights for the backbone.", rich_help_panel=_BACKBONE)
-]
-ImageSize = Annotated[
-    int | None,
-    typer.Option(min=8, max=2048, help="Input side in pixels.", rich_help_panel=_BACKBONE),
-]
-Device = Annotated[
-    str, typer.Option(help="auto, cpu, cuda, cuda:1, mps.", rich_help_panel=_RUNNING)
-]
-Precision = Annotated[
-    PrecisionName,
-    typer.Option(help="auto is bf16 where the hardware has it.", rich_help_panel=_RUNNING),
-]
-BatchSize = Annotated[
-    int | None, typer.Option(min=1, help="Images a forward pass.", rich_help_panel=_RUNNING)
-]
-NoCache = Annotated[
-    bool,
-    typer.Option("--no-cache", help="Leave the feature cache alone.", rich_help_panel=_RUNNING),
 ]
 Seed = Annotated[
     int, typer.Option(min=0, max=2**31, help="Seeds every random choice.", rich_help_panel=_RUNNING)
@@ -103,4 +72,58 @@ Ray = Annotated[
         rich_help_panel=_RUNNING,
     ),
 ]
-Format = Annotated[FormatName, typer.Option(help="How to write the batch.")]
+Format = Annotated[
+    Literal["csv", "folder", "label-studio", "cvat", "fiftyone", "imagefolder"],
+    typer.Option(help="How to write the batch."),
+]
+
+
+def loading(
+    checkpoint: Checkpoint = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Images a forward pass.", rich_help_panel=_RUNNING)
+    ] = None,
+    cache: Annotated[
+        bool,
+        typer.Option(
+            " /--no-cache",
+            help="Leave the feature cache alone.",
+            show_default=False,
+            rich_help_panel=_RUNNING,
+        ),
+    ] = True,
+) -> None:
+    """The options of every command that runs a backbone, named as `Probe.load` takes them."""
+
+
+def choosing(
+    backbone: Backbone = None,
+    image_size: Annotated[
+        int | None,
+        typer.Option(min=8, max=2048, help="Input side in pixels.", rich_help_panel=_BACKBONE),
+    ] = None,
+    root: Root = None,
+    seed: Seed = 0,
+) -> None:
+    """The further options of a command that may start without a probe."""
+
+
+def names(group: Command) -> list[str]:
+    return list(inspect.signature(group).parameters)
+
+
+def shared(*groups: Command) -> Callable[[Command], Command]:
+    """Give a command each group's parameters as options, which arrive in its `**options`."""
+
+    def add(command: Any) -> Command:
+        every = [
+            p for each in (command, *groups) for p in inspect.signature(each).parameters.values()
+        ]
+        named = [p.replace(kind=p.KEYWORD_ONLY) for p in every if p.kind != p.VAR_KEYWORD]
+        command.__signature__ = inspect.Signature(named)
+        command.__annotations__ = {p.name: p.annotation for p in named}
+        return command
+
+    return add

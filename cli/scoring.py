@@ -1,12 +1,11 @@
 """`score` and `embed`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tau_probe
-
 from . import options as o
 from .terminal import say, say_counts
 
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from tau_probe.jobs.scoring import PoolSummary
 
 
+@o.shared(o.loading)
 def score(
     pool: o.Pool,
     probe: o.ProbeFolder = Path("probe"),
@@ -33,23 +33,14 @@ def score(
     ] = None,
     strict: o.Strict = False,
     root: o.Root = None,
-    checkpoint: o.Checkpoint = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
-    batch_size: o.BatchSize = None,
-    no_cache: o.NoCache = False,
     ray: o.Ray = None,
+    **options: Any,
 ) -> None:
     """Say how unfamiliar each image in a pool is."""
     out = out or Path("scores" if ray else "scores.csv")
     if alpha is not None and fdr is not None:
         raise typer.BadParameter("Give --alpha or --fdr, not both.")
-    loaded = tau_probe.Probe.load(
-        probe,
-        checkpoint=checkpoint,
-        alpha=alpha,
-        **o.running(device, precision, batch_size, no_cache),
-    )
+    loaded = tau_probe.Probe.load(probe, alpha=alpha, **options)
     summary = tau_probe.score_pool(
         loaded, pool, out, fdr=fdr, report=report, strict=strict, root=root, ray=ray
     )
@@ -74,6 +65,7 @@ def score(
         say(f"Wrote {report}.")
 
 
+@o.shared(o.choosing, o.loading)
 def embed(
     data: o.Pool,
     out: Annotated[
@@ -82,32 +74,13 @@ def embed(
     scorer: Annotated[str, typer.Option(help="Store what fitting these scorers needs.")] = "auto",
     pooled_only: o.PooledOnly = False,
     strict: o.Strict = False,
-    root: o.Root = None,
-    backbone: o.Backbone = None,
-    checkpoint: o.Checkpoint = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = 0,
-    no_cache: o.NoCache = False,
     ray: o.Ray = None,
+    **options: Any,
 ) -> None:
     """Store the images' features, for other commands or your own code."""
     out = out or Path("features" if ray else "features.npz")
     summary = tau_probe.embed_pool(
-        data,
-        out,
-        backbone=backbone,
-        scorer=scorer,
-        pooled_only=pooled_only,
-        checkpoint=checkpoint,
-        image_size=image_size,
-        root=root,
-        strict=strict,
-        seed=seed,
-        ray=ray,
-        **o.running(device, precision, batch_size, no_cache),
+        data, out, scorer=scorer, pooled_only=pooled_only, strict=strict, ray=ray, **options
     )
     _say_read("Embedded", summary, out)
 

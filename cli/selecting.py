@@ -2,38 +2,40 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tau_probe
-
 from . import options as o
 from .terminal import print_table, say, say_counts
 
 _LISTED = 50
 
 
+@o.shared(o.choosing, o.loading)
 def select(
     pool: o.Pool,
     budget: Annotated[int, typer.Option(min=1, help="How many images to choose.")],
     probe: Annotated[
-        Path | None,
-        typer.Option(help="The probe's folder.", show_default="probe, if there is one"),
+        Path | None, typer.Option(help="The probe's folder.", show_default="probe, if there is one")
     ] = None,
     strategy: Annotated[
         str,
         typer.Option(
-            help="auto, herding, featuresim, fre, tau, margin, entropy, badge, coreset or random."
+            help="auto, herding, featuresim, fre, tau, margin, entropy, badge, coreset or random. "
+            "Settings follow a colon, as in herding:dimensions=32."
         ),
     ] = "auto",
     exclude: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TABLE", help="Images never to offer. Repeatable."),
+        list[str] | None, typer.Option(metavar="TABLE", help="Images never to offer. Repeatable.")
     ] = None,
     explore: Annotated[
-        float, typer.Option(min=0, max=1, help="auto's share for unfamiliar clusters.")
-    ] = 0.05,
+        float | None,
+        typer.Option(
+            min=0, max=1, help="auto's share for unfamiliar clusters.", show_default="0.05"
+        ),
+    ] = None,
     random_share: Annotated[
         float, typer.Option(min=0, max=1, help="The share drawn at random, to calibrate on.")
     ] = 0.0,
@@ -41,35 +43,26 @@ def select(
         Path | None,
         typer.Option(help="A table, or a folder.", show_default="selected.csv or selected"),
     ] = None,
-    format: o.Format = o.FormatName.csv,
+    format: o.Format = "csv",
     suggest: Annotated[
         bool,
         typer.Option("--suggest", help="Fill in labels for CVAT, FiftyOne and imagefolder too."),
     ] = False,
     report: o.Report = None,
     strict: o.Strict = False,
-    root: o.Root = None,
-    backbone: o.Backbone = None,
-    checkpoint: o.Checkpoint = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = 0,
-    no_cache: o.NoCache = False,
+    **options: Any,
 ) -> None:
     """Choose the images to label next."""
-    if probe is not None and backbone is not None:
+    if probe is not None and options["backbone"] is not None:
         raise typer.BadParameter("Give --probe or --backbone, not both.")
-    if probe is None and backbone is None and Path("probe").exists():
+    if probe is None and options["backbone"] is None and Path("probe").exists():
         probe = Path("probe")
-    running = o.running(device, precision, batch_size, no_cache)
     loaded = None
     if probe is None:
         say("Starting cold, with no probe.")
     else:
-        loaded, checkpoint = tau_probe.Probe.load(probe, checkpoint=checkpoint, **running), None
-    out = out or Path("selected.csv" if format == o.FormatName.csv else "selected")
+        loaded = tau_probe.Probe.load(probe, **{n: options.pop(n) for n in o.names(o.loading)})
+    out = out or Path("selected.csv" if format == "csv" else "selected")
     selection = tau_probe.select(
         pool,
         budget,
@@ -78,17 +71,12 @@ def select(
         exclude=exclude,
         explore=explore,
         random_share=random_share,
-        seed=seed,
         out=out,
-        format=format.value,
+        format=format,
         suggest=suggest,
         report=report,
-        root=root,
         strict=strict,
-        backbone=backbone,
-        checkpoint=checkpoint,
-        image_size=image_size,
-        **running,
+        **options,
     )
     say(
         f"Wrote {len(selection.picks):,} picks to {out}, from {selection.candidates:,} candidates "
@@ -97,7 +85,7 @@ def select(
     say_counts("Left out", selection.left_out)
     balance = Counter(pick.predicted for pick in selection.picks if pick.predicted)
     say_counts("By suggested label", dict(balance.most_common(_LISTED)))
-    if format == o.FormatName.label_studio:
+    if format == "label-studio":
         say(
             f"In Label Studio, set {out.absolute().parent} as the local files document root, add "
             f"{out.absolute()} as Local Files storage, paste config.xml and import tasks.json."
@@ -132,6 +120,7 @@ def labels(
             say("\n".join(f"  {line}" for line in lines))
 
 
+@o.shared(o.choosing, o.loading)
 def simulate(
     data: Annotated[str, typer.Argument(help="Labelled images, which stand in for the pool.")],
     test: Annotated[str, typer.Option(metavar="DATA", help="Other labelled images to test on.")],
@@ -145,15 +134,7 @@ def simulate(
     report: Annotated[
         Path | None, typer.Option(help="The curves.", show_default="--out, as .html")
     ] = None,
-    root: o.Root = None,
-    backbone: o.Backbone = None,
-    checkpoint: o.Checkpoint = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = 0,
-    no_cache: o.NoCache = False,
+    **options: Any,
 ) -> None:
     """Compare strategies with random picks, on images whose labels you have."""
     from tau_probe.jobs.report.rounds import SIMULATED, last_round_table
@@ -166,14 +147,9 @@ def simulate(
         rounds=rounds,
         strategy=strategy,
         seeds=seeds,
-        seed=seed,
         out=out,
         report=report,
-        root=root,
-        backbone=backbone,
-        checkpoint=checkpoint,
-        image_size=image_size,
-        **o.running(device, precision, batch_size, no_cache),
+        **options,
     )
     print_table(*last_round_table(rows, SIMULATED))
     say(f"Wrote {out} and {report}.")

@@ -9,81 +9,58 @@ from typing import Annotated, Any
 import typer
 
 import tau_probe
-
 from . import options as o
 from .fitting import say_fitted
 from .terminal import print_json, print_table, say
 
 _PANEL = "Recipe"
 
-RecipeName = Annotated[
-    str | None,
-    typer.Option("--recipe", help="A name from `zoo`, or a TOML file.", rich_help_panel=_PANEL),
-]
-Objective = Annotated[
-    str | None,
-    typer.Option(
-        help="supcon, cross-entropy; for train also tau-simclr, tau-moco, simclr, moco.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Pretrained = Annotated[
-    str | None,
-    typer.Option("--backbone", help="Start from this, not from scratch.", rich_help_panel=_PANEL),
-]
-Scorer = Annotated[
-    str | None, typer.Option(help="The probe's scorers, joined by commas.", rich_help_panel=_PANEL)
-]
 Count = Annotated[int | None, typer.Option(min=1, rich_help_panel=_PANEL)]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.", rich_help_panel=_PANEL
-    ),
-]
 
 
-def train(
-    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="The images to train on.")],
-    out: Annotated[Path, typer.Option(help="The probe folder to write.")] = Path("probe"),
+def _text(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=_PANEL)
+
+
+def _training(
     calibration: o.Calibration = None,
     alpha: o.Alpha = 0.05,
     report: o.Report = None,
-    strict: o.Strict = False,
     root: o.Root = None,
-    recipe: RecipeName = None,
-    objective: Objective = None,
-    backbone: Pretrained = None,
-    scorer: Scorer = None,
+    recipe: Annotated[str | None, _text("A name from `zoo`, or a TOML file.")] = None,
+    objective: Annotated[
+        str | None,
+        _text("supcon, cross-entropy; for train also tau-simclr, tau-moco, simclr, moco."),
+    ] = None,
+    backbone: Annotated[str | None, _text("Start from this, not from scratch.")] = None,
+    scorer: Annotated[str | None, _text("The probe's scorers, joined by commas.")] = None,
     epochs: Count = None,
     batch_size: Count = None,
     image_size: Count = None,
-    settings: Settings = None,
+    settings: Annotated[
+        list[str] | None, _text("Any other setting, as KEY=VALUE. Repeatable.", "--set")
+    ] = None,
     device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
+    precision: o.Precision = "auto",
+) -> None:
+    """The options that `train` and `scal` share."""
+
+
+@o.shared(_training)
+def train(
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="The images to train on.")],
+    out: Annotated[Path, typer.Option(help="The probe folder to write.")] = Path("probe"),
+    strict: o.Strict = False,
     seed: o.Seed = 0,
+    **options: Any,
 ) -> None:
     """Train an encoder, and save it as a probe. Run it again to resume."""
-    named = {"objective": objective, "backbone": backbone, "scorer": scorer}
-    sizes = {"epochs": epochs, "batch_size": batch_size, "image_size": image_size}
-    probe = tau_probe.train(
-        data,
-        out,
-        recipe=recipe,
-        calibration=calibration,
-        alpha=alpha,
-        report=report,
-        root=root,
-        strict=strict,
-        seed=seed,
-        device=device,
-        precision=precision.value,
-        **_overrides(settings, named | sizes),
-    )
+    probe = tau_probe.train(data, out, strict=strict, seed=seed, **_with_settings(**options))
     if _leads():
         say_fitted(probe, out)
 
 
+@o.shared(_training)
 def scal(
     pool: o.Pool,
     oracle: Annotated[
@@ -99,51 +76,17 @@ def scal(
     ] = None,
     out: Annotated[Path, typer.Option(help="The run's folder.")] = Path("run"),
     seeds: Annotated[int, typer.Option(min=1, help="Repeat the run with this many seeds.")] = 1,
-    format: o.Format = o.FormatName.csv,
-    calibration: o.Calibration = None,
-    alpha: o.Alpha = 0.05,
-    report: o.Report = None,
-    root: o.Root = None,
-    recipe: RecipeName = None,
-    strategy: Annotated[
-        str | None,
-        typer.Option(help="Any of select's, learning-loss or bald.", rich_help_panel=_PANEL),
-    ] = None,
+    format: o.Format = "csv",
+    strategy: Annotated[str | None, _text("Any of select's, learning-loss or bald.")] = None,
     rounds: Count = None,
     budget: Count = None,
-    objective: Objective = None,
-    backbone: Pretrained = None,
-    scorer: Scorer = None,
-    epochs: Count = None,
-    batch_size: Count = None,
-    image_size: Count = None,
-    settings: Settings = None,
-    device: o.Device = "auto",
-    precision: o.Precision = o.PrecisionName.auto,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31, show_default="0")] = None,
+    **options: Any,
 ) -> None:
     """Train, query, add labels and repeat. Run it again to continue."""
-    named = {"strategy": strategy, "objective": objective, "backbone": backbone, "scorer": scorer}
-    sizes = {"epochs": epochs, "batch_size": batch_size, "image_size": image_size}
-    runs = tau_probe.run_scal(
-        pool,
-        out,
-        recipe=recipe,
-        oracle=oracle,
-        test=test,
-        ood=ood,
-        shift=shift,
-        calibration=calibration,
-        seeds=seeds,
-        seed=seed,
-        alpha=alpha,
-        format=format.value,
-        report=report,
-        root=root,
-        device=device,
-        precision=precision.value,
-        **_overrides(settings, named | sizes | {"rounds": rounds, "budget": budget}),
-    )
+    options = _with_settings(strategy=strategy, rounds=rounds, budget=budget, **options)
+    options |= {"oracle": oracle, "test": test, "ood": ood, "shift": shift, "format": format}
+    runs = tau_probe.run_scal(pool, out, seeds=seeds, seed=seed, **options)
     if not _leads():
         return
     if runs[0].rounds:
@@ -184,7 +127,7 @@ def _leads() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _overrides(settings: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
+def _with_settings(settings: list[str] | None, **options: Any) -> dict[str, Any]:
     from tau_probe.training.recipe import check_names
 
     values = {}

@@ -2,15 +2,18 @@
 
 from tau_probe.backbones.dropout import with_bald
 from tau_probe.core.errors import TauProbeError
+from tau_probe.detect.detector import Detector
 from tau_probe.encode.encoder import Encoder
-from tau_probe.probe.probe import Probe
+from .strategies import Strategy
 
 
-def encoder_for(probe: Probe, strategy: str, passes: int = 50) -> Encoder | None:
+def encoder_for(
+    encoder: Encoder | None, detector: Detector, strategy: Strategy, passes: int = 50
+) -> Encoder | None:
     """The probe's own encoder, unless the strategy needs dropout passes, which are never cached."""
-    encoder, classifier = probe._encoder, probe._state.head.classifier
-    if strategy != "bald":
+    if strategy.output != "bald":
         return encoder
+    classifier = detector.classifier
     if encoder is None or classifier is None:
         raise TauProbeError("bald needs a probe that was trained on labelled images, with dropout.")
     backbone = with_bald(encoder.backbone(), classifier.weight, classifier.bias, passes)

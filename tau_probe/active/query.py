@@ -3,24 +3,27 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError
-from tau_probe.detect.detector import Head
-from tau_probe.detect.fitting import fit_head
-from tau_probe.detect.known_images import prepare
-from tau_probe.detect.state import State
-
+from tau_probe.core.errors import TauProbeError, require
+from tau_probe.detect.classifier import Classifier, with_logits
+from tau_probe.detect.cross_fitting import cross_fit
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.fitted_images import sort_images
+from tau_probe.detect.folds import folds
+from tau_probe.detect.scorers import SCORERS, Scorer
 from .labels.records import Selected
-from .strategies import STRATEGIES, strategy_named
+from .strategies import STRATEGIES, Random, StrategyChoice
 from .strategies.base import Candidates, Pick
 from .strategies.screening import COPY_WITHIN, TRAINED_COPY_WITHIN, like_junk, without_copies
 
 SIGNAL = "signal"  # the name, among a pool's extras, of the values that the strategy ranks by
 _UNFAMILIAR_ABOVE = 0.95  # a quantile of the held-out known images' scores
 _MIN_HELD_OUT = 30
+_POOL_ON_MAP = 1500
 
 
 @dataclass
@@ -33,24 +36,22 @@ class Batch:
 class Query:
     """With no probe, or too few classes, a strategy that needs them is random, as in SCAL."""
 
-    def __init__(self, name: str, state: State | None, explore: float = 0.05) -> None:
-        strategy = strategy_named(name)
-        classes = len(state.classes) if state else 0
+    def __init__(self, strategy: StrategyChoice, detector: Detector | None) -> None:
+        strategy, classes = STRATEGIES.build(strategy), len(detector.classes) if detector else 0
         needs_probe = strategy.scorer or strategy.output
-        if (needs_probe and state is None) or (strategy.needs_classes and classes < 2):
-            name = "random"
-        self.name, self.strategy = name, STRATEGIES[name]
-        self._state, self._explore = state, explore
-        self._head, self._scorer = state and state.head, self.strategy.scorer
-        if state and self._scorer and self._scorer not in state.head.scorers:
-            self._head = _fitted_on_memory(state, self._scorer)
-        if state and name == "auto" and len(state.head.held_out) >= _MIN_HELD_OUT:
-            self._scorer = next(iter(state.head.scorers))
+        if (needs_probe and detector is None) or (strategy.needs_classes and classes < 2):
+            strategy = Random()
+        self.name, self.strategy = STRATEGIES.name_of(type(strategy)), strategy
+        self._detector, self._scorer = detector, None
+        if detector and strategy.scorer:
+            self._scorer = _scorer_named(detector, strategy.scorer)
+        elif detector and strategy.explore is not None and len(detector.held_out) >= _MIN_HELD_OUT:
+            self._scorer = next(iter(detector.scorers.values()))
 
     @property
     def inputs(self) -> set[str]:
         """The backbone outputs that `assess` reads."""
-        scored = self._head.scorers[self._scorer].inputs if self._head and self._scorer else set()
+        scored = self._scorer.inputs if self._scorer else ()
         return {"features", *scored, *filter(None, [self.strategy.output])}
 
     @torch.no_grad()
@@ -66,10 +67,10 @@ class Query:
         extras = {}
         if self.strategy.output:
             extras[SIGNAL] = images.extras[self.strategy.output][:, 0]
-        elif self._head and self._scorer:
-            scorer = self._head.scorers[self._scorer]
-            parts = (images[start : start + 1024] for start in range(0, len(images), 1024))
-            extras[SIGNAL] = torch.cat([scorer(self._head.with_logits(p.outputs)) for p in parts])
+        elif self._detector and self._scorer:
+            parts = (images[start : start + 1024].outputs for start in range(0, len(images), 1024))
+            batches = (with_logits(self._detector.classifier, part) for part in parts)
+            extras[SIGNAL] = torch.cat([self._scorer(batch) for batch in batches])
         return replace(images, labels=[], extras=extras)
 
     def choose(
@@ -84,14 +85,10 @@ class Query:
         """`pool` comes from `assess`. `random` of the picks are drawn first, so they stay fair."""
         known, junk = self._covered(pool, excluded)
         everything = self._candidates(pool, torch.cat([known, junk]))
-        within = (
-            TRAINED_COPY_WITHIN
-            if self._state and "training" in self._state.details
-            else COPY_WITHIN
-        )
-        if self.name == "random":
-            random = budget
-        drawn = without_copies(STRATEGIES["random"].choose, everything, random, generator, within)
+        trained = self._detector and "training" in self._detector.details
+        within = TRAINED_COPY_WITHIN if trained else COPY_WITHIN
+        random = budget if self.name == "random" else random
+        drawn = without_copies(Random().choose, everything, random, generator, within)
 
         chosen: list[Pick] = []
         unwanted = torch.zeros(len(pool), dtype=torch.bool)
@@ -118,12 +115,21 @@ class Query:
         return Batch(selected, features, int(unwanted.sum()))
 
     def predict(self, features: Tensor) -> list[tuple[str | None, float | None]]:
-        classifier = self._state and self._state.head.classifier
-        if not (self._state and classifier):
+        classifier = self._detector and self._detector.classifier
+        if not (self._detector and classifier):
             return [(None, None)] * len(features)
         confidence, classes = classifier.probabilities(classifier(features)).max(1)
-        names = (self._state.classes[index] for index in classes.tolist())
+        names = (self._detector.classes[index] for index in classes.tolist())
         return list(zip(names, confidence.tolist(), strict=True))
+
+    def map_of(self, batch: Batch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
+        """The picks and some others, with their predicted classes. `pool` is in random order."""
+        picked = {pick.index for pick in batch.picks}
+        others = [row for row in range(min(len(pool), _POOL_ON_MAP)) if row not in picked]
+        shown = batch.features[: _POOL_ON_MAP // 2]
+        features = torch.cat([shown, pool.features[others]])
+        groups = [label or "pool" for label, _ in self.predict(features)]
+        return features, groups, np.arange(len(features)) < len(shown)
 
     def own_score(self, images: Embeddings) -> Tensor:
         """How unfamiliar the strategy itself finds each image; the entropy if it has no view."""
@@ -137,7 +143,9 @@ class Query:
         return torch.special.entr(probabilities).sum(1)
 
     def _covered(self, pool: Embeddings, excluded: Embeddings | None) -> tuple[Tensor, Tensor]:
-        sets = filter(None, (self._state.memory.sample if self._state else None, excluded))
+        sets = filter(
+            None, (self._detector.fitted_images.sample if self._detector else None, excluded)
+        )
         covered = Embeddings.concatenate(sets)
         features = covered.features.reshape(-1, pool.features.shape[1])
         is_junk = torch.tensor([label == JUNK for label in covered.labels], dtype=torch.bool)
@@ -145,32 +153,39 @@ class Query:
 
     def _candidates(self, pool: Embeddings, covered: Tensor) -> Candidates:
         candidates = Candidates(pool.features, covered, signal=pool.extras.get(SIGNAL))
-        if self._state is None:
+        if self._detector is None:
             return candidates
-        head = self._state.head
-        if head.classifier is not None and len(self._state.classes) > 1:
+        detector = self._detector
+        if detector.classifier is not None and len(self._detector.classes) > 1:
             # A temperature set on a few chosen images is too noisy to weight doubt by.
-            logits = head.classifier(pool.features)
-            fitted = not head.classifier.on_unit_features
-            probabilities = logits.softmax(1) if fitted else head.classifier.probabilities(logits)
+            logits = detector.classifier(pool.features)
+            fitted = not detector.classifier.on_unit_features
+            probabilities = (
+                logits.softmax(1) if fitted else detector.classifier.probabilities(logits)
+            )
             candidates = replace(candidates, probabilities=probabilities)
-        if self.name != "auto" or candidates.signal is None:
+        if self.strategy.explore is None or candidates.signal is None:
             return candidates
-        unfamiliar = candidates.signal > head.held_out.quantile(_UNFAMILIAR_ABOVE)
-        unseen = min(_unseen_share(self._state), float(unfamiliar.float().mean()))
-        explore = max(self._explore, unseen) if self._explore else 0
-        return replace(candidates, unfamiliar=unfamiliar, explore=explore)
+        unfamiliar = candidates.signal > detector.held_out.quantile(_UNFAMILIAR_ABOVE)
+        unseen = min(_unseen_share(self._detector), float(unfamiliar.float().mean()))
+        return replace(candidates, unfamiliar=unfamiliar, unseen=unseen)
 
 
-def _unseen_share(state: State) -> float:
+def _unseen_share(detector: Detector) -> float:
     """Good and Turing's estimate of the classes with no label: the share seen exactly once."""
-    counts = Counter(label for label in state.memory.sample.labels if label not in (None, JUNK))
+    counts = Counter(
+        label for label in detector.fitted_images.sample.labels if label not in (None, JUNK)
+    )
     return sum(count == 1 for count in counts.values()) / max(counts.total(), 1)
 
 
-def _fitted_on_memory(state: State, scorer: str) -> Head:
-    """A probe keeps a sample of its images' features, which is enough to fit another scorer."""
-    if not len(state.memory.sample):
-        raise TauProbeError(f"{scorer} needs a probe that was fitted on images.")
-    data = prepare(state.memory.sample, state.details.get("seed", 0))
-    return fit_head(data.known, [scorer], data.fair, calibrate=False).head
+def _scorer_named(detector: Detector, name: str) -> Scorer:
+    """A detector keeps a sample of its images' features, which is enough to fit another scorer."""
+    if name in detector.scorers:
+        return detector.scorers[name]
+    require(len(detector.fitted_images.sample), f"{name} needs a probe that was fitted on images.")
+    data = sort_images(detector.fitted_images.sample, detector.seed)
+    scorer = SCORERS.build(name).prepared(data.known)
+    splits = folds(data.known, data.fair) if scorer.tunes else []
+    cross_fit({name: scorer}, Classifier() if data.classes else None, data.known, splits)
+    return scorer

@@ -46,9 +46,5 @@ class Reservoir:
         kept = first[: self._limit]
         self._parts = [Embeddings.concatenate(self._parts)]  # Frees the parts before the next copy.
         self._parts = [self._parts[0][kept]]
-        self._keys, self._places, self._waiting, self._rows = (
-            keys[kept],
-            places[kept],
-            [],
-            len(kept),
-        )
+        self._keys, self._places = keys[kept], places[kept]
+        self._waiting, self._rows = [], len(kept)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-
 from .network import Network
 from .preprocessing import Preprocessing
 from .spec import BackboneSpec

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-
 from .backbone import Backbone, test_pattern
 from .folding import folded_copy
 from .network import Network

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-
 from .network import Network
 from .preprocessing import Preprocessing
 from .resnet import ResNet18

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, some
-
 from .network import Network, pool, tapped
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, warn
-
 from .checkpoints import load_checkpoint
 from .from_timm import timm_stage
 from .network import Network, find_stage, pool, tapped

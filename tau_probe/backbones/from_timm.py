@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-
 from .checkpoints import load_checkpoint
 from .network import Network, pool, stage_index, tapped
 from .preprocessing import Preprocessing

@@ -11,7 +11,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, some
-
 from .checkpoints import load_checkpoint
 from .network import Network, find_stage, pool, tapped
 from .preprocessing import Preprocessing

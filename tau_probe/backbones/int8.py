@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, brief, import_extra
-
 from .backbone import Backbone, test_pattern
 from .tracing import to_onnx, tracing
 

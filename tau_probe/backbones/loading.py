@@ -15,7 +15,6 @@ from torch import nn
 from tau_probe.core.catalogue import aliases
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, file_hash
-
 from .backbone import Backbone
 from .from_module import ModuleNetwork
 from .from_open_clip import OpenClipNetwork

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.errors import TauProbeError, brief
-
 from .backbone import Backbone, PixelsToOutputs, test_pattern
 from .folding import folded_copy
 from .packing import pack_weights

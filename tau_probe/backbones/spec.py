@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tau_probe.core.errors import TauProbeError
-
 from .preprocessing import Preprocessing
 
 _SIGNATURE_TOLERANCE = 0.02

@@ -1,12 +1,14 @@
 """What a backbone makes of images: the only thing that scorers and strategies ever see."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .errors import TauProbeError
@@ -26,6 +28,12 @@ class Embeddings:
     `extras` holds the backbone's other outputs by name, such as `stages` and `logits`.
     `labels` has None for an unlabelled row. `hashes` identify image content. `picked` says how an
     image came to be labelled. `backbone` describes the network and its preprocessing, if known.
+    Each list has N entries, and may be left out. Indexing takes rows.
+
+    Example:
+        >>> images = Embeddings(np.eye(3), labels=["cat", "dog", None])
+        >>> len(images), images[[1, 2]].labels
+        (3, ['dog', None])
     """
 
     features: Tensor
@@ -79,7 +87,7 @@ class Embeddings:
             for known, row in zip(self.hashes, rows, strict=True)
         ]
 
-    def labelled(self, labels: Iterable[Any]) -> "Embeddings":
+    def labelled(self, labels: Iterable[object]) -> "Embeddings":
         listed = _listed(labels)
         if len(listed) != len(self):
             raise TauProbeError(f"There are {len(self):,} images but {len(listed):,} labels.")
@@ -108,6 +116,19 @@ class Embeddings:
             extras={name: torch.cat([part.extras[name] for part in filled]) for name in shared},
             backbone=first.backbone,
         )
+
+
+Features = Embeddings | Tensor | ArrayLike
+Labels = Iterable[object]
+
+
+def as_embeddings(features: Features, labels: Labels | None = None) -> Embeddings:
+    if isinstance(features, str | os.PathLike):
+        raise TauProbeError("Pass an array or Embeddings here; a Probe's fit and score take files.")
+    if not isinstance(features, Embeddings):
+        values = _as_floats(features, "features")
+        features = Embeddings(values[None] if values.ndim == 1 else values)
+    return features if labels is None else features.labelled(labels)
 
 
 def label_text(label: Any) -> str | None:

@@ -29,6 +29,11 @@ def brief(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise TauProbeError(message)
+
+
 def some(names: list[str], limit: int = 3) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more

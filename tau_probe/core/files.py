@@ -37,6 +37,11 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
         raise TauProbeError(f"Cannot write {path}: {brief(error)}.") from error
 
 
+def check_report_output(path: PathLike | None) -> None:
+    if path is not None:
+        check_writable(path)
+
+
 def check_not_an_input(out: PathLike, inputs: object) -> None:
     if isinstance(inputs, list | tuple):
         for entry in inputs:

@@ -27,16 +27,19 @@ def auroc_interval(
 
 def roc(known: np.ndarray, unfamiliar: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The false and true positive rates at each distinct threshold, from (0, 0) to (1, 1)."""
-    thresholds = np.r_[np.inf, np.unique(np.r_[known, unfamiliar])[::-1]]
-    false, true = (1 - np.sort(s).searchsorted(thresholds) / len(s) for s in (known, unfamiliar))
-    return np.asarray(false), np.asarray(true)
+    from sklearn.metrics import roc_curve
+
+    return roc_curve(*_truth_and_scores(known, unfamiliar), drop_intermediate=False)[:2]
 
 
 def aupr(known: np.ndarray, unfamiliar: np.ndarray) -> float:
-    """Average precision."""
-    false, true = roc(known, unfamiliar)
-    hits, misses = true[1:] * len(unfamiliar), false[1:] * len(known)
-    return float((np.diff(true) * hits / (hits + misses)).sum())
+    from sklearn.metrics import average_precision_score
+
+    return float(average_precision_score(*_truth_and_scores(known, unfamiliar)))
+
+
+def _truth_and_scores(known: np.ndarray, unfamiliar: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.repeat([0, 1], [len(known), len(unfamiliar)]), np.r_[known, unfamiliar]
 
 
 def fpr_at_95_tpr(known: np.ndarray, unfamiliar: np.ndarray) -> float:

@@ -12,7 +12,6 @@ from itertools import groupby
 from typing import IO, Any
 
 from tau_probe.core.errors import ImageError, brief
-
 from .folders import NOT_AN_IMAGE, reason_to_pass_over
 from .items import Item, check_size, join_member
 from .remote import open_file

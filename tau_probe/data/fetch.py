@@ -9,7 +9,6 @@ from dataclasses import replace
 from PIL import Image
 
 from tau_probe.core.errors import ImageError, brief
-
 from .archives import read_archive
 from .items import Item, check_size, split_member
 from .remote import open_file

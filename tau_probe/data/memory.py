@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 
 from tau_probe.core.errors import TauProbeError
-
 from .items import Item
 
 _CHANNELS = (1, 3, 4)

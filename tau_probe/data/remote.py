@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tau_probe.core.errors import TauProbeError, brief
-
 from .folders import is_hidden, reason_to_pass_over
 from .items import Item, is_archive, is_url
 

@@ -10,17 +10,17 @@ from typing import Any
 
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike
-
+from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from . import public_sets
 from .archives import image_column, read_archive
 from .fetch import with_members
 from .folders import has_image_suffix, walk
 from .items import Item, is_archive, is_url, split_member
-from .labels import Spellings, check_class_folders
+from .labels import check_class_folders
 from .memory import IN_MEMORY, memory_items
 from .remote import walk_url
 from .table_paths import locate
-from .table_reader import SAVE_AS_UTF8, TABLE_SUFFIXES, is_text, read_table
+from .table_reader import TABLE_SUFFIXES, read_table
 from .table_writer import holds_predictions
 
 _ROWS_PER_ARCHIVE_PASS = 1024

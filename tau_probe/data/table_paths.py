@@ -6,9 +6,8 @@ import unicodedata
 from urllib.parse import quote, unquote
 
 from tau_probe.core.files import PathLike
-
+from tau_probe.core.spellings import is_text
 from .items import is_url, join_member, split_member
-from .table_reader import is_text
 
 _ESCAPED = "bytes:"  # Parquet text must be UTF-8, so other file names are percent-encoded after it.
 

@@ -13,12 +13,12 @@ from typing import IO, Any
 
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike
+from tau_probe.core.spellings import SAVE_AS_UTF8
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".ndjson")
 MAX_TABLE_BYTES = 16 << 30
 MAX_XLSX_BYTES = 1 << 30  # unpacked
 MAX_LINE_CHARACTERS = 1 << 20
-SAVE_AS_UTF8 = "is not UTF-8 text: save the table as “CSV UTF-8”"
 _HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"
 _GUARDED = re.compile(r"'+[=+\-@\t\r]")
@@ -43,11 +43,6 @@ def read_table(path: PathLike, keys: Collection[str] = ("path",)) -> Iterator[Ro
         raise
     except Exception as error:  # Each format's library has its own errors for a damaged file.
         raise TauProbeError(f"Cannot read {path}: {brief(error)}.") from error
-
-
-def is_text(cell: str) -> bool:
-    """False if the cell held bytes that are not UTF-8, which only a file name may."""
-    return cell.isascii() or not re.search("[\udc80-\udcff]", cell)
 
 
 def _heading(cell: Any) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, check_writable, replacing
-
 from .table_paths import PathWriter, portable
 from .table_reader import read_table
 

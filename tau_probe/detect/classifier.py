@@ -1,17 +1,21 @@
 """The linear classifier that gives a probe its `label` and `confidence`."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .scorers.base import Fitted, Known
+from tau_probe.core.embeddings import Outputs
+from .batches import CLASS_LOGITS, Batch, FittingSet
+from .scorers.base import FittedModule
 
 _INVERSE_PENALTY = 30.0  # scikit-learn's C, on centred features of unit mean square length
 _ITERATIONS = 60
 _MAX_ROWS = 30_000
 
 
-class Classifier(Fitted):
+class Classifier(FittedModule):
     weight: Tensor
     bias: Tensor
     temperature: Tensor
@@ -30,10 +34,10 @@ class Classifier(Fitted):
         classifier.temperature = torch.tensor(1 / logit_scale)
         return classifier
 
-    def fit(self, known: Known) -> None:
+    def fit(self, known: FittingSet) -> None:
         """Multinomial logistic regression with an L2 penalty."""
         rows = known.sample(max(_MAX_ROWS, 10 * known.classes))
-        features, targets = known.outputs["features"][rows], known.targets[rows]
+        features, targets = known.features[rows], known.targets[rows]
         centre = features.mean(0)
         features = features - centre
         length = features.square().sum(1).mean().sqrt().clamp(min=1e-12)
@@ -57,17 +61,16 @@ class Classifier(Fitted):
 
     def calibrate(self, logits: Tensor, targets: Tensor) -> None:
         """Set the temperature that minimises the log loss of held-out logits."""
+        from scipy.optimize import minimize_scalar
+
         # Platt's smoothing: n correct answers justify (n + 1) / (n + 2), not certainty.
         smoothing = 1 / (len(targets) + 2)
-        low, high = -4.0, 4.0
-        for _ in range(30):  # The loss has one minimum in the log temperature.
-            third = (high - low) / 3
-            left, right = (
-                F.cross_entropy(logits / torch.tensor(t).exp(), targets, label_smoothing=smoothing)
-                for t in (low + third, high - third)
-            )
-            low, high = (low, high - third) if left < right else (low + third, high)
-        self.temperature = torch.tensor((low + high) / 2).exp()
+
+        def loss(log_temperature: float) -> float:
+            scaled = logits.double() / math.exp(log_temperature)
+            return float(F.cross_entropy(scaled, targets, label_smoothing=smoothing))
+
+        self.temperature = torch.tensor(math.exp(minimize_scalar(loss, bounds=(-4, 4)).x))
 
     def forward(self, features: Tensor) -> Tensor:
         features = F.normalize(features) if self.on_unit_features else features
@@ -75,3 +78,9 @@ class Classifier(Fitted):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (logits / self.temperature).softmax(1)
+
+
+def with_logits(classifier: Classifier | None, outputs: Outputs) -> Batch:
+    if classifier is None:
+        return Batch(outputs)
+    return Batch({**outputs, CLASS_LOGITS: classifier(outputs["features"])})

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.errors import TauProbeError, require
 
 _LEVELS = (0.01, 0.05, 0.2, 0.5)  # p-value cut-offs: a few strange images, or many mildly so
 _SHARES = (0.02, 0.1, 0.3, 0.8)  # guesses at the drifted share of the stream
@@ -21,17 +21,29 @@ class DriftMonitor:
     `false_alarm` therefore buys an upper bound on the true rate of small p-values. The other half
     goes to a bet that the rate is above that bound from some point on, which Ville's inequality
     keeps from growing past its inverse by chance.
+
+    Args:
+        calibration_images: How many the probe has. `probe.monitor()` fills this in.
+        false_alarm: The chance of ever raising a false alarm.
+
+    Attributes:
+        alarm_at: How many images had been `seen` when the alarm was raised, or None.
+
+    Example:
+        >>> monitor = probe.monitor(false_alarm=0.01)
+        >>> monitor.update(probe.score("test/").p_value)
+        False
+        >>> monitor.update(probe.score("novel/").p_value)
+        True
     """
 
     def __init__(self, calibration_images: int, false_alarm: float = 0.01) -> None:
         from scipy.special import betaincinv
 
-        if not 0 < false_alarm < 1:
-            raise TauProbeError(f"false_alarm must be between 0 and 1, not {false_alarm}.")
+        require(0 < false_alarm < 1, f"false_alarm must be between 0 and 1, not {false_alarm}.")
         slots = calibration_images + 1
         ranks = np.array(sorted({math.floor(level * slots) for level in _LEVELS} - {0}))
-        if not len(ranks):
-            raise TauProbeError("A drift monitor needs a probe with calibration images.")
+        require(len(ranks), "A drift monitor needs a probe with calibration images.")
         # The true share of scores above the k-th highest of n follows Beta(k, n + 1 - k).
         bounds = betaincinv(ranks, slots - ranks, 1 - false_alarm / 2 / len(ranks))[:, None]
         drifted = bounds + (1 - bounds) * np.array(_SHARES)
@@ -76,7 +88,7 @@ class DriftMonitor:
         self._log_wealth = wealth[-1]
         self.seen += len(values)
 
-    def _rejects(self, p_values: np.ndarray, counts: np.ndarray) -> bool:
+    def rejects(self, p_values: np.ndarray, counts: np.ndarray) -> bool:
         """The same bet on a whole pool, staked at once, so that order does not matter."""
         hits = ((p_values <= self._cutoffs) * counts).sum(1, keepdims=True)
         wealth = hits * self._log_hit + (counts.sum() - hits) * self._log_miss

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .scorers.base import Known
+from .batches import FittingSet
 
 _MANY_IMAGES = 20_000
 _HELD_OUT_OF_MANY = 3000
@@ -14,7 +14,7 @@ _NEAR_DUPLICATE = 0.1  # of the mean squared distance between two images of the 
 _ROWS_AT_ONCE = 8192
 
 
-def folds(known: Known, fair: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def folds(known: FittingSet, fair: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the rows to fit on and the rows to hold out. Every fit keeps every class.
 
     Near-duplicates of a held-out image are left out of its fit, or they would make it look more
@@ -33,7 +33,7 @@ def folds(known: Known, fair: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for label in known.targets[held].unique():
             members = (known.targets == label).nonzero()[:, 0]
             own = held[known.targets[held] == label]
-            apart = ~(_near(known.outputs["features"], members, own) | torch.isin(members, own))
+            apart = ~(_near(known.features, members, own) | torch.isin(members, own))
             if apart.any():
                 fitted[members] = apart
                 possible.append(own)

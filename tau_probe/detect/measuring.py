@@ -7,11 +7,9 @@ import torch
 
 from tau_probe.core import metrics
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError, some
-
-from .detector import PROBABILITIES
-from .known_images import check_finite, distinct_rows
-from .state import State, check_inputs
+from tau_probe.core.errors import require
+from .detector import Detector
+from .fitted_images import check_finite, distinct_rows
 
 
 @dataclass
@@ -22,41 +20,31 @@ class Measured:
     targets: np.ndarray
 
 
-def measure(state: State, embeddings: Embeddings, name: str) -> Measured:
-    check_inputs(state, embeddings)
+def measure(detector: Detector, embeddings: Embeddings, name: str) -> Measured:
     check_finite(embeddings)
     distinct_rows(embeddings)
-    state.memory.check_unseen(embeddings, "test" if name == "id" else name)
-    if JUNK in embeddings.labels:
-        embeddings = embeddings[[i for i, label in enumerate(embeddings.labels) if label != JUNK]]
-    if not len(embeddings):
-        raise TauProbeError(f"Every {name} image is labelled {JUNK}.")
-    number = {label: index for index, label in enumerate(state.classes)}
-    if number and (strangers := sorted({x for x in embeddings.labels if x and x not in number})):
-        raise TauProbeError(
-            f"The {name} data has classes that the probe does not know: {some(strangers)}. "
-            "Classes match by name. Pass new ones as --ood."
-        )
-    found = state.head.in_parts(embeddings.outputs)
-    targets = np.array([number.get(label or "", -1) for label in embeddings.labels])
-    probabilities = found.get(PROBABILITIES, torch.empty(len(targets), 0)).numpy()
-    return Measured(
-        embeddings, found["scores"].numpy(), probabilities[targets >= 0], targets[targets >= 0]
+    detector.fitted_images.check_unseen(embeddings, "test" if name == "id" else name)
+    embeddings = embeddings[[i for i, label in enumerate(embeddings.labels) if label != JUNK]]
+    require(len(embeddings), f"Every {name} image is labelled {JUNK}.")
+    targets = detector.targets_of(
+        embeddings, name, "Classes match by name. Pass new ones as --ood."
     )
+    found, labelled = detector.verdicts(embeddings), targets >= 0
+    probabilities = found.probabilities[labelled].numpy()
+    return Measured(embeddings, found.scores.numpy(), probabilities, targets[labelled].numpy())
 
 
-def classified(state: State | None, test: Embeddings) -> dict[str, float]:
+def classified(detector: Detector | None, test: Embeddings) -> dict[str, float]:
     """Accuracy and calibration on labelled images. A class that is not yet known is a miss."""
-    known = state.classes if state else []
+    known = detector.classes if detector else []
     classes = [*known, *sorted(set(filter(None, test.labels)) - set(known))]
     probabilities = np.full((len(test), len(classes)), 0 if known else 1 / len(classes), float)
-    if state and (classifier := state.head.classifier):
-        probabilities[:, : len(known)] = classifier.probabilities(classifier(test.features)).numpy()
+    if detector and known:
+        probabilities[:, : len(known)] = detector.verdicts(test).probabilities.numpy()
     number = {name: index for index, name in enumerate(classes)}
     return metrics.classification(probabilities, np.array([number[x or ""] for x in test.labels]))
 
 
-def flagged_share(state: State, data: Measured, scorer: int = 0) -> float | None:
-    limit = state.head.highest_flagged_rank(state.alpha)
-    ranks = state.head.ranks(torch.from_numpy(data.scores[:, scorer]), scorer)
-    return float((ranks <= limit).double().mean()) if limit else None
+def flagged_share(detector: Detector, data: Measured, scorer: int = 0) -> float | None:
+    p_values = detector.p_values(torch.from_numpy(data.scores[:, scorer]), scorer)
+    return None if detector.shortfall() else float(detector.flags(p_values).double().mean())

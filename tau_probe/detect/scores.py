@@ -1,19 +1,14 @@
-"""A probe's verdicts on some images."""
+"""A detector's verdicts on some images."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-
-from tau_probe.core.embeddings import Outputs
-
-from .detector import PROBABILITIES
-from .state import State
+from torch import Tensor
 
 NOT_FINITE = "the features are NaN or infinite"
-_COLUMNS = {
+COLUMNS: dict[str, type] = {
     "path": str,
     "score": float,
     "p_value": float,
@@ -24,13 +19,45 @@ _COLUMNS = {
 }
 
 
+class Verdicts(NamedTuple):
+    """`Scores` as tensors on the detector's device, [N] each.
+
+    `label` indexes the classes. What a detector lacks is NaN, or -1 for the label. `scores` is
+    [N, scorers] and `probabilities` [N, classes].
+    """
+
+    score: Tensor
+    p_value: Tensor
+    is_ood: Tensor
+    label: Tensor
+    confidence: Tensor
+    temperature: Tensor
+    scores: Tensor
+    probabilities: Tensor
+
+
 @dataclass(eq=False)
 class Scores:
     """One entry for each image, in the order given, even when one image was given.
 
     An image that could not be scored has its reason in `error`, NaN for its numbers, no label, and
-    False for `is_ood`. `scores` holds every scorer's score by name; `score` is the first.
-    `temperature` is NaN unless the probe has a TaU scorer.
+    False for `is_ood`.
+
+    Attributes:
+        path: Empty for an image that came from memory.
+        score: The first scorer's, float32 [N]. Higher is more unfamiliar.
+        p_value: The share of known images that score as high, [N]; NaN with no calibration.
+        is_ood: Whether `p_value` is at most alpha, bool [N].
+        label: The predicted class; None without classes.
+        confidence: Its calibrated probability, [N].
+        error: Why the image could not be scored, or empty.
+        temperature: [N]; NaN unless there is a TaU scorer.
+        scores: Every scorer's score by name, [N] each.
+
+    Example:
+        >>> result = probe.score("test/red")
+        >>> len(result), result.label[0], next(result.records())["error"]
+        (10, 'red', '')
     """
 
     path: list[str]
@@ -48,7 +75,7 @@ class Scores:
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Rows of plain Python values, as in `scores.csv`, with None where a cell is empty."""
-        columns = {name: getattr(self, name) for name in _COLUMNS}
+        columns = {name: getattr(self, name) for name in COLUMNS}
         columns |= dict(list(self.scores.items())[1:]) | {"temperature": self.temperature}
         lists = [c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values()]
         for values in zip(*lists, strict=True):
@@ -57,58 +84,39 @@ class Scores:
 
     @staticmethod
     def concatenate(parts: Sequence["Scores"]) -> "Scores":
-        def joined(values: list[Any]) -> Any:
-            if isinstance(values[0], dict):
-                return {name: joined([value[name] for value in values]) for name in values[0]}
+        def joined(*values: Any) -> Any:
             if isinstance(values[0], list):
                 return [entry for value in values for entry in value]
             return np.concatenate(values)
 
-        if len(parts) == 1:
-            return parts[0]
-        return Scores(*(joined([getattr(part, f.name) for part in parts]) for f in fields(Scores)))
+        return parts[0] if len(parts) == 1 else _each_column(joined, *parts)
 
 
-def table_columns(state: State) -> dict[str, type]:
-    further = list(state.head.scorers)[1:]
-    if any(hasattr(scorer, "temperature") for scorer in state.head.scorers.values()):
-        further.append("temperature")
-    return _COLUMNS | dict.fromkeys(further, float)
+def with_failures(scores: Scores, paths: list[str], errors: list[str]) -> Scores:
+    """`scores` holds the rows whose error is empty. Put blank ones between them for the others."""
+    if not any(errors):
+        return scores
+    usable = np.array([not error for error in errors])
 
-
-def judge(state: State, outputs: Outputs, paths: list[str], errors: list[str]) -> Scores:
-    """`outputs` holds the rows whose error is empty."""
-    head, count = state.head, len(paths)
-    found = head.in_parts(outputs)
-    readable = np.flatnonzero([not error for error in errors])
-    finite = (found["scores"].isfinite().all(1) & outputs["features"].isfinite().all(1)).numpy()
-    rows, errors = readable[finite], list(errors)
-    for row in readable[~finite]:
-        errors[row] = NOT_FINITE
-
-    def spread(values: torch.Tensor | None, blank: float = np.nan) -> np.ndarray:
-        column = np.full(count, blank, np.float32 if values is None else values.numpy().dtype)
-        if values is not None:
-            column[rows] = values.numpy()[finite]
+    def spread(values: Any) -> Any:
+        if isinstance(values, list):
+            remaining = iter(values)
+            return [next(remaining) if ok else None for ok in usable]
+        blank = False if values.dtype == bool else np.nan
+        column = np.full((len(usable), *values.shape[1:]), blank, values.dtype)
+        column[usable] = values
         return column
 
-    ranks = head.ranks(found["scores"][:, 0])
-    p_value = ranks.double() / (head.calibration_size + 1) if head.calibration_size else None
-    confidence = None
-    labels: list[str | None] = [None] * count
-    if PROBABILITIES in found:
-        confidence, predicted = found[PROBABILITIES].max(1)
-        names = [*state.classes, None]
-        labels = [names[index] for index in spread(predicted, -1)]
-    scores = {name: spread(found["scores"][:, i]) for i, name in enumerate(head.scorers)}
-    return Scores(
-        path=paths,
-        score=next(iter(scores.values())),
-        p_value=spread(p_value),
-        is_ood=spread(ranks <= head.highest_flagged_rank(state.alpha), False),
-        label=labels,
-        confidence=spread(confidence),
-        error=errors,
-        temperature=spread(found.get("temperature")),
-        scores=scores,
+    whole = _each_column(spread, scores)
+    return replace(
+        whole, path=paths, error=[a or b for a, b in zip(errors, whole.error, strict=True)]
     )
+
+
+def _each_column(change: Callable[..., Any], *parts: Scores) -> Scores:
+    def changed(*values: Any) -> Any:
+        if isinstance(values[0], dict):
+            return {name: change(*(value[name] for value in values)) for name in values[0]}
+        return change(*values)
+
+    return Scores(*(changed(*(getattr(part, f.name) for part in parts)) for f in fields(Scores)))

@@ -13,15 +13,27 @@ from tau_probe.backbones.backbone import Backbone
 from tau_probe.backbones.int8 import Int8Runner
 from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, cache_folder
+from tau_probe.data.kinds import Images
+from .pipeline import Request
+from .reader import Reader
 
 Runner = Callable[[Tensor], dict[str, Tensor]]
 CacheChoice = bool | PathLike
 
 
 class Encoder:
-    """`bundle` is a folder of stored weights and `graph` an int8 model, where a probe has them."""
+    """Images to `Embeddings`: a backbone with its preprocessing, precision and cache.
+
+    Take one from `probe.encoder`. Its backbone loads when the first image needs it.
+
+    Example:
+        >>> embeddings = probe.encoder.embed("test/")
+        >>> len(probe.detector.score(embeddings))
+        30
+    """
 
     def __init__(
         self,
@@ -46,10 +58,15 @@ class Encoder:
         self.cache_folder = (
             cache_folder() if cache is True else Path(os.fspath(cache)) if cache else None
         )
-        self.bundle, self.graph = bundle, graph
+        self.bundle, self.graph = bundle, graph  # a probe's stored weights, and its int8 model
         self._backbone = backbone and self.verified(backbone)
         self._runner: Runner | None = None
         self._lock = threading.RLock()
+
+    def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
+        """The features [N, D] and the backbone's other outputs. An unreadable image is an error."""
+        reader = Reader(images, labelled=False, root=root, strict=True)
+        return reader.read(self, Request(frozenset(self.spec.widths)))
 
     def verified(self, backbone: Backbone) -> Backbone:
         if difference := self.spec.in_floats().differs_from(backbone.spec):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from tau_probe.core.errors import ImageError
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.images import DECODER_VERSION, decode
 from tau_probe.data.items import Item
-
 from .cache import FeatureCache, entry_key
-from .encoder import Encoder
 from .threads import batched, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
+
+if TYPE_CHECKING:
+    from .encoder import Encoder
 
 VIEW_COUNT = 2
 _ROWS_A_CHUNK = 256
@@ -66,7 +68,7 @@ class _Batch:
 class Pipeline:
     """One pass over some items."""
 
-    def __init__(self, encoder: Encoder, request: Request) -> None:
+    def __init__(self, encoder: "Encoder", request: Request) -> None:
         self._encoder = encoder
         widths = encoder.spec.widths
         self._outputs = ["features", *sorted(request.outputs & widths.keys() - {"features"})]

@@ -14,7 +14,6 @@ from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.images import decode
 from tau_probe.data.items import Item
-
 from .encoder import CacheChoice, Encoder
 
 _LOOKED_AT = 5000

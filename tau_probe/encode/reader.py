@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core import progress
@@ -14,10 +14,11 @@ from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
-
-from .encoder import Encoder
 from .pipeline import Chunk, Pipeline, Request
 from .stored import StoredEmbeddings, open_stored
+
+if TYPE_CHECKING:
+    from .encoder import Encoder
 
 
 class Reader:
@@ -76,7 +77,7 @@ class Reader:
         counts = sum((source.passed_over for source in self.sources()), Counter[str]())
         return dict(counts + Counter(unreadable=len(self.unreadable)))
 
-    def chunks(self, encoder: Encoder | None, request: Request) -> Iterator[Chunk]:
+    def chunks(self, encoder: "Encoder | None", request: Request) -> Iterator[Chunk]:
         with progress.task("Embedding" if self.sources() else "Reading", self.total) as advance:
             for part in self._parts:
                 if isinstance(part, StoredEmbeddings):
@@ -100,7 +101,7 @@ class Reader:
             raise TauProbeError(f"Cannot use {path or 'an image'}: {error}.")
 
     def read(
-        self, encoder: Encoder | None, request: Request, labels: Iterable[Any] | None = None
+        self, encoder: "Encoder | None", request: Request, labels: Iterable[Any] | None = None
     ) -> Embeddings:
         """Everything at once. Unreadable images and their labels are left out, with a warning."""
         parts, errors = [], []

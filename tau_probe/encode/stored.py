@@ -7,7 +7,6 @@ from typing import Any
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
-
 from .pipeline import Chunk
 
 FORMAT, VERSION = "tau-probe-embeddings", 1

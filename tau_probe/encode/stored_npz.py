@@ -19,7 +19,6 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
 from tau_probe.data.table_paths import PathWriter, locate
-
 from .pipeline import Chunk
 from .stored import ROWS_A_READ, StoredEmbeddings
 

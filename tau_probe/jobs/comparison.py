@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tau_probe.core.errors import TauProbeError
-from tau_probe.core.files import PathLike, check_writable
+from tau_probe.core.errors import require
+from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.training.scal.run_folder import Run, is_run, read_map, read_run
-
 from .report.page import Block, Page
 from .report.rounds import (
     Rows,
@@ -47,9 +46,21 @@ _MAX_MAPS = 12
 
 
 def compare_runs(folders: Sequence[PathLike], *, report: PathLike | None = None) -> Rows:
-    """A folder is a run, or holds runs. Runs that differ only in seed share a `strategy`."""
-    if report is not None:
-        check_writable(report)
+    """A folder is a run, or holds runs. Runs that differ only in seed share a `strategy`.
+
+    Args:
+        folders: Made by `run_scal`.
+        report: An HTML file to write.
+
+    Returns:
+        A dict for each round of each run.
+
+    Example:
+        >>> _ = run_scal("train/", oracle=True, rounds=1, budget=12, width=4, epochs=1)
+        >>> compare_runs(["run"])[0]["labels"]
+        12
+    """
+    check_report_output(report)
     runs = [read_run(found) for folder in folders for found in _runs_in(Path(folder))]
     rows = [
         {
@@ -61,8 +72,7 @@ def compare_runs(folders: Sequence[PathLike], *, report: PathLike | None = None)
         for run in runs
         for record in run.rounds
     ]
-    if not rows:
-        raise TauProbeError("No round has finished yet, so there is nothing to compare.")
+    require(rows, "No round has finished yet, so there is nothing to compare.")
     if report is not None:
         _write_report(report, runs, rows)
     return rows
@@ -76,8 +86,7 @@ def shown_columns(rows: Rows) -> Shown:
 
 def _runs_in(folder: Path) -> list[Path]:
     found = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*")))
-    if not found:
-        raise TauProbeError(f"There is no run in {folder}. Make one with `tau-probe scal`.")
+    require(found, f"There is no run in {folder}. Make one with `tau-probe scal`.")
     return found
 
 

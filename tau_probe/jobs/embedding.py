@@ -1,25 +1,24 @@
 """Embedding images once, for later fits and scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from tau_probe.backbones.preprocessing import Preprocessing
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike, check_not_an_input, check_writable
-from tau_probe.detect.scorers import parse_names
-from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.data.kinds import Images
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.scorers import ScorerChoice
 from tau_probe.encode.pipeline import Chunk, Request
 from tau_probe.encode.reader import Reader
 from tau_probe.encode.stored import describe
 from tau_probe.encode.stored_npz import write_npz
 from tau_probe.encode.stored_parquet import embedding_files, write_parquet
 from tau_probe.probe import storage
-from tau_probe.probe.choosing import BackboneChoice, BackboneLike
-from tau_probe.probe.probe import request_for
-
+from tau_probe.probe.choosing import EncoderOptions, choose_encoder, probe_folder
+from tau_probe.probe.probe import fitting_request
 from .cluster.jobs import EmbedJob
 from .cluster.running import run_on_ray
 from .scoring import PoolSummary, summarise_parts
@@ -28,49 +27,46 @@ _WRITERS = {".npz": write_npz, ".parquet": write_parquet}
 
 
 def embed(
-    data: Any,
+    data: Images,
     *,
-    backbone: BackboneLike | None = None,
-    scorer: str | Sequence[str] = "auto",
+    scorer: ScorerChoice = "auto",
     pooled_only: bool = False,
-    checkpoint: PathLike | None = None,
-    image_size: int | None = None,
-    layer: str | None = None,
-    preprocessing: Preprocessing | None = None,
     root: PathLike | None = None,
     strict: bool = False,
     seed: int = 0,
-    device: str = "auto",
-    precision: str = "auto",
-    batch_size: int | None = None,
-    cache: CacheChoice = False,
+    **options: Unpack[EncoderOptions],
 ) -> Embeddings:
-    """Embed images in memory, with their labels and whatever `scorer` needs to be fitted."""
-    runtime = Runtime(device, precision, batch_size)
-    choice = BackboneChoice(backbone, checkpoint, image_size, layer, preprocessing, runtime, cache)
-    reader, _ = labelled_if_possible(data, root, strict)
-    return reader.read(*plan(choice, reader, scorer, pooled_only, seed))
+    """Embed images in memory, with their labels and whatever `scorer` needs to be fitted.
+
+    The arguments are those of `Probe.fit`.
+
+    Example:
+        >>> embed("train/", backbone=model).labels[:2]
+        ['blue', 'blue']
+    """
+    reader, _ = _labelled_if_possible(data, root, strict)
+    request = _request(scorer, pooled_only, seed, options)
+    return reader.read(choose_encoder(reader, **options), request)
 
 
 def embed_pool(
-    data: Any,
+    data: Images,
     out: PathLike,
     *,
-    backbone: BackboneLike | None = None,
-    scorer: str | Sequence[str] = "auto",
+    scorer: ScorerChoice = "auto",
     pooled_only: bool = False,
-    checkpoint: PathLike | None = None,
-    image_size: int | None = None,
     root: PathLike | None = None,
     strict: bool = False,
     seed: int = 0,
-    device: str = "auto",
-    precision: str = "auto",
-    batch_size: int | None = None,
-    cache: CacheChoice = False,
     ray: str | None = None,
+    **options: Unpack[EncoderOptions],
 ) -> PoolSummary:
-    """Like `embed`, but streamed to an .npz or .parquet file, or with `ray` to a folder."""
+    """Like `embed`, but streamed to `out`: an .npz or .parquet file, or with `ray` a folder.
+
+    Example:
+        >>> embed_pool("test/", "features.npz", backbone=model).images
+        30
+    """
     write = _WRITERS.get(Path(out).suffix.lower())
     if write is None and ray is None:
         raise TauProbeError(f"Cannot write {out}: embeddings go in an .npz or .parquet file.")
@@ -78,10 +74,9 @@ def embed_pool(
     check_not_an_input(out, [data])
     if write is write_parquet and Path(out).is_file() and not embedding_files(str(out)):
         raise TauProbeError(f"{out} holds something other than embeddings, so it is kept.")
-    runtime = Runtime(device, precision, batch_size)
-    choice = BackboneChoice(backbone, checkpoint, image_size, runtime=runtime, cache=cache)
-    reader, label_problem = labelled_if_possible(data, root, strict)
-    encoder, request = plan(choice, reader, scorer, pooled_only, seed)
+    reader, label_problem = _labelled_if_possible(data, root, strict)
+    request = _request(scorer, pooled_only, seed, options)
+    encoder = choose_encoder(reader, **options)
     if ray is not None:
         if encoder is None:
             raise TauProbeError("These are embeddings already.")
@@ -104,8 +99,8 @@ def embed_pool(
     return summary
 
 
-def labelled_if_possible(
-    data: Any, root: PathLike | None, strict: bool
+def _labelled_if_possible(
+    data: Images, root: PathLike | None, strict: bool
 ) -> tuple[Reader, str | None]:
     """A pool's folders need not be classes, so a mistake in labels only costs the labels."""
     try:
@@ -116,15 +111,9 @@ def labelled_if_possible(
         return reader, str(problem)
 
 
-def plan(
-    choice: BackboneChoice,
-    reader: Reader,
-    scorer: str | Sequence[str],
-    pooled_only: bool,
-    seed: int,
-) -> tuple[Encoder | None, Request]:
-    request = request_for(parse_names(scorer), seed, pooled_only=pooled_only)
-    if (folder := choice.probe_folder()) is not None:
-        read_by_probe = storage.read(folder).state.head.inputs
-        request = Request(request.outputs | read_by_probe, request.views, seed)
-    return choice.encoder(reader), request
+def _request(
+    scorer: ScorerChoice, pooled_only: bool, seed: int, options: EncoderOptions
+) -> Request:
+    request = fitting_request(Detector(scorer, seed=seed), pooled_only=pooled_only)
+    folder = probe_folder(options.get("backbone"))
+    return replace(request, outputs=request.outputs.union(storage.inputs(folder) if folder else ()))

@@ -1,37 +1,49 @@
 """How well a probe detects and classifies on the user's own images."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from tau_probe.core import metrics
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
-from tau_probe.core.files import PathLike, check_writable
+from tau_probe.core.files import PathLike, check_report_output
+from tau_probe.data.kinds import Images, ImageSets, named_sets
+from tau_probe.detect.detector import Detector
 from tau_probe.detect.measuring import Measured, flagged_share, measure
-from tau_probe.detect.state import State
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.probe import Probe
+from tau_probe.probe.probe import Probe, scoring_request
 
 
 def evaluate(
     probe: Probe,
-    known: Any,
-    ood: Any = None,
+    known: Images,
+    ood: ImageSets | None = None,
     *,
-    shift: Any = None,
+    shift: ImageSets | None = None,
     report: PathLike | None = None,
     root: PathLike | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Compare held-out `known` images with each `ood` set, and classify `known` and `shift`.
 
-    `ood` and `shift` are one data set, a list of paths, or a dict from names to data sets. The
-    result is what `tau-probe eval --json` prints.
+    Args:
+        probe: The probe to measure.
+        known: Known images that it was not fitted on, with or without labels.
+        ood: Unfamiliar images: one data set, a list of paths, or a dict from names to data sets.
+        shift: Known classes under a shift, in the same forms.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        seed: Of the bootstrap.
+
+    Returns:
+        What `tau-probe eval --json` prints.
+
+    Example:
+        >>> evaluate(probe, "test/", "novel/")["detection"][0]["auroc"]
+        1.0
     """
-    if report is not None:
-        check_writable(report)
-    state = probe._state
+    check_report_output(report)
+    detector = probe.detector
 
     def readers(sets: Any, labelled: bool) -> dict[str, Reader]:
         return {
@@ -40,24 +52,25 @@ def evaluate(
         }
 
     def measured(name: str, reader: Reader) -> Measured:
-        return measure(state, reader.read(probe._encoder, probe._request()), name)
+        return measure(detector, reader.read(probe.encoder, scoring_request(detector)), name)
 
     listed = readers({"id": known}, True), readers(ood, False), readers(shift, True)
     inside, outside, shifted = ({n: measured(n, r) for n, r in each.items()} for each in listed)
     for name, other in outside.items():
         _check_apart(inside["id"].embeddings, other.embeddings, name)
-    if shortfall := state.shortfall(state.alpha):
+    if shortfall := detector.shortfall():
         warn(shortfall)
     result = {
-        "alpha": state.alpha,
+        "alpha": detector.alpha,
         "id_images": len(inside["id"].scores),
         "detection": [
-            _detection(state, index, name, inside["id"], other, seed)
+            _detection(detector, index, name, inside["id"], other, seed)
             for index in range(len(probe.scorers))
             for name, other in outside.items()
         ],
         "classification": [
-            _classification(state, name, data) for name, data in [*inside.items(), *shifted.items()]
+            _classification(detector, name, data)
+            for name, data in [*inside.items(), *shifted.items()]
         ],
     }
     if report is not None:
@@ -68,17 +81,6 @@ def evaluate(
     return result
 
 
-def named_sets(sets: Any) -> dict[str, Any]:
-    if sets is None or isinstance(sets, Mapping):
-        return dict(sets or {})
-    listed = sets if isinstance(sets, list | tuple) else [sets]
-    if not all(isinstance(entry, str | os.PathLike) for entry in listed):
-        return {"data": sets}
-    names = [os.path.basename(os.path.abspath(entry)) for entry in listed]
-    clash = len({*names, "id"}) <= len(names)
-    return dict(zip(map(os.fspath, listed) if clash else names, listed, strict=True))
-
-
 def _check_apart(known: Embeddings, other: Embeddings, name: str) -> None:
     inside = set(known.identities())
     if shared := [other.name(i) for i, key in enumerate(other.identities()) if key in inside]:
@@ -86,12 +88,12 @@ def _check_apart(known: Embeddings, other: Embeddings, name: str) -> None:
 
 
 def _detection(
-    state: State, scorer: int, name: str, known: Measured, other: Measured, seed: int
+    detector: Detector, scorer: int, name: str, known: Measured, other: Measured, seed: int
 ) -> dict[str, Any]:
     pair = known.scores[:, scorer], other.scores[:, scorer]
     low, high = metrics.auroc_interval(*pair, seed)
     return {
-        "scorer": list(state.head.scorers)[scorer],
+        "scorer": list(detector.scorers)[scorer],
         "ood": name,
         "images": len(other.scores),
         "auroc": metrics.auroc(*pair),
@@ -99,18 +101,14 @@ def _detection(
         "auroc_high": high,
         "aupr": metrics.aupr(*pair),
         "fpr95": metrics.fpr_at_95_tpr(*pair),
-        "false_alarm": flagged_share(state, known, scorer),
-        "detected": flagged_share(state, other, scorer),
+        "false_alarm": flagged_share(detector, known, scorer),
+        "detected": flagged_share(detector, other, scorer),
     }
 
 
-def _classification(state: State, name: str, data: Measured) -> dict[str, Any]:
+def _classification(detector: Detector, name: str, data: Measured) -> dict[str, Any]:
     quality: Mapping[str, float | None] = dict.fromkeys(("accuracy", "ece", "nll", "brier"))
     if len(data.targets):
         quality = metrics.classification(data.probabilities, data.targets)
-    return {
-        "data": name,
-        "images": len(data.scores),
-        **quality,
-        "flagged": flagged_share(state, data),
-    }
+    flagged = flagged_share(detector, data)
+    return {"data": name, "images": len(data.scores), **quality, "flagged": flagged}

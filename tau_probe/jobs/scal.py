@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tau_probe.active.labels.outgoing import check_format
-from tau_probe.active.strategies import strategy_named
+from tau_probe.active.strategies import STRATEGIES
 from tau_probe.backbones.runtime import Runtime
-from tau_probe.core.errors import TauProbeError
-from tau_probe.core.files import PathLike, check_writable
-from tau_probe.detect.state import check_alpha
+from tau_probe.core.errors import TauProbeError, require
+from tau_probe.core.files import PathLike, check_report_output
+from tau_probe.data.kinds import Images, ImageSets
+from tau_probe.detect.detector import check_alpha
 from tau_probe.training import distributed
-from tau_probe.training.recipe import Recipe, resolve
+from tau_probe.training.recipe import Recipe, Setting, resolve
 from tau_probe.training.scal.assessment import Assessment
 from tau_probe.training.scal.pool import Pool
 from tau_probe.training.scal.rounds import Rounds
@@ -25,7 +26,6 @@ from tau_probe.training.scal.run_folder import (
     write_run,
 )
 from tau_probe.training.trainer import Trainer
-
 from .comparison import compare_runs
 from .training import load_images
 
@@ -33,15 +33,15 @@ _BALD_DROPOUT = 0.3
 
 
 def run_scal(
-    pool: Any,
+    pool: Images,
     out: PathLike = "run",
     *,
     recipe: PathLike | None = None,
     oracle: bool = False,
-    test: Any = None,
-    ood: Any = None,
-    shift: Any = None,
-    calibration: Any = None,
+    test: Images | None = None,
+    ood: ImageSets | None = None,
+    shift: ImageSets | None = None,
+    calibration: Images | None = None,
     seeds: int = 1,
     seed: int | None = None,
     alpha: float = 0.05,
@@ -50,18 +50,41 @@ def run_scal(
     root: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
-    **settings: Any,
+    **settings: Setting,
 ) -> list[Run]:
-    """Start or continue one run for each seed. `settings` override the recipe's, by name.
+    """Start or continue one run for each seed.
 
-    Without `oracle`, a run stops at each batch, and its `waiting` is the table to fill in.
+    Args:
+        pool: The image files to draw on.
+        out: The run's folder.
+        recipe: A name from `tau-probe zoo`, or a TOML file.
+        oracle: Let the pool's own labels answer. Without it, a run stops at each batch.
+        test: Labelled images to measure each round on.
+        ood: Unfamiliar images to measure each round on.
+        shift: `"generated"`, `"none"`, the CIFAR-10-C folder, or labelled shifted images.
+        calibration: Other known images to set the threshold on.
+        seeds: How many runs.
+        seed: The first run's.
+        alpha: The share of known images to flag.
+        format: Also write each batch for this labelling tool.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        device: Where to train.
+        precision: `auto`, `fp32` or `bf16`.
+        **settings: Override the recipe's, by name.
+
+    Returns:
+        For each seed: its `folder`, its `rounds`, and the table `waiting` for labels, if any.
+
+    Example:
+        >>> run_scal("train/", "first-run", budget=6)[0].waiting.name
+        'round-01.csv'
     """
     check_alpha(alpha)
     check_format(format)
     if seeds < 1 or (seeds > 1 and not oracle):
         raise TauProbeError("Several seeds each need their own labels, so they need --oracle.")
-    if report is not None:
-        check_writable(report)
+    check_report_output(report)
     if seeds == 1:
         folders = {Path(out): seed}
     else:
@@ -71,9 +94,8 @@ def run_scal(
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
         leads = distributed.rank() == 0
         trainer = Trainer(resolve(None, planned[0].recipe), Runtime(str(place), precision))
-        if not trainer.kind.supervised:
-            raise TauProbeError("scal learns from labels: use supcon or cross-entropy.")
-        if scorer := strategy_named(trainer.recipe.strategy).scorer:
+        require(trainer.kind.supervised, "scal learns from labels: use supcon or cross-entropy.")
+        if (scorer := STRATEGIES.build(trainer.recipe.strategy).scorer) is not None:
             trainer.scorers = list(dict.fromkeys([*trainer.scorers, scorer]))
         assessment = Assessment(trainer, test, ood, shift, root)
         held = None if calibration is None else load_images(calibration, trainer, root, False)
@@ -109,7 +131,7 @@ def _plan(folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed:
 
 def _suited(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
     """Give a baseline what it needs from the network, unless the user chose otherwise."""
-    strategy_named(recipe.strategy)
+    STRATEGIES.build(recipe.strategy)
     if recipe.strategy == "bald" and not recipe.dropout:
         return replace(recipe, dropout=_BALD_DROPOUT)
     if recipe.strategy == "learning-loss" and settings.get("objective") is None:

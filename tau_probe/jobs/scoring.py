@@ -5,16 +5,14 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tau_probe.core.errors import TauProbeError, warn
-from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.core.files import PathLike, check_not_an_input, check_report_output
+from tau_probe.data.kinds import Images
 from tau_probe.data.table_writer import Record, check_table_output, write_table
-from tau_probe.detect.pool_statistics import PValueCounts
-from tau_probe.detect.scores import table_columns
+from tau_probe.detect.tally import PoolTally
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.probe import Probe
-
+from tau_probe.probe.probe import Probe, scored_chunks
 from .cluster.jobs import ScoreJob
 from .cluster.running import run_on_ray
 from .report.digest import PoolDigest
@@ -40,26 +38,23 @@ def summarise_parts(
 ) -> PoolSummary:
     import pyarrow.parquet as pq
 
-    summary = PoolSummary(passed_over=passed_over)
-    size = probe._state.head.calibration_size if probe else 0
-    counts = PValueCounts(size)
+    summary, tally = PoolSummary(passed_over=passed_over), probe and PoolTally(probe.detector)
     for part in parts:
-        table = pq.read_table(part, columns=["error", "p_value"] if size else ["error"])
+        table = pq.read_table(part, columns=["error", "p_value"] if tally else ["error"])
         summary.images += len(table)
         summary.unreadable += sum(map(bool, table["error"].to_pylist()))
-        if size:
-            counts.add(table["p_value"].to_numpy())
-    if probe and (shortfall := probe._state.shortfall(probe.alpha)):
+        if tally:
+            tally.add(table["p_value"].to_numpy())
+    if probe and (shortfall := probe.detector.shortfall()):
         warn(shortfall)
-    if probe and size:
-        cutoff = probe._state.head.highest_flagged_rank(probe.alpha) / (size + 1)
-        summary.flagged, summary.drifted = counts.at_most(cutoff), counts.has_drifted()
+    if tally:
+        summary.flagged, summary.drifted = tally.flagged(), tally.has_drifted()
     return summary
 
 
 def score_pool(
     probe: Probe,
-    pool: Any,
+    pool: Images,
     out: PathLike,
     *,
     fdr: float | None = None,
@@ -70,8 +65,23 @@ def score_pool(
 ) -> PoolSummary:
     """Write one row for every image in `pool` to the table `out`.
 
-    With `fdr`, `is_ood` follows Benjamini-Hochberg at that rate instead of the probe's alpha.
-    With `ray`, a cluster's address, `out` is a folder of Parquet parts.
+    Args:
+        probe: The probe to score with.
+        pool: The images, or their stored embeddings.
+        out: A .csv, .tsv, .parquet or .jsonl file.
+        fdr: Flag by Benjamini-Hochberg at this rate, instead of at the probe's alpha.
+        report: An HTML file to write.
+        strict: Fail at the first unreadable image.
+        root: What paths in tables are relative to.
+        ray: A cluster's address. `out` is then a folder of Parquet parts.
+
+    Returns:
+        `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor` and `passed_over`.
+
+    Example:
+        >>> summary = score_pool(probe, "novel/", "scores.csv")
+        >>> summary.images, summary.flagged, summary.drifted
+        (20, 20, True)
     """
     if ray is not None:
         if fdr is not None or report is not None:
@@ -82,26 +92,23 @@ def score_pool(
             ScoreJob(probe, root and Path(root).absolute()), pool, out, ray, root, strict
         )
         return summarise_parts(parts, passed_over, probe)
-    state = probe._state
-    calibration = state.head.calibration_size
-    if fdr is not None and not (0 < fdr < 1 and calibration):
+    detector = probe.detector
+    if fdr is not None and not (0 < fdr < 1 and detector.calibration_size):
         raise TauProbeError("--fdr needs a rate between 0 and 1, and a calibrated probe.")
     check_table_output(out)
     check_not_an_input(out, [pool])
-    if report is not None:
-        check_writable(report)
+    check_report_output(report)
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
-    if fdr is None and (shortfall := state.shortfall(state.alpha)):
+    if fdr is None and (shortfall := detector.shortfall()):
         warn(shortfall)
-    summary, counts = PoolSummary(), PValueCounts(calibration)
+    summary, tally, alpha = PoolSummary(), PoolTally(detector), detector.alpha
     digest = PoolDigest() if report is not None else None
-    cutoff = state.head.highest_flagged_rank(state.alpha) / (calibration + 1)
 
     def scored() -> Iterator[Record]:
-        for chunk, scores in probe._stream(reader):
+        for chunk, scores in scored_chunks(probe, reader):
             summary.images += len(scores)
             summary.unreadable += sum(map(bool, scores.error))
-            counts.add(scores.p_value)
+            tally.add(scores.p_value)
             if digest is not None:
                 digest.add(scores, chunk)
             yield from scores.records()
@@ -109,26 +116,25 @@ def score_pool(
             raise reader.nothing_found()
 
     def flagged_by_fdr(rate: float) -> Iterator[Record]:
-        nonlocal cutoff
+        nonlocal alpha
         Path(out).resolve().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile("w+", dir=Path(out).resolve().parent) as spool:
             spool.writelines(json.dumps(record) + "\n" for record in scored())
-            cutoff, summary.fdr_floor = (
-                counts.benjamini_hochberg(rate),
-                counts.fewest_discoveries(rate),
+            alpha, summary.fdr_floor = (
+                tally.benjamini_hochberg(rate),
+                tally.fewest_discoveries(rate),
             )
             spool.seek(0)
             for record in map(json.loads, spool):
-                yield (
-                    record if record["error"] else {**record, "is_ood": record["p_value"] <= cutoff}
-                )
+                flag = None if record["error"] else detector.flags(record["p_value"], alpha)
+                yield {**record, "is_ood": flag}
 
-    write_table(out, table_columns(state), scored() if fdr is None else flagged_by_fdr(fdr), root)
-    summary.flagged = counts.at_most(cutoff) if calibration else None
-    summary.drifted, summary.passed_over = counts.has_drifted(), reader.left_out()
+    write_table(out, detector.columns, scored() if fdr is None else flagged_by_fdr(fdr), root)
+    summary.flagged, summary.drifted = tally.flagged(alpha), tally.has_drifted()
+    summary.passed_over = reader.left_out()
     if digest is not None and report is not None:
         from .report.pool import write_pool_report
 
-        rule = f"alpha {state.alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
-        write_pool_report(report, probe, digest, cutoff, summary.flagged, rule)
+        rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
+        write_pool_report(report, probe, digest, alpha, summary.flagged, rule)
     return summary

@@ -1,9 +1,10 @@
 """`select`: the images to label next, from a pool of any size."""
 
+import copy
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -14,16 +15,17 @@ from tau_probe.active.labels.outgoing import check_batch_output, write_batch
 from tau_probe.active.labels.records import Selected
 from tau_probe.active.query import Query
 from tau_probe.active.reservoir import Reservoir
-from tau_probe.backbones.runtime import Runtime
+from tau_probe.active.strategies import STRATEGIES, StrategyChoice
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError, some, warn
-from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.core.errors import TauProbeError, require, some, warn
+from tau_probe.core.files import PathLike, check_not_an_input, check_report_output
 from tau_probe.core.seeding import seeded
+from tau_probe.data.kinds import Images
 from tau_probe.detect.scores import NOT_FINITE
-from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.choosing import BackboneChoice, BackboneLike
+from tau_probe.probe.choosing import EncoderOptions, choose_encoder, shaping
 from tau_probe.probe.probe import Probe
 
 MAX_BUDGET = 50_000
@@ -41,13 +43,13 @@ class Selection:
 
 
 def select(
-    pool: Any,
+    pool: Images,
     budget: int,
     *,
     probe: Probe | None = None,
-    strategy: str = "auto",
-    exclude: Any = None,
-    explore: float = 0.05,
+    strategy: StrategyChoice = "auto",
+    exclude: Images | None = None,
+    explore: float | None = None,
     random_share: float = 0.0,
     seed: int = 0,
     out: PathLike | None = None,
@@ -56,48 +58,64 @@ def select(
     report: PathLike | None = None,
     root: PathLike | None = None,
     strict: bool = False,
-    backbone: BackboneLike | None = None,
-    checkpoint: PathLike | None = None,
-    image_size: int | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    batch_size: int | None = None,
-    cache: CacheChoice = False,
+    **options: Unpack[EncoderOptions],
 ) -> Selection:
     """Choose up to `budget` images, and write them to `out` if it is given.
 
-    `backbone` and the arguments after it are for a cold start; a probe brings its own.
+    Args:
+        pool: The images, or their stored embeddings.
+        budget: How many to choose.
+        probe: What is known so far. Without one, this is a cold start.
+        strategy: A name such as `"herding:dimensions=32"`, or a `Strategy`.
+        exclude: Images never to offer.
+        explore: `auto`'s share for unfamiliar clusters; 0.05 by default.
+        random_share: The share drawn at random, to calibrate on.
+        seed: The source of every random choice.
+        out: A table or, with a tool's `format`, a folder.
+        format: `csv`, `folder`, `label-studio`, `cvat`, `fiftyone` or `imagefolder`.
+        suggest: Fill in labels even where the tool cannot tell them from a person's.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        strict: Fail at the first unreadable image.
+        **options: The backbone for a cold start; a probe brings its own.
+
+    Returns:
+        `picks`, each with the table's columns, `confidence` and its `index` in the pool; and the
+            counts `images`, `candidates` and `left_out`.
+
+    Example:
+        >>> [pick.rank for pick in select("test/", 3, probe=probe).picks]
+        [1, 2, 3]
     """
     if not 1 <= budget <= MAX_BUDGET:
         raise TauProbeError(f"The budget must be between 1 and {MAX_BUDGET:,}, not {budget}.")
-    if not (0 <= explore <= 1 and 0 <= random_share <= 1):
+    if not (0 <= (explore or 0) <= 1 and 0 <= random_share <= 1):
         raise TauProbeError("The shares to explore and to draw at random lie between 0 and 1.")
-    if probe is not None and (backbone, checkpoint, image_size) != (None, None, None):
+    if probe is not None and shaping(options):
         raise TauProbeError("A probe brings its own backbone. Give one or the other.")
     if out is not None:
         check_batch_output(out, format)
         check_not_an_input(out, [pool, exclude])
-    if report is not None:
-        check_writable(report)
-    query = Query(strategy, probe._state if probe else None, explore)
-    if query.name != strategy:
+    check_report_output(report)
+    wanted = copy.copy(STRATEGIES.build(strategy))
+    if explore is not None and wanted.explore is not None:
+        wanted.explore = explore
+    query = Query(wanted, probe.detector if probe else None)
+    if query.strategy is not wanted:
         warn(f"{strategy} needs a probe with labels, so this batch is random. `auto` needs none.")
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
     exclusions = Exclusions.read(exclude, root)
     if probe is None:
-        runtime = Runtime(device, precision, batch_size)
-        choice = BackboneChoice(backbone, checkpoint, image_size, runtime=runtime, cache=cache)
-        encoder = choice.encoder(reader)
+        encoder = choose_encoder(reader, **options)
     else:
-        encoder = encoder_for(probe, query.name)
+        encoder = encoder_for(probe.encoder, probe.detector, query.strategy)
 
     gathered = _Gathered(query, probe, exclusions, budget, seed)
-    noisy = query.name == "bald"
+    noisy = query.strategy.output == "bald"
     with seeded(encoder.runtime.torch_device(), seed) if noisy and encoder else nullcontext():
         gathered.read(reader, encoder)
     candidates, places = gathered.candidates.result()
-    if not len(candidates):
-        raise TauProbeError("Every image in the pool is fitted on or excluded: none is left.")
+    require(len(candidates), "Every image in the pool is fitted on or excluded: none is left.")
     batch = query.choose(
         candidates,
         budget,
@@ -126,8 +144,8 @@ class _Gathered:
         self, query: Query, probe: Probe | None, exclusions: Exclusions, budget: int, seed: int
     ) -> None:
         self._query, self._exclusions, self._budget, self._seed = query, exclusions, budget, seed
-        self._state = probe._state if probe else None
-        self._fitted = self._state.memory.identities() if self._state else set()
+        self._detector = probe.detector if probe else None
+        self._fitted = self._detector.fitted_images.identities() if self._detector else set()
         self.excluded = Reservoir(_MAX_EXCLUDED, seed)
         self.candidates = Reservoir(0, seed)
         self.images = 0
@@ -160,8 +178,8 @@ class _Gathered:
 
     def _start(self, first: Embeddings) -> None:
         width, classes = first.features.shape[1], 0
-        if self._state is not None:
-            classes, expected = len(self._state.classes), self._state.widths["features"]
+        if self._detector is not None:
+            classes, expected = len(self._detector.classes), self._detector.widths["features"]
             if width != expected:
                 raise TauProbeError(f"The probe takes {expected} features an image, not {width}.")
         limit = min(_MAX_CANDIDATES, _MAX_VALUES // (width + classes))

@@ -4,26 +4,26 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
 from tau_probe.active.query import Query
-from tau_probe.active.strategies import strategy_named
-from tau_probe.backbones.runtime import Runtime
+from tau_probe.active.strategies import STRATEGIES, Strategy, StrategyChoice
 from tau_probe.core import metrics, progress
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError, TauProbeWarning, some
-from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.core.errors import TauProbeError, TauProbeWarning, require, some
+from tau_probe.core.files import PathLike, check_not_an_input, check_report_output
+from tau_probe.core.registry import split_names
+from tau_probe.data.kinds import Images
 from tau_probe.data.table_writer import check_table_output, write_table
-from tau_probe.detect.known_images import prepare
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.fitted_images import sort_images
 from tau_probe.detect.measuring import classified
-from tau_probe.detect.state import State, fit_state
-from tau_probe.encode.encoder import CacheChoice
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.choosing import BackboneChoice, BackboneLike
-from tau_probe.probe.probe import request_for
+from tau_probe.probe.choosing import EncoderOptions, choose_encoder
+from tau_probe.probe.probe import fitting_request
 
 _COLUMNS = {
     "strategy": str,
@@ -34,42 +34,58 @@ _POOL_SHARE = 0.8  # Each seed draws its own pool, or a strategy with no chance 
 
 
 def simulate(
-    data: Any,
-    test: Any,
+    data: Images,
+    test: Images,
     *,
     budget: int,
     rounds: int,
-    strategy: str | Sequence[str] = "auto",
+    strategy: StrategyChoice | Sequence[StrategyChoice] = "auto",
     seeds: int = 3,
     seed: int = 0,
     out: PathLike | None = None,
     report: PathLike | None = None,
     root: PathLike | None = None,
-    backbone: BackboneLike | None = None,
-    checkpoint: PathLike | None = None,
-    image_size: int | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    batch_size: int | None = None,
-    cache: CacheChoice = False,
+    **options: Unpack[EncoderOptions],
 ) -> list[dict[str, Any]]:
-    """One row for each strategy, seed and round. `random` is always among the strategies."""
-    listed = strategy.split(",") if isinstance(strategy, str) else strategy
-    names = list(dict.fromkeys([*(name.strip() for name in listed), "random"]))
-    if trained := [name for name in names if strategy_named(name).output]:
+    """Compare strategies with random picks, on images whose labels answer the queries.
+
+    Args:
+        data: Labelled images, which stand in for the pool.
+        test: Other labelled images to test on.
+        budget: Labels a round.
+        rounds: How many rounds.
+        strategy: Names or `Strategy` instances. `random` is always among them.
+        seeds: How many times to repeat.
+        seed: The first repeat's.
+        out: A table to write.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        **options: The backbone, and how to run it.
+
+    Returns:
+        A dict for each strategy, seed and round.
+
+    Example:
+        >>> rows = simulate("train/", "test/", budget=6, rounds=1, seeds=1, backbone=model)
+        >>> [(row["strategy"], row["labels"]) for row in rows]
+        [('auto', 6), ('random', 6)]
+    """
+    listed = split_names(strategy) if isinstance(strategy, str) else strategy
+    names = {
+        each if isinstance(each, str) else STRATEGIES.name_of(type(each)): STRATEGIES.build(each)
+        for each in [*([listed] if isinstance(listed, Strategy) else listed), "random"]
+    }
+    if trained := [name for name, each in names.items() if each.output]:
         raise TauProbeError(f"{trained[0]} trains its own encoder: run it with `scal --oracle`.")
     if min(budget, rounds, seeds) < 1:
         raise TauProbeError("The budget, rounds and seeds must each be at least 1.")
     if out is not None:
         check_table_output(out, own_columns=_COLUMNS)
         check_not_an_input(out, [data, test])
-    if report is not None:
-        check_writable(report)
+    check_report_output(report)
     readers = [Reader(each, labelled=True, root=root).require_images() for each in (data, test)]
-    runtime = Runtime(device, precision, batch_size)
-    choice = BackboneChoice(backbone, checkpoint, image_size, runtime=runtime, cache=cache)
-    encoder = choice.encoder(readers[0])
-    pool, held = (reader.read(encoder, request_for(["auto"], seed)) for reader in readers)
+    encoder = choose_encoder(readers[0], **options)
+    pool, held = (reader.read(encoder, fitting_request(Detector(seed=seed))) for reader in readers)
     classes = _check_data(pool, held, budget * rounds)
     held = held[[row for row, label in enumerate(held.labels) if label != JUNK]]
 
@@ -78,8 +94,8 @@ def simulate(
         for repeat in range(seed, seed + seeds):
             size = max(round(_POOL_SHARE * len(pool)), budget * rounds)
             drawn = pool[np.random.default_rng(repeat).permutation(len(pool))[:size]]
-            for name in names:
-                for number, step in enumerate(label_in_rounds(drawn, name, budget, rounds, repeat)):
+            for name, each in names.items():
+                for number, step in enumerate(label_in_rounds(drawn, each, budget, rounds, repeat)):
                     quality = _quality(step[0], step[1], held, classes)
                     where = {"strategy": name, "seed": repeat, "round": number + 1}
                     rows.append({**where, **quality, "query_seconds": step[2]})
@@ -95,18 +111,20 @@ def simulate(
 
 
 def label_in_rounds(
-    pool: Embeddings, name: str, budget: int, rounds: int, seed: int
-) -> Iterator[tuple[State | None, Embeddings, float]]:
+    pool: Embeddings, strategy: StrategyChoice, budget: int, rounds: int, seed: int
+) -> Iterator[tuple[Detector | None, Embeddings, float]]:
     """After each round: the fit, every image labelled so far, and the query's seconds."""
     generator = torch.Generator().manual_seed(seed)
-    state, asked = None, np.empty(0, np.int64)
+    detector, asked = None, np.empty(0, np.int64)
     for _ in range(rounds):
         rest = np.setdiff1d(np.arange(len(pool)), asked)
         started = time.perf_counter()
         classes = Counter(label for label in pool[asked].labels if label != JUNK)
         # tau learns from held-out images, and a class's only image cannot be held out.
-        ready = name != "tau" or sum(n for n in classes.values() if n > 1) >= 4 <= 2 * len(classes)
-        query = Query(name if ready else "random", state)
+        ready = STRATEGIES.build(strategy).scorer != "tau" or sum(
+            n for n in classes.values() if n > 1
+        ) >= 4 <= 2 * len(classes)
+        query = Query(strategy if ready else "random", detector)
         picks = query.choose(query.assess(pool[rest]), budget, generator).picks
         seconds = time.perf_counter() - started
         asked = np.r_[asked, rest[[pick.index for pick in picks]]]
@@ -114,28 +132,27 @@ def label_in_rounds(
         if set(labelled.labels) - {JUNK}:
             with warnings.catch_warnings():  # They are about thresholds, which nothing here uses.
                 warnings.simplefilter("ignore", TauProbeWarning)
-                state = fit_state(labelled, ["auto"], 0.05, None, seed)
-        yield state, labelled, seconds
+                detector = Detector(seed=seed).fit(labelled)
+        yield detector, labelled, seconds
 
 
 def _check_data(pool: Embeddings, test: Embeddings, needed: int) -> list[str]:
     if None in pool.labels or None in test.labels:
         raise TauProbeError("simulate needs a label for every image, in the data and in --test.")
-    prepared = prepare(pool, 0)
-    prepared.memory.check_unseen(test, "test")
-    if len(prepared.classes) < 2:
-        raise TauProbeError("simulate needs two or more classes.")
-    if strangers := sorted(set(filter(None, test.labels)) - {*prepared.classes, JUNK}):
+    given = sort_images(pool, 0)
+    given.fitted_images.check_unseen(test, "test")
+    require(len(given.classes) >= 2, "simulate needs two or more classes.")
+    if strangers := sorted(set(filter(None, test.labels)) - {*given.classes, JUNK}):
         raise TauProbeError(f"--test has classes that the data lacks: {some(strangers)}.")
     if needed > len(pool):
         raise TauProbeError(f"These rounds need {needed:,} images, and there are {len(pool):,}.")
-    return prepared.classes
+    return given.classes
 
 
 def _quality(
-    state: State | None, labelled: Embeddings, test: Embeddings, classes: list[str]
+    detector: Detector | None, labelled: Embeddings, test: Embeddings, classes: list[str]
 ) -> dict[str, Any]:
-    found = classified(state, test)
+    found = classified(detector, test)
     counts = Counter(labelled.labels)
     return {
         "labels": len(labelled),

@@ -1,33 +1,33 @@
 """`train`: an encoder, then its classifier and scorers, as one probe."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.embeddings import JUNK
-from tau_probe.core.errors import TauProbeError, warn
-from tau_probe.core.files import PathLike, check_writable
+from tau_probe.core.errors import require, warn
+from tau_probe.core.files import PathLike, check_report_output
+from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source
-from tau_probe.detect.known_images import RANDOM_PICKS, distinct_rows
-from tau_probe.detect.state import check_alpha
+from tau_probe.detect.detector import check_alpha
+from tau_probe.detect.fitted_images import RANDOM_PICKS, distinct_rows
 from tau_probe.probe import storage
 from tau_probe.probe.probe import Probe
 from tau_probe.training import distributed
-from tau_probe.training.image_set import ImageSet
-from tau_probe.training.recipe import resolve
+from tau_probe.training.image_set import ImageSet, check_calibration
+from tau_probe.training.recipe import Setting, resolve
 from tau_probe.training.trainer import Trainer
 
 _MAX_WITHHELD = 5000
 
 
 def train(
-    data: Any,
+    data: Images,
     out: PathLike = "probe",
     *,
     recipe: PathLike | None = None,
-    calibration: Any = None,
+    calibration: Images | None = None,
     alpha: float = 0.05,
     report: PathLike | None = None,
     root: PathLike | None = None,
@@ -35,17 +35,37 @@ def train(
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
-    **settings: Any,
+    **settings: Setting,
 ) -> Probe:
-    """Train, and save the probe to `out`. `settings` override the recipe's, by name.
+    """Train an encoder, and save it as a probe.
 
     A run that was killed resumes when called again. Under torchrun, every process calls this.
+
+    Args:
+        data: The images to train on.
+        out: The probe's folder.
+        recipe: A name from `tau-probe zoo`, or a TOML file.
+        calibration: Other known images to set the threshold on, in place of withheld ones.
+        alpha: The share of known images to flag.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        strict: Fail at the first unreadable image.
+        seed: The source of every random choice.
+        device: Where to train.
+        precision: `auto`, `fp32` or `bf16`.
+        **settings: Override the recipe's, by name.
+
+    Returns:
+        The saved probe.
+
+    Example:
+        >>> train("train/", "trained", width=4, epochs=1, precision="fp32").classes
+        ['blue', 'green', 'red']
     """
     check_alpha(alpha)
     resolved = resolve(recipe, settings)
     storage.check_destination(out)
-    if report is not None:
-        check_writable(report)
+    check_report_output(report)
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
         trainer = Trainer(resolved, Runtime(str(place), precision))
         images = load_images(data, trainer, root, strict)
@@ -74,25 +94,14 @@ def train(
     return Probe.load(out, device=device, precision=precision)
 
 
-def load_images(data: Any, trainer: Trainer, root: PathLike | None, strict: bool) -> ImageSet:
+def load_images(data: Images, trainer: Trainer, root: PathLike | None, strict: bool) -> ImageSet:
     items = list(Source(data, labelled=trainer.kind.supervised, root=root))
     if any(item.label for item in items) and (unlabelled := sum(not item.label for item in items)):
         warn(f"{unlabelled:,} images have no label and are left out, as the others have one.")
         items = [item for item in items if item.label]
     images = ImageSet.load(items, trainer.preprocessing, strict=strict)
-    if not len(images):
-        raise TauProbeError(f"There are no readable images in {data}. Training needs images.")
+    require(len(images), f"There are no readable images in {data}. Training needs images.")
     return images[distinct_rows(images.about)]
-
-
-def check_calibration(images: ImageSet, calibration: ImageSet) -> None:
-    """The same checks follow training; these spare the wait."""
-    if shared := len(set(images.about.hashes) & set(calibration.about.hashes)):
-        raise TauProbeError(f"{shared:,} calibration images are also training images. Remove them.")
-    if strangers := set(calibration.about.labels) - {*images.about.labels, None, JUNK}:
-        raise TauProbeError(
-            f"The calibration class {strangers.pop()} is not among the training ones."
-        )
 
 
 def _withhold(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet | None]:

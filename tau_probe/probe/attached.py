@@ -7,35 +7,34 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.backbones import loading
+from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.data.fetch import read_content
 from tau_probe.data.images import decode
+from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source
-from tau_probe.detect.scores import Scores, judge
-from tau_probe.detect.state import State
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.scores import Scores
 from tau_probe.encode.encoder import Encoder
 
 
 class Attached:
     """Call it in the model's place: one forward pass gives the model's output and the Scores."""
 
-    def __init__(self, state: State, encoder: Encoder | None, model: nn.Module) -> None:
-        if encoder is None or encoder.spec.graph:
-            raise TauProbeError("Only a probe fitted on images, and not in int8, can attach.")
+    def __init__(self, encoder: Encoder, detector: Detector, model: nn.Module) -> None:
         spec = encoder.spec
         encoder.verified(loading.from_module(model, None, spec.layer, spec.preprocessing))
-        self._state, self._preprocessing = state, spec.preprocessing
+        self._detector, self._preprocessing = detector, spec.preprocessing
         self._network = loading.adapt(model, spec.layer)
 
-    def preprocess(self, images: Any) -> Tensor:
+    def preprocess(self, images: Images) -> Tensor:
         """Images as the float32 [N, 3, H, W] that the probe was fitted on."""
         settings = self._preprocessing
         items = Source(images, labelled=False)
         pixels = [decode(read_content(item), settings, max(settings.resize)) for item in items]
         scaled = torch.from_numpy(np.stack(pixels)) / 255
-        return ((scaled - torch.tensor(settings.mean)) / torch.tensor(settings.std)).permute(
-            0, 3, 1, 2
-        )
+        normalised = (scaled - torch.tensor(settings.mean)) / torch.tensor(settings.std)
+        return normalised.permute(0, 3, 1, 2)
 
     def __call__(self, pixels: Tensor) -> tuple[Any, Scores]:
         if self._network.model.training:
@@ -48,5 +47,4 @@ class Attached:
                 f"{list(pixels.shape[1:])}. Use `preprocess`, or fit at this size."
             )
         own, outputs = self._network(pixels)
-        ours = {name: value.detach().cpu() for name, value in outputs.items()}
-        return own, judge(self._state, ours, [""] * len(pixels), [""] * len(pixels))
+        return own, self._detector.score(Embeddings(outputs.pop("features"), extras=outputs))

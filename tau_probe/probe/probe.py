@@ -1,185 +1,210 @@
 """The public Probe."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Unpack
 
-import torch
 from torch import nn
 
 from tau_probe.backbones import loading
-from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.spec import BackboneSpec
-from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
+from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.files import PathLike
+from tau_probe.data.kinds import Images
+from tau_probe.detect.detector import Detector, check_alpha
 from tau_probe.detect.drift import DriftMonitor
-from tau_probe.detect.scorers import SCORERS, parse_names
-from tau_probe.detect.scores import Scores, judge
-from tau_probe.detect.state import State, check_alpha, check_inputs, fit_state
-from tau_probe.encode.encoder import CacheChoice, Encoder
+from tau_probe.detect.scorers import Scorer, ScorerChoice
+from tau_probe.detect.scores import Scores, with_failures
+from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Request
 from tau_probe.encode.reader import Reader, check_same_backbone
-
 from . import storage
 from .attached import Attached
-from .choosing import BackboneChoice, BackboneLike
-from .zero_shot import fit_names
+from .choosing import EncoderOptions, LoadOptions, choose_encoder, running
+from .zero_shot import detector_for_names
+
+_DETAILS = ("images", "class_counts", "left_out", "direction", "seed", "training")
 
 
 class Probe:
-    """Says how unfamiliar images are. Make one with `fit`, `fit_features` or `load`."""
+    """An `Encoder` and a `Detector`: says how unfamiliar images are.
 
-    def __init__(self, state: State, encoder: Encoder | None) -> None:
-        self._state = state
-        self._encoder = encoder
+    Make one with `fit`, `fit_features` or `load`.
+
+    Attributes:
+        encoder: Images to embeddings. None for a probe fitted on bare features.
+        detector: Embeddings to scores.
+
+    Example:
+        >>> Probe.fit("train/", backbone=model).save("my-probe")
+        >>> Probe.load("my-probe", backbone=model).score("test/red/r000.png").label
+        ['red']
+    """
+
+    def __init__(self, encoder: Encoder | None, detector: Detector) -> None:
+        self.encoder, self.detector = encoder, detector
 
     @classmethod
     def fit(
         cls,
-        data: Any = None,
-        labels: Iterable[Any] | None = None,
+        data: Images | None = None,
+        labels: Labels | None = None,
         *,
-        backbone: BackboneLike | None = None,
-        scorer: str | Sequence[str] = "auto",
+        scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
-        calibration: Any = None,
+        calibration: Images | None = None,
         classes: Sequence[str] | None = None,
         pooled_only: bool = False,
-        checkpoint: PathLike | None = None,
-        image_size: int | None = None,
-        layer: str | None = None,
-        preprocessing: Preprocessing | None = None,
         root: PathLike | None = None,
         strict: bool = False,
         seed: int = 0,
-        device: str = "auto",
-        precision: str = "auto",
-        batch_size: int | None = None,
-        cache: CacheChoice = False,
+        **options: Unpack[EncoderOptions],
     ) -> "Probe":
-        """Fit on folders, tables, stored embeddings, or images with their `labels`."""
-        names = parse_names(scorer)
-        check_alpha(alpha)
-        runtime = Runtime(device, precision, batch_size)
-        choice = BackboneChoice(
-            backbone, checkpoint, image_size, layer, preprocessing, runtime, cache
-        )
+        """Learn what known images look like.
+
+        Args:
+            data: Folders, tables, stored embeddings, or images in memory.
+            labels: One for each image, in place of the data's own.
+            scorer: Names such as `"auto,knn:k=5"`, or `Scorer` instances.
+            alpha: The share of known images to flag.
+            calibration: Other known images, to set the threshold on.
+            classes: With no data, class names to fit from, with a CLIP backbone.
+            pooled_only: Use the pooled features alone, so that `score_features` takes an array.
+            root: What paths in tables are relative to, if not their own folder.
+            strict: Fail at the first unreadable image, instead of leaving it out.
+            seed: The source of every random choice.
+            **options: The backbone, and how to run it.
+
+        Returns:
+            The fitted probe.
+        """
+        detector = Detector(scorer, alpha, seed=seed)
+        read = partial(Reader, root=root, strict=strict)
+        held = None if calibration is None else read(calibration, labelled=True)
         if classes is not None:
-            if data is not None or names != ["auto"]:
-                raise TauProbeError("Class names alone make the probe: pass no data or scorer.")
-            return cls(*fit_names(classes, choice, alpha, calibration, root))
-        if data is None:
-            raise TauProbeError("Pass the images to fit on, or class names as `classes`.")
-        fitting = Reader(data, labelled=labels is None, root=root, strict=strict)
-        held = (
-            None
-            if calibration is None
-            else Reader(calibration, labelled=True, root=root, strict=strict)
-        )
-        encoder = choice.encoder(fitting.require_images())
-        request = request_for(names, seed, pooled_only=pooled_only)
+            require(
+                data is None and list(detector.scorers) == ["auto"],
+                "Class names alone make the probe: pass no data or scorer.",
+            )
+            encoder = choose_encoder(held, **options)
+            return cls(encoder, detector_for_names(classes, encoder, alpha, held))
+        require(data is not None, "Pass the images to fit on, or class names as `classes`.")
+        fitting = read(data, labelled=labels is None).require_images()
+        encoder = choose_encoder(fitting, **options)
+        request = fitting_request(detector, pooled_only=pooled_only)
         embeddings = fitting.read(encoder, request, labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
-        state = fit_state(embeddings, names, alpha, withheld, seed)
-        state.details["left_out"] |= fitting.left_out()
-        return cls(state, encoder)
+        detector.fit(embeddings, calibration=withheld).details["left_out"] |= fitting.left_out()
+        return cls(encoder, detector)
 
     @classmethod
     def fit_features(
         cls,
-        features: Any,
-        labels: Iterable[Any] | None = None,
+        features: Features,
+        labels: Labels | None = None,
         *,
-        scorer: str | Sequence[str] = "auto",
+        scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
-        calibration: Any = None,
+        calibration: Features | None = None,
         seed: int = 0,
     ) -> "Probe":
-        """Fit on an [N, D] array or on Embeddings."""
-        embeddings = _as_embeddings(features)
-        if labels is not None:
-            embeddings = embeddings.labelled(labels)
+        """Like `fit`, on an [N, D] array or on `Embeddings`.
+
+        Example:
+            >>> Probe.fit_features(features, labels).score_features(features[:2]).label
+            ['c0', 'c0']
+        """
+        embeddings = as_embeddings(features, labels)
         spec = BackboneSpec.from_json(embeddings.backbone) if embeddings.backbone else None
-        withheld = None if calibration is None else _as_embeddings(calibration)
-        if withheld is not None:
-            check_same_backbone(spec, withheld.backbone, "The calibration features")
-        state = fit_state(embeddings, parse_names(scorer), alpha, withheld, seed)
-        return cls(state, Encoder(spec, Runtime()) if spec else None)
+        if calibration is not None:
+            check_same_backbone(
+                spec, as_embeddings(calibration).backbone, "The calibration features"
+            )
+        detector = Detector(scorer, alpha, seed=seed).fit(embeddings, calibration=calibration)
+        return cls(Encoder(spec, Runtime()) if spec else None, detector)
 
     @classmethod
     def load(
         cls,
         path: PathLike,
         *,
-        backbone: BackboneLike | None = None,
-        checkpoint: PathLike | None = None,
         alpha: float | None = None,
-        device: str = "auto",
-        precision: str = "auto",
-        batch_size: int | None = None,
-        cache: CacheChoice = False,
+        scorers: Iterable[type[Scorer]] = (),
+        **options: Unpack[LoadOptions],
     ) -> "Probe":
         """Open a saved probe. Its backbone loads when the first image needs it.
 
-        `backbone` and `checkpoint` say where the same weights are now; others are refused.
+        Args:
+            path: The probe's folder.
+            alpha: Flag at this alpha, not the saved one.
+            scorers: Classes of your own that the probe holds, unless they are registered.
+            **options: `backbone` and `checkpoint` say where the same weights are now; others are
+                refused.
+
+        Returns:
+            The probe.
         """
-        stored = storage.read(path)
-        if alpha is not None:
-            check_alpha(alpha)
-            stored.state.alpha = alpha
-        spec, given = stored.spec, None
-        if spec is None:
-            if backbone is not None or checkpoint is not None:
-                raise TauProbeError("This probe was fitted on features, so it takes no backbone.")
-            return cls(stored.state, None)
+        runtime, cache = running(options, LoadOptions)
+        detector, saved = storage.read(path, scorers)
+        detector.alpha = detector.alpha if alpha is None else check_alpha(alpha)
+        backbone, checkpoint = options.get("backbone"), options.get("checkpoint")
+        if saved is None:
+            named = backbone is not None or checkpoint is not None
+            require(not named, "This probe was fitted on features, so it takes no backbone.")
+            return cls(None, detector)
+        spec, given = saved.spec, None
         if checkpoint is not None:
             spec = replace(spec, checkpoint=os.path.abspath(checkpoint))
         if isinstance(backbone, nn.Module):
             given = loading.from_module(backbone, None, spec.layer, spec.preprocessing)
         elif backbone is not None:
             given = loading.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
-        runtime = Runtime(device, precision, batch_size)
         encoder = Encoder(
-            spec, runtime, cache, backbone=given, bundle=stored.bundle, graph=stored.graph
+            spec, runtime, cache, backbone=given, bundle=saved.bundle, graph=saved.graph
         )
-        return cls(stored.state, encoder)
+        return cls(encoder, detector)
 
     def save(self, path: PathLike, *, bundle: bool = False) -> None:
-        """Write the probe folder. With `bundle` it holds the backbone's weights too."""
-        encoder, save_backbone = self._encoder, None
-        if encoder is None and bundle:
-            raise TauProbeError(
-                "This probe was fitted on features: there is no backbone to bundle."
+        """Write the folder `path`. With `bundle` it holds the backbone's weights too."""
+        encoder, save_weights = self.encoder, None
+        if encoder is None:
+            require(
+                not bundle, "This probe was fitted on features: there is no backbone to bundle."
             )
-        if encoder is not None and encoder.bundle is not None and encoder.bundle.exists():
-            save_backbone = storage.copy_of(encoder.bundle)
-        elif encoder is not None and (bundle or encoder.bundle or encoder.spec.trained):
-            save_backbone = encoder.backbone().network.save
-        stored = storage.Stored(
-            self._state, encoder.spec if encoder else None, graph=encoder.graph if encoder else None
-        )
-        written = storage.write(path, stored, save_backbone)
-        if encoder is not None and encoder.bundle is not None and not encoder.bundle.exists():
+            storage.write(path, self.detector, None, None)
+            return
+        if encoder.bundle is not None and encoder.bundle.exists():
+            save_weights = partial(shutil.copytree, encoder.bundle)
+        elif bundle or encoder.bundle or encoder.spec.trained:
+            save_weights = partial(encoder.backbone().network.save)
+        saved = storage.SavedBackbone(encoder.spec, graph=encoder.graph)
+        written = storage.write(path, self.detector, saved, save_weights)
+        if encoder.bundle is not None and not encoder.bundle.exists():
             encoder.bundle = written  # Saved over its own folder, which renames the weights.
 
     @property
     def classes(self) -> list[str]:
-        return list(self._state.classes)
+        """The class names; empty without labels."""
+        return list(self.detector.classes)
 
     @property
     def scorers(self) -> list[str]:
-        return list(self._state.head.scorers)
+        """The scorers' names."""
+        return list(self.detector.scorers)
 
     @property
     def alpha(self) -> float:
-        return self._state.alpha
+        """The share of known images that it flags."""
+        return self.detector.alpha
 
     def info(self) -> dict[str, Any]:
         """A description in plain values, as `tau-probe info --json` prints it."""
-        state, encoder = self._state, self._encoder
+        detector, encoder = self.detector, self.encoder
         return {
             "format_version": storage.VERSION,
             "backbone": encoder and encoder.spec.title,
@@ -187,78 +212,84 @@ class Probe:
             "image_size": encoder and list(encoder.spec.preprocessing.size),
             "bundled": bool(encoder and encoder.bundle),
             "int8": bool(encoder and encoder.spec.graph),
-            "inputs": dict(state.widths),
+            "inputs": dict(detector.widths),
             "scorers": self.scorers,
             "classes": self.classes,
-            "alpha": state.alpha,
-            "threshold": state.head.threshold(state.alpha),
-            "calibration": state.calibrated,
-            "calibration_images": state.head.calibration_size,
-        } | {key: state.details[key] for key in _DETAILS if key in state.details}
+            "alpha": detector.alpha,
+            "threshold": detector.threshold(),
+            "calibration": detector.calibrated,
+            "calibration_images": detector.calibration_size,
+        } | {key: detector.details[key] for key in _DETAILS if key in detector.details}
 
-    def embed(self, images: Any, *, root: PathLike | None = None) -> Embeddings:
-        """What `score_features` needs for these images. An unreadable one is an error."""
+    def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
+        """What `score_features` needs for these images. An unreadable one is an error.
+
+        Example:
+            >>> len(probe.score_features(probe.embed("test/")))
+            30
+        """
         reader = Reader(images, labelled=False, root=root, strict=True)
-        return reader.read(self._encoder, self._request())
+        return reader.read(self.encoder, scoring_request(self.detector))
 
-    def score(self, images: Any, *, strict: bool = False, root: PathLike | None = None) -> Scores:
-        """Score paths, folders, tables, bytes, PIL images, uint8 arrays or tensors; one or many."""
+    def score(
+        self, images: Images, *, strict: bool = False, root: PathLike | None = None
+    ) -> Scores:
+        """Say how unfamiliar images are.
+
+        Args:
+            images: Paths, folders, tables, bytes, PIL images, uint8 arrays or tensors; one or many.
+            strict: Fail at the first unreadable image, instead of giving its `error`.
+            root: What paths in tables are relative to, if not their own folder.
+
+        Returns:
+            One entry for each image.
+        """
         reader = Reader(images, labelled=False, root=root, strict=strict)
-        parts = [scores for _, scores in self._stream(reader)]
-        return Scores.concatenate(parts) if parts else self._judge(_NO_IMAGES)
+        parts = [scores for _, scores in scored_chunks(self, reader)]
+        return Scores.concatenate(parts or [self.detector.score(Embeddings.concatenate([]))])
 
-    def score_features(self, features: Any) -> Scores:
-        """Score an [N, D] array or Embeddings. The backbone is never loaded."""
-        embeddings = _as_embeddings(features)
-        check_same_backbone(
-            self._encoder.spec if self._encoder else None, embeddings.backbone, "The features"
-        )
-        return self._judge(Chunk.of(embeddings))
+    def score_features(self, features: Features) -> Scores:
+        """Score an [N, D] array or `Embeddings`. The backbone is never loaded."""
+        embeddings = as_embeddings(features)
+        spec = self.encoder.spec if self.encoder else None
+        check_same_backbone(spec, embeddings.backbone, "The features")
+        return self.detector.score(embeddings)
 
     def attach(self, model: nn.Module) -> Attached:
-        """Share a forward pass with `model`, which must hold the backbone's weights."""
-        return Attached(self._state, self._encoder, model)
+        """Share a forward pass with `model`, which must hold the backbone's weights.
+
+        Example:
+            >>> attached = probe.attach(model)
+            >>> logits, result = attached(attached.preprocess("test/"))
+            >>> len(logits), len(result)
+            (30, 30)
+        """
+        if self.encoder is None or self.encoder.spec.graph:
+            raise TauProbeError("Only a probe fitted on images, and not in int8, can attach.")
+        return Attached(self.encoder, self.detector, model)
 
     def monitor(self, false_alarm: float = 0.01) -> DriftMonitor:
         """A drift monitor for this probe's p-values. Give each thread or stream its own."""
-        return DriftMonitor(self._state.head.calibration_size, false_alarm)
-
-    def _request(self) -> Request:
-        return Request(frozenset(self._state.head.inputs))
-
-    def _stream(self, reader: Reader) -> Iterator[tuple[Chunk, Scores]]:
-        for chunk in reader.chunks(self._encoder, self._request()):
-            scores = self._judge(chunk)
-            reader.check_errors(scores.path, scores.error)
-            yield chunk, scores
-
-    def _judge(self, chunk: Chunk) -> Scores:
-        state, outputs = self._state, chunk.embeddings.outputs
-        if len(chunk.embeddings):
-            check_inputs(state, chunk.embeddings)
-        else:
-            outputs = {name: torch.empty(0, width) for name, width in state.widths.items()}
-        return judge(state, outputs, chunk.paths, chunk.errors)
+        return DriftMonitor(self.detector.calibration_size, false_alarm)
 
     def __repr__(self) -> str:
-        backbone = self._encoder.spec.title if self._encoder else "features"
+        backbone = self.encoder.spec.title if self.encoder else "features"
         return f"Probe({backbone}, scorers={self.scorers}, classes={len(self.classes)})"
 
 
-_DETAILS = ("images", "class_counts", "left_out", "direction", "seed", "training")
-_NO_IMAGES = Chunk([], [], Embeddings(torch.empty(0, 0)))
+def fitting_request(detector: Detector, *, pooled_only: bool = False) -> Request:
+    """What the backbone must give for this detector to be fitted."""
+    scorers = detector.scorers.values()
+    outputs = frozenset(name for scorer in scorers for name in scorer.wants if not pooled_only)
+    return Request(outputs, any(scorer.wants_views for scorer in scorers), detector.seed)
 
 
-def request_for(names: list[str], seed: int, *, pooled_only: bool = False) -> Request:
-    """What the backbone must give for these scorers to be fitted."""
-    needs = [SCORERS[name].needs for name in names]
-    outputs = frozenset() if pooled_only else frozenset(o for need in needs for o in need.outputs)
-    return Request(outputs, any(need.views for need in needs), seed)
+def scoring_request(detector: Detector) -> Request:
+    return Request(frozenset(detector.widths))
 
 
-def _as_embeddings(features: Any) -> Embeddings:
-    if isinstance(features, Embeddings):
-        return features
-    if isinstance(features, str | os.PathLike):
-        raise TauProbeError("Pass an array or Embeddings here; fit and score take files.")
-    return Embeddings(features[None] if getattr(features, "ndim", 0) == 1 else features)
+def scored_chunks(probe: Probe, reader: Reader) -> Iterator[tuple[Chunk, Scores]]:
+    for chunk in reader.chunks(probe.encoder, scoring_request(probe.detector)):
+        scores = with_failures(probe.detector.score(chunk.embeddings), chunk.paths, chunk.errors)
+        reader.check_errors(scores.path, scores.error)
+        yield chunk, scores

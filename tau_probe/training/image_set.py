@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
-from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import ImageError, TauProbeError, some, warn
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.images import decode
@@ -113,3 +113,13 @@ class Feeder:
                     yield ready.result().to(self._device)
             if waiting is not None:
                 yield waiting.result().to(self._device)
+
+
+def check_calibration(images: ImageSet, calibration: ImageSet) -> None:
+    """The same checks follow training; these spare the wait."""
+    if shared := len(set(images.about.hashes) & set(calibration.about.hashes)):
+        raise TauProbeError(f"{shared:,} calibration images are also training images. Remove them.")
+    if strangers := set(calibration.about.labels) - {*images.about.labels, None, JUNK}:
+        raise TauProbeError(
+            f"The calibration class {strangers.pop()} is not among the training ones."
+        )

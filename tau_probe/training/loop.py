@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.core import progress
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.seeding import seeded
-
+from tau_probe.encode.augment import augment
 from . import distributed
-from .augment import augment
 from .checkpoint import Checkpoint, History
 from .image_set import Feeder, ImageSet
 from .objectives.base import Objective
@@ -40,8 +39,7 @@ def run_epochs(
     """Each epoch's randomness follows from its number, so a resumed run continues exactly."""
     recipe, device, world = objective.recipe, runtime.torch_device(), distributed.world()
     local = min(recipe.batch_size, len(images)) // world
-    if local < 2:
-        raise TauProbeError("Training needs at least 2 images a batch in each process.")
+    require(local >= 2, "Training needs at least 2 images a batch in each process.")
     steps = len(images) // (local * world)
     model = _placed(objective, device)
     optimiser = make_optimiser([p for p in objective.parameters() if p.requires_grad], recipe)

@@ -12,14 +12,13 @@ from tau_probe.backbones.backbone import Backbone
 from tau_probe.backbones.from_encoder import EncoderConfig, EncoderNetwork, scratch_preprocessing
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.embeddings import JUNK
-from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.registry import split_names
 from tau_probe.core.seeding import seeded
-from tau_probe.detect.scorers import parse_names
-from tau_probe.detect.state import fit_state
+from tau_probe.detect.detector import Detector
 from tau_probe.encode.encoder import Encoder
-from tau_probe.probe.choosing import BackboneChoice
+from tau_probe.probe.choosing import choose_encoder
 from tau_probe.probe.probe import Probe
-
 from .checkpoint import Checkpoint, History
 from .image_set import ImageSet
 from .loop import run_epochs
@@ -50,12 +49,11 @@ class Trainer:
     def __init__(
         self, recipe: Recipe, runtime: Runtime, kind: type[Objective] | None = None
     ) -> None:
-        if runtime.precision == "int8":
-            raise TauProbeError("Training runs in fp32 or bf16, not int8.")
+        require(runtime.precision != "int8", "Training runs in fp32 or bf16, not int8.")
         self.recipe, self.runtime = recipe, runtime
         self.kind = kind or objective_named(recipe.objective)
-        self.scorers = parse_names(recipe.scorer or self.kind.scorer)
-        if "tau-linear" in self.scorers:
+        self.scorers = split_names(recipe.scorer or self.kind.scorer)
+        if "tau-linear" in Detector(self.scorers).scorers:
             raise TauProbeError("Fit tau-linear afterwards, with `fit --backbone` and this probe.")
         self._loss_head = recipe.strategy == "learning-loss"
         if self._loss_head and recipe.objective != "cross-entropy":
@@ -65,9 +63,8 @@ class Trainer:
         self._pretrained = None
         self.preprocessing = scratch_preprocessing(recipe.image_size or 32)
         if recipe.backbone:
-            encoder = BackboneChoice(recipe.backbone, image_size=recipe.image_size or None).encoder(
-                None
-            )
+            size = recipe.image_size or None
+            encoder = choose_encoder(None, backbone=recipe.backbone, image_size=size)
             assert encoder is not None
             self._pretrained = encoder.backbone()
             self.preprocessing = self._pretrained.spec.preprocessing
@@ -92,7 +89,7 @@ class Trainer:
         numbers = {name: number for number, name in enumerate(classes)}
         targets = torch.tensor([numbers.get(label or "", 0) for label in labels])
         with seeded(torch.device("cpu"), seed):
-            network = copy.deepcopy(start) if start else self._new_network()
+            network = copy.deepcopy(start) if start else self.new_network()
             objective = self.kind(network.requires_grad_(True), self.recipe, len(classes))
         settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
         key = hashlib.sha256(json.dumps([settings, seed, images.about.hashes, labels]).encode())
@@ -124,16 +121,15 @@ class Trainer:
     ) -> Probe:
         encoder = self.encoder_for(network)
         withheld = calibration.embed(encoder) if calibration else None
-        state = fit_state(
-            trained_on.embed(encoder), self.scorers, alpha, withheld, seed, trained_on=True
-        )
-        state.details["training"] = {
+        detector = Detector(self.scorers, alpha, seed=seed)
+        detector.fit(trained_on.embed(encoder), calibration=withheld, trained_on=True)
+        detector.details["training"] = {
             "objective": self.recipe.objective,
             "epochs": self.recipe.epochs,
         }
-        return Probe(state, encoder)
+        return Probe(encoder, detector)
 
-    def _new_network(self) -> EncoderNetwork:
+    def new_network(self) -> EncoderNetwork:
         recipe, pretrained = self.recipe, self._pretrained
         config = EncoderConfig(
             features=pretrained.spec.widths["features"] if pretrained else 8 * recipe.width,

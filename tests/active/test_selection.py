@@ -51,7 +51,8 @@ def choose(name, budget, features, covered=(), **others):
     covered = torch.tensor(covered, dtype=torch.float32).reshape(-1, features.shape[1])
     candidates = Candidates(features, covered, **{k: torch.tensor(v) for k, v in others.items()})
     return [
-        p.row for p in STRATEGIES[name].choose(candidates, budget, torch.Generator().manual_seed(0))
+        p.row
+        for p in STRATEGIES[name]().choose(candidates, budget, torch.Generator().manual_seed(0))
     ]
 
 

@@ -142,7 +142,7 @@ def test_an_int8_transformer_scores_each_image_alone(vit, data):
     together = probe.embed(data.test).features
     assert 0 < (together - floats).norm() < 0.1 * floats.norm()
     assert torch.equal(probe.embed(files(data.test)[3]).features[0], together[3])
-    assert b"IsNaN" not in probe._encoder.graph
+    assert b"IsNaN" not in probe.encoder.graph
 
 
 @pytest.mark.parametrize("library", ["timm", "open_clip", "transformers"])

@@ -129,7 +129,7 @@ def test_classifier_and_its_scores(case):
     assert found.scores["energy"] == pytest.approx(-logsumexp(logits, 1), abs=0.02)
     assert found.scores["msp"] == pytest.approx(-np.log(softmax(logits, 1).max(1)), abs=0.01)
     assert found.scores["entropy"] == pytest.approx(entropy(softmax(logits, 1), axis=1), abs=0.01)
-    heat = float(probe._state.head.classifier.temperature)
+    heat = float(probe.detector.classifier.temperature)
     assert found.confidence == pytest.approx(softmax(logits / heat, 1).max(1), abs=0.02)
 
 
@@ -142,7 +142,7 @@ def test_auto_is_the_sum_of_its_standardised_parts(case):
     residual = np.linalg.norm(
         normalize(q) - pca.inverse_transform(pca.transform(normalize(q))), axis=1
     )
-    blend = probe._state.head.scorers["auto"]
+    blend = probe.detector.scorers["auto"]
     parts = (
         np.c_[cosine, found.scores["energy"], residual] - blend.offsets.numpy()
     ) / blend.spreads.numpy()

@@ -14,19 +14,23 @@ from tau_probe.probe import storage
 
 def edit(folder, **changes):
     """As someone would who knows how the checksum is made."""
-    manifest = json.loads(Path(folder, "probe.json").read_text()) | changes
+    manifest = json.loads(Path(folder, "probe.json").read_text())
+    manifest |= changes | {"detector": manifest["detector"] | changes.get("detector", {})}
     del manifest["checksum"]
     Path(folder, "probe.json").write_text(
-        json.dumps({**manifest, "checksum": storage._checksum(manifest)})
+        json.dumps({**manifest, "checksum": storage.checksum(manifest)})
     )
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "Upgrade"),
-        ({"classes": ["one"]}, "do not match"),
-        ({"head": {"scorers": [{"name": "x", "kind": "os.system", "settings": {}}]}}, "unknown"),
+        ({"version": 3}, "Upgrade"),
+        ({"detector": {"classes": ["one"]}}, "do not match"),
+        (
+            {"detector": {"scorers": [{"name": "x", "kind": "os.system", "settings": {}}]}},
+            "unknown",
+        ),
         ({"parts": {"state": {"name": "../elsewhere", "sha256": ""}}}, "outside itself"),
     ],
 )

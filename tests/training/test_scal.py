@@ -29,7 +29,7 @@ def test_each_strategy(strategy, data):
     last = run.rounds[-1]
     names = ("accuracy", "ece", "nll", "brier", "sampling_bias", "query_seconds", "shift_ece")
     assert np.isfinite([last["auroc"]["novel"], *(last[name] for name in names)]).all()
-    fitted = Probe.load("run/probe")._state.memory.identities()
+    fitted = Probe.load("run/probe").detector.fitted_images.identities()
     withheld = {content for query in run.queries for content in query["withheld"]}
     assert (len(fitted), len(withheld), fitted & withheld) == (36, 4, set())
 

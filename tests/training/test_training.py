@@ -10,8 +10,8 @@ from servers import free_ports
 
 from tau_probe import Probe, TauProbeError, TauProbeWarning, train
 from tau_probe.core import catalogue
+from tau_probe.encode.augment import augment
 from tau_probe.training import image_set, loop
-from tau_probe.training.augment import augment
 from tau_probe.training.checkpoint import Checkpoint
 from tau_probe.training.objectives import OBJECTIVES
 from tau_probe.training.optimising import rate_at

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tau_probe.data.table_writer import write_table
-
 from .records import ToolBatch
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")

@@ -9,11 +9,11 @@ from xml.etree.ElementTree import ParseError
 
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike
+from tau_probe.core.spellings import SAVE_AS_UTF8
 from tau_probe.data.folders import reason_to_pass_over, walk
 from tau_probe.data.table_paths import locate
-from tau_probe.data.table_reader import SAVE_AS_UTF8, TABLE_SUFFIXES, read_table
+from tau_probe.data.table_reader import TABLE_SUFFIXES, read_table
 from tau_probe.data.table_writer import holds_predictions
-
 from . import cvat, fiftyone, imagefolder, label_studio
 from .records import Answer
 

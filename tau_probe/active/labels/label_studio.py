@@ -8,7 +8,6 @@ from urllib.parse import quote, unquote
 from xml.etree import ElementTree as ET
 
 from tau_probe.core.errors import TauProbeError
-
 from .records import Answer, ToolBatch
 
 _LOCAL = "/data/local-files/?d="

@@ -11,7 +11,6 @@ from itertools import takewhile
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.items import absolute, split_member
 from tau_probe.data.sources import Source
-
 from .records import Answer, parse_copy_name, plain_stem
 
 _UPLOAD_PREFIX = re.compile(r"(^|/)data/upload/\d+/[0-9a-f]{8}-")  # added by Label Studio

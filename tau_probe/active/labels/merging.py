@@ -8,14 +8,13 @@ from typing import Any
 
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
+from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.fetch import hash_or_empty, with_members
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.labels import Spellings
 from tau_probe.data.sources import Source
 from tau_probe.data.table_paths import locate
-from tau_probe.data.table_reader import SAVE_AS_UTF8, is_text, read_table
+from tau_probe.data.table_reader import read_table
 from tau_probe.data.table_writer import check_table_output, holds_predictions, write_table
-
 from .incoming import read_export
 from .matching import Match, match
 

@@ -12,7 +12,6 @@ from tau_probe.data.folders import has_image_suffix
 from tau_probe.data.images import open_image
 from tau_probe.data.items import Item
 from tau_probe.data.table_writer import check_table_output, write_table
-
 from . import cvat, fiftyone, imagefolder, label_studio
 from .records import Copy, Selected, ToolBatch
 

@@ -1,33 +1,48 @@
-"""Strategies choose which candidates to label. To add one, write a function and a line here."""
+"""Strategies choose which candidates to label. To add one, write a class and a line here."""
 
-from functools import partial
-
-from tau_probe.core.errors import TauProbeError
-
-from . import ranking, spreading
-from .auto import auto
+from tau_probe.core.registry import Registry
+from .auto import Auto
 from .base import Strategy
-from .herding import herding
+from .herding import Herding
+from .ranking import (
+    Bald,
+    Entropy,
+    FeatureSimilarity,
+    LearningLoss,
+    Margin,
+    Random,
+    ReconstructionError,
+    Tau,
+)
+from .spreading import Badge, CoreSet
 
-STRATEGIES: dict[str, Strategy] = {
-    "auto": Strategy(auto),
-    "featuresim": Strategy(ranking.class_balanced, scorer="featuresim"),
-    "fre": Strategy(ranking.class_balanced, scorer="fre"),
-    "tau": Strategy(ranking.class_balanced, scorer="tau"),
-    "herding": Strategy(herding),
-    "margin": Strategy(ranking.margin, needs_classes=True),
-    "entropy": Strategy(ranking.entropy, needs_classes=True),
-    "badge": Strategy(spreading.badge, needs_classes=True),
-    "coreset": Strategy(spreading.coreset),
-    "random": Strategy(ranking.random),
-    "learning-loss": Strategy(
-        partial(ranking.highest_signal, "high predicted loss"), output="predicted_loss"
-    ),
-    "bald": Strategy(partial(ranking.highest_signal, "dropout passes disagree"), output="bald"),
-}
+STRATEGIES = Registry(
+    Strategy,
+    {
+        "auto": Auto,
+        "featuresim": FeatureSimilarity,
+        "fre": ReconstructionError,
+        "tau": Tau,
+        "herding": Herding,
+        "margin": Margin,
+        "entropy": Entropy,
+        "badge": Badge,
+        "coreset": CoreSet,
+        "random": Random,
+        "learning-loss": LearningLoss,
+        "bald": Bald,
+    },
+)
+StrategyChoice = str | Strategy
 
 
-def strategy_named(name: str) -> Strategy:
-    if name not in STRATEGIES:
-        raise TauProbeError(f"Unknown strategy {name!r}. Choose from {', '.join(STRATEGIES)}.")
-    return STRATEGIES[name]
+def register(name: str, kind: type[Strategy]) -> None:
+    """Name a subclass of `Strategy`, so that `strategy=` takes the name, with any settings.
+
+    Example:
+        >>> class Narrow(strategies.Herding): ...
+        >>> strategies.register("narrow", Narrow)
+        >>> select(Embeddings(features), 2, strategy="narrow:dimensions=4").picks[0].picked
+        'narrow'
+    """
+    STRATEGIES.register(name, kind)

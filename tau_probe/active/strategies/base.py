@@ -11,12 +11,14 @@ from torch.nn import functional as F
 
 @dataclass(frozen=True)
 class Candidates:
+    """The N images that a strategy may pick, and the L that are covered already."""
+
     features: Tensor  # [N, D]
     covered: Tensor  # [L, D]: images that are labelled, or out for labelling
     probabilities: Tensor | None = None  # [N, K], given two or more classes
     signal: Tensor | None = None  # [N]: the scorer or backbone output that the strategy names
     unfamiliar: Tensor | None = None  # [N] bool: beyond nearly every held-out known image
-    explore: float = 0.0
+    unseen: float = 0.0  # the estimated share of the pool whose classes have no label yet
 
     def __len__(self) -> int:
         return len(self.features)
@@ -39,18 +41,38 @@ class Candidates:
 
 
 class Pick(NamedTuple):
+    """A row of the candidates, and why it was chosen."""
+
     row: int
     reason: str
 
 
-@dataclass(frozen=True)
 class Strategy:
-    """`choose` returns `budget` distinct rows, best first. The budget never exceeds the rows."""
+    """The base of every strategy: write `choose`. Settings are constructor arguments.
 
-    choose: Callable[[Candidates, int, torch.Generator], list[Pick]]
-    needs_classes: bool = False
-    scorer: str | None = None  # its scores are the signal
-    output: str | None = None  # this output of a trained encoder is the signal
+    Attributes:
+        needs_classes: Without two or more classes, the batch is random instead.
+        scorer: The scorer whose scores are `candidates.signal`.
+        output: The output of a trained encoder that is `candidates.signal`.
+        explore: If set, `candidates.unfamiliar` is filled in, and this share may go to them.
+
+    Example:
+        >>> class Longest(strategies.Strategy):
+        ...     def choose(self, candidates, budget, generator):
+        ...         rows = candidates.features.norm(dim=1).topk(budget).indices
+        ...         return [strategies.Pick(int(row), "long") for row in rows]
+        >>> select(Embeddings(features), 2, strategy=Longest()).picks[0].reason
+        'long'
+    """
+
+    needs_classes = False
+    scorer: str | None = None
+    output: str | None = None
+    explore: float | None = None
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        """`budget` distinct rows, best first. The budget never exceeds the candidates."""
+        raise NotImplementedError
 
 
 def centred_on(features: Tensor) -> Callable[[Tensor], Tensor]:

@@ -1,8 +1,4 @@
-"""Herding: greedily cover the pool, weighting each image by how unsure the classifier is of it.
-
-The gain of a pick x is the sum over n of U(n) * max(k(x, n) - m(n), 0), where k is an RBF kernel,
-m(n) the best k from n to anything covered, and U one less the margin.
-"""
+"""Herding: cover the pool, weighting each image by how unsure the classifier is of it."""
 
 from dataclasses import replace
 
@@ -10,23 +6,43 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .base import Candidates, Pick, best_similarity, centred_on
+from tau_probe.core.errors import require
+from .base import Candidates, Pick, Strategy, best_similarity, centred_on
 
-_DIMENSIONS = 64
 _SAMPLE = 10_000  # The kernel between these takes 400 MB.
 _PICKS_A_SAMPLE = 2000
 _REFRESHED_AT_ONCE = 64
 
 
-def herding(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    return herd(compacted(candidates, generator), budget, generator)
+class Herding(Strategy):
+    """`herding`: greedily the largest sum_n U(n) max(k(x, n) - m(n), 0).
+
+    k is an RBF kernel, m(n) the best k from n to anything covered, and U one less the margin. See
+    "Uncertainty Herding: One Active Learning Method for All Label Budgets"
+    (https://arxiv.org/abs/2412.20644).
+
+    Args:
+        dimensions: How many of the pool's principal axes the kernel sees.
+
+    Example:
+        >>> chooser = strategies.Herding()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    def __init__(self, dimensions: int = 64) -> None:
+        require(dimensions >= 1, "Herding needs at least 1 dimension.")
+        self.dimensions = dimensions
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        return herd(compacted(candidates, self.dimensions, generator), budget, generator)
 
 
-def compacted(candidates: Candidates, generator: torch.Generator) -> Candidates:
+def compacted(candidates: Candidates, dimensions: int, generator: torch.Generator) -> Candidates:
     """Unit vectors on the pool's main axes, where distance follows class more than detail."""
     sample = candidates.features[candidates.sample(_SAMPLE, generator)]
     centred = centred_on(sample)
-    axes = _principal_axes(centred(sample), generator)
+    axes = _principal_axes(centred(sample), dimensions, generator)
 
     def project(features: Tensor) -> Tensor:
         return torch.cat([F.normalize(centred(part) @ axes) for part in features.split(8192)])
@@ -36,9 +52,9 @@ def compacted(candidates: Candidates, generator: torch.Generator) -> Candidates:
     )
 
 
-def _principal_axes(centred: Tensor, generator: torch.Generator) -> Tensor:
+def _principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
     # torch.svd_lowrank does this too, but draws from the caller's global generator.
-    axes = torch.randn(centred.shape[1], min(_DIMENSIONS, centred.shape[1]), generator=generator)
+    axes = torch.randn(centred.shape[1], min(count, centred.shape[1]), generator=generator)
     for _ in range(3):
         axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
     return axes

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.ranks import rank_within
-
-from .base import Candidates, Pick
+from .base import Candidates, Pick, Strategy
 
 
 def _top(values: Tensor, budget: int, reason: str, shown: Tensor | None = None) -> list[Pick]:
@@ -15,38 +14,139 @@ def _top(values: Tensor, budget: int, reason: str, shown: Tensor | None = None) 
     ]
 
 
-def random(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    return [Pick(row, "random") for row in candidates.sample(budget, generator).tolist()]
+class Random(Strategy):
+    """`random`: a uniform sample.
+
+    Example:
+        >>> chooser = strategies.Random()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        return [Pick(row, "random") for row in candidates.sample(budget, generator).tolist()]
 
 
-def margin(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    gaps = candidates.margin()
-    return _top(-gaps, budget, "two classes are close (margin {:.2f})", gaps)
+class Margin(Strategy):
+    """`margin`: the smallest gaps between the two most probable classes.
+
+    Example:
+        >>> chooser = strategies.Margin()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    needs_classes = True
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        gaps = candidates.margin()
+        return _top(-gaps, budget, "two classes are close (margin {:.2f})", gaps)
 
 
-def entropy(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    assert candidates.probabilities is not None
-    values = torch.special.entr(candidates.probabilities).sum(1)
-    return _top(values, budget, "uncertain prediction (entropy {:.2f})")
+class Entropy(Strategy):
+    """`entropy`: the largest -sum p log p.
+
+    Example:
+        >>> chooser = strategies.Entropy()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    needs_classes = True
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        assert candidates.probabilities is not None
+        values = torch.special.entr(candidates.probabilities).sum(1)
+        return _top(values, budget, "uncertain prediction (entropy {:.2f})")
 
 
-def highest_signal(
-    reason: str, candidates: Candidates, budget: int, generator: torch.Generator
-) -> list[Pick]:
-    assert candidates.signal is not None
-    return _top(candidates.signal, budget, reason + " ({:.3g})")
+class _HighestOutput(Strategy):
+    """Ranks by one output of an encoder that `scal` trained."""
+
+    reason: str
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        assert candidates.signal is not None
+        return _top(candidates.signal, budget, self.reason + " ({:.3g})")
 
 
-def class_balanced(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+class _ClassBalanced(Strategy):
     """SCAL's query: each predicted class's highest score, then each one's second, and so on.
 
     A class with too few candidates thereby passes its share on.
     """
-    assert candidates.signal is not None
-    order = candidates.signal.argsort(descending=True, stable=True)
-    known = candidates.probabilities
-    ranks = rank_within(torch.zeros_like(order) if known is None else known.argmax(1)[order])
-    return [
-        Pick(int(order[i]), f"number {int(ranks[i]) + 1} in its predicted class by unfamiliarity")
-        for i in ranks.argsort(stable=True)[:budget]
-    ]
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        assert candidates.signal is not None
+        order = candidates.signal.argsort(descending=True, stable=True)
+        known = candidates.probabilities
+        ranks = rank_within(torch.zeros_like(order) if known is None else known.argmax(1)[order])
+        return [
+            Pick(
+                int(order[i]), f"number {int(ranks[i]) + 1} in its predicted class by unfamiliarity"
+            )
+            for i in ranks.argsort(stable=True)[:budget]
+        ]
+
+
+class FeatureSimilarity(_ClassBalanced):
+    """`featuresim`: each predicted class's highest scores in turn, by the scorer `featuresim`.
+
+    See ["Improving Robustness and Efficiency in Active Learning with Contrastive
+    Loss"](https://arxiv.org/abs/2109.06873).
+
+    Example:
+        >>> chooser = strategies.FeatureSimilarity()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    scorer = "featuresim"
+
+
+class ReconstructionError(_ClassBalanced):
+    """`fre`: each predicted class's highest scores in turn, by the scorer `fre`.
+
+    See ["Improving Robustness and Efficiency in Active Learning with Contrastive
+    Loss"](https://arxiv.org/abs/2109.06873).
+
+    Example:
+        >>> chooser = strategies.ReconstructionError()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    scorer = "fre"
+
+
+class Tau(_ClassBalanced):
+    """`tau`: each predicted class's highest scores in turn, by the scorer `tau`.
+
+    See ["Improving Robustness and Efficiency in Active Learning with Contrastive
+    Loss"](https://arxiv.org/abs/2109.06873).
+
+    Example:
+        >>> chooser = strategies.Tau()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    scorer = "tau"
+
+
+class LearningLoss(_HighestOutput):
+    """`learning-loss`: the highest predicted loss, from an encoder that `scal` trained for it.
+
+    See ["Learning Loss for Active Learning"](https://arxiv.org/abs/1905.03677).
+    """
+
+    output, reason = "predicted_loss", "high predicted loss"
+
+
+class Bald(_HighestOutput):
+    """`bald`: the largest H(mean p) - mean H(p) over dropout passes of an encoder from `scal`.
+
+    See ["Deep Bayesian Active Learning with Image Data"](https://arxiv.org/abs/1703.02910).
+    """
+
+    output, reason = "bald", "dropout passes disagree"

@@ -3,46 +3,70 @@
 import torch
 from torch.nn import functional as F
 
-from .base import Candidates, Pick
+from .base import Candidates, Pick, Strategy
 
 
-def coreset(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    """k-centre greedy: always the candidate farthest from everything covered."""
-    features = candidates.features
-    lengths = features.square().sum(1)
-    if len(candidates.covered):
-        parts = [torch.cdist(part, candidates.covered).amin(1) for part in features.split(2048)]
-        gaps = torch.cat(parts).square()
-    else:
-        gaps = torch.full_like(lengths, torch.inf)
-    picks: list[Pick] = []
-    for _ in range(budget):
-        starting = not picks and not len(candidates.covered)
-        row = int(candidates.sample(1, generator) if starting else gaps.argmax())
-        picks.append(Pick(row, "starting point" if starting else "farthest from every label"))
-        gaps = gaps.minimum(lengths - 2 * (features @ features[row]) + lengths[row])
-        gaps[row] = -torch.inf
-    return picks
+class CoreSet(Strategy):
+    """`coreset`: k-centre greedy: always the candidate farthest from everything covered.
+
+    See ["Active Learning for Convolutional Neural Networks: A Core-Set
+    Approach"](https://arxiv.org/abs/1708.00489).
+
+    Example:
+        >>> chooser = strategies.CoreSet()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
+    """
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        features = candidates.features
+        lengths = features.square().sum(1)
+        if len(candidates.covered):
+            parts = [torch.cdist(part, candidates.covered).amin(1) for part in features.split(2048)]
+            gaps = torch.cat(parts).square()
+        else:
+            gaps = torch.full_like(lengths, torch.inf)
+        picks: list[Pick] = []
+        for _ in range(budget):
+            starting = not picks and not len(candidates.covered)
+            row = int(candidates.sample(1, generator) if starting else gaps.argmax())
+            picks.append(Pick(row, "starting point" if starting else "farthest from every label"))
+            gaps = gaps.minimum(lengths - 2 * (features @ features[row]) + lengths[row])
+            gaps[row] = -torch.inf
+        return picks
 
 
-def badge(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    """k-means++ seeding on the last layer's gradients at the predicted labels.
+class Badge(Strategy):
+    """`badge`: k-means++ seeding on the last layer's gradients at the predicted labels.
 
     A gradient is the outer product of a residual and a feature, so its distances need only those.
+    See ["Deep Batch Active Learning by Diverse, Uncertain Gradient Lower
+    Bounds"](https://arxiv.org/abs/1906.03671).
+
+    Example:
+        >>> chooser = strategies.Badge()
+        >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
+        3
     """
-    assert candidates.probabilities is not None
-    features, probabilities = candidates.features, candidates.probabilities
-    residuals = probabilities - F.one_hot(probabilities.argmax(1), probabilities.shape[1])
-    lengths = residuals.square().sum(1) * features.square().sum(1)
-    gaps = torch.full_like(lengths, torch.inf)
-    free = torch.ones_like(lengths)
-    rows: list[int] = []
-    for _ in range(budget):
-        weights = gaps.clamp(min=1e-20) * free
-        rows.append(
-            int(torch.multinomial(weights, 1, generator=generator) if rows else lengths.argmax())
-        )
-        products = (residuals @ residuals[rows[-1]]) * (features @ features[rows[-1]])
-        gaps = gaps.minimum(lengths - 2 * products + lengths[rows[-1]])
-        free[rows[-1]] = 0
-    return [Pick(row, "large gradient, unlike the other picks") for row in rows]
+
+    needs_classes = True
+
+    def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
+        assert candidates.probabilities is not None
+        features, probabilities = candidates.features, candidates.probabilities
+        residuals = probabilities - F.one_hot(probabilities.argmax(1), probabilities.shape[1])
+        lengths = residuals.square().sum(1) * features.square().sum(1)
+        gaps = torch.full_like(lengths, torch.inf)
+        free = torch.ones_like(lengths)
+        rows: list[int] = []
+        for _ in range(budget):
+            weights = gaps.clamp(min=1e-20) * free
+            rows.append(
+                int(
+                    torch.multinomial(weights, 1, generator=generator) if rows else lengths.argmax()
+                )
+            )
+            products = (residuals @ residuals[rows[-1]]) * (features @ features[rows[-1]])
+            gaps = gaps.minimum(lengths - 2 * products + lengths[rows[-1]])
+            free[rows[-1]] = 0
+        return [Pick(row, "large gradient, unlike the other picks") for row in rows]

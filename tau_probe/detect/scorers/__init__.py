@@ -1,55 +1,57 @@
 """Scorers turn embeddings into one number an image. To add one, write a file and a line here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from tau_probe.core.errors import TauProbeError
-
-from .base import Known, Scorer
+from tau_probe.core.registry import Registry
+from .base import Scorer
 from .blend import Blend
 from .featuresim import FeatureSimilarity
 from .fre import ReconstructionError, UnitReconstructionError
 from .from_logits import Energy, Entropy, MaxSoftmax
-from .knn import NearestNeighbours
+from .knn import KNN
 from .mahalanobis import Mahalanobis
 from .tau import EncoderTau, Tau
 from .tau_linear import LinearTau
 from .whitened_cosine import WhitenedCosine
 
-SCORERS: dict[str, type[Scorer]] = {
-    "auto": Blend,
-    "tau": Tau,
-    "tau-linear": LinearTau,
-    "featuresim": FeatureSimilarity,
-    "fre": ReconstructionError,
-    "fre-z": UnitReconstructionError,
-    "knn": NearestNeighbours,
-    "mahalanobis": Mahalanobis,
-    "whitened-cosine": WhitenedCosine,
-    "msp": MaxSoftmax,
-    "energy": Energy,
-    "entropy": Entropy,
-}
-# What a saved probe may name. One user-facing name can fit as more than one kind.
-KINDS: dict[str, type[Scorer]] = {**SCORERS, "tau-encoder": EncoderTau}
+SCORERS = Registry(
+    Scorer,
+    {
+        "auto": Blend,
+        "tau": Tau,
+        "tau-linear": LinearTau,
+        "featuresim": FeatureSimilarity,
+        "fre": ReconstructionError,
+        "fre-z": UnitReconstructionError,
+        "knn": KNN,
+        "mahalanobis": Mahalanobis,
+        "whitened-cosine": WhitenedCosine,
+        "msp": MaxSoftmax,
+        "energy": Energy,
+        "entropy": Entropy,
+    },
+)
+# Kinds that a saved probe may name, and that a user may not: one name can fit as several kinds.
+STORED_ONLY: dict[str, type[Scorer]] = {"tau-encoder": EncoderTau}
+# Version 1 kinds whose names have since passed to another class, and the kinds that they are now.
+RENAMED_SINCE_V1: dict[str, str] = {}
+
+ScorerChoice = str | Scorer | Iterable[str | Scorer]
 
 
-def parse_names(scorer: str | Sequence[str]) -> list[str]:
-    listed = scorer.split(",") if isinstance(scorer, str) else scorer
-    names = list(dict.fromkeys(name.strip() for name in listed if name.strip()))
-    unknown = [name for name in names if name not in SCORERS]
-    if unknown or not names:
-        raise TauProbeError(
-            f"Unknown scorer {(unknown or [''])[0]!r}. Choose from {', '.join(SCORERS)}."
-        )
-    return names
+def register(name: str, kind: type[Scorer]) -> None:
+    """Name a scorer class, so that `scorer=` takes the name and saved probes that hold it load.
 
+    Args:
+        name: Letters, digits, `-` and `_`.
+        kind: A subclass of `Scorer`.
 
-def suited(name: str, known: Known) -> Scorer:
-    """An unfitted scorer set up for this data, or an error that says what it needs."""
-    needed = SCORERS[name].needs.classes
-    if known.classes < needed:
-        raise TauProbeError(
-            f"{name} needs at least {needed} labelled classes, and the data has {known.classes}. "
-            "Add class folders or labels, or use `auto`."
-        )
-    return SCORERS[name].suited_to(known)
+    Example:
+        >>> class Largest(scorers.Scorer):
+        ...     def forward(self, batch):
+        ...         return batch.features.amax(1)
+        >>> scorers.register("largest", Largest)
+        >>> list(Detector("largest,knn:k=3").scorers)
+        ['largest', 'knn']
+    """
+    SCORERS.register(name, kind)

@@ -1,104 +1,89 @@
 """What every scorer is. A higher score always means more unfamiliar."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from tau_probe.core.embeddings import Outputs
-from tau_probe.core.ranks import rank_within
+from tau_probe.detect.batches import Batch, FittingSet
 
-CLASS_LOGITS = "class_logits"  # the probe's classifier, which scorers receive as one more output
 MAX_BANK_ROWS = 20_000
 
 
-@dataclass(frozen=True)
-class Known:
-    """The images to fit on. Without labels, `classes` is 0 and every target is 0."""
-
-    outputs: Outputs
-    targets: Tensor
-    classes: int
-    seed: int = 0
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, rows: Tensor) -> "Known":
-        outputs = {name: value[rows] for name, value in self.outputs.items()}
-        return Known(outputs, self.targets[rows], self.classes, self.seed)
-
-    def generator(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self.seed)
-
-    def sample(self, limit: int) -> Tensor:
-        """At most `limit` rows in their order, from each class in turn so that none is lost."""
-        shuffled = torch.randperm(len(self), generator=self.generator())
-        turn = rank_within(self.targets[shuffled])
-        return shuffled[turn.argsort(stable=True)[:limit]].sort().values
-
-    def at_most(self, limit: int) -> "Known":
-        return self if len(self) <= limit else self[self.sample(limit)]
-
-
-@dataclass(frozen=True)
-class Needs:
-    classes: int = 0  # the fewest labelled classes that it can fit on
-    outputs: tuple[str, ...] = ()  # backbone outputs that it uses where they exist
-    views: bool = False  # whether it trains on augmented views
-
-
-class Fitted(nn.Module):
+class FittedModule(nn.Module):
     """A module whose state is tensors of shapes that only fitting decides."""
 
-    def __init__(self, *state: str) -> None:
+    def __init__(self, *buffers: str) -> None:
         super().__init__()
-        for name in state:
+        for name in buffers:
             self.register_buffer(name, torch.empty(0))
 
     def restore(self, tensors: Outputs) -> None:
-        for name in self.state_dict():
+        for name, value in self.state_dict(keep_vars=True).items():
             owner, _, leaf = name.rpartition(".")
-            setattr(self.get_submodule(owner), leaf, tensors[name])
+            stored = (
+                nn.Parameter(tensors[name]) if isinstance(value, nn.Parameter) else tensors[name]
+            )
+            setattr(self.get_submodule(owner), leaf, stored)
 
 
-class Scorer(Fitted):
-    """Fit on known images, then map outputs to [N] scores.
+class Scorer(FittedModule):
+    """The base of every scorer: write `fit` and `forward`.
 
-    A scorer that must learn from images it has not memorised splits in two: `measure`, which is
-    refitted for each fold, and `combine`, which `tune` sets once from the held-out measures.
+    Settings are constructor arguments of JSON types, kept as attributes of the same names. What
+    `fit` learns goes in buffers. `fit` runs once for each fold and once more on every image, and
+    must start afresh each time.
+
+    A scorer that learns from images it has not memorised sets `tunes`, and writes `measure`, `tune`
+    and `combine` in place of `forward`.
+
+    Attributes:
+        min_classes: The fewest labelled classes that it can fit on.
+        wants: The backbone outputs, beside `features`, that it fits on where they exist.
+        wants_views: Whether it fits on augmented views too, `known["view_features"]` [N, 2, D].
+        tunes: Whether `tune` needs held-out measures.
+        floor: With a learned temperature, its least value. The score is then -u.
+
+    Example:
+        >>> class Length(scorers.Scorer):
+        ...     def forward(self, batch):
+        ...         return batch.features.norm(dim=1)
+        >>> Detector(Length()).fit(features).score([[3.0, 4.0] + [0.0] * 22]).score
+        array([5.], dtype=float32)
     """
 
-    needs: ClassVar[Needs] = Needs()
-    settings: dict[str, Any] = {}  # noqa: RUF012  # JSON arguments that rebuild it; never mutated
-
-    @classmethod
-    def suited_to(cls, known: Known) -> "Scorer":
-        return cls()
+    min_classes: ClassVar[int] = 0
+    wants: ClassVar[tuple[str, ...]] = ()
+    wants_views: ClassVar[bool] = False
+    tunes: ClassVar[bool] = False
+    floor: float | None = None
 
     @property
     def inputs(self) -> set[str]:
         """The backbone outputs that scoring reads."""
-        return {"features"}
+        return {"features", *self.wants}
 
-    def fit(self, known: Known) -> None:
-        """Nothing to fit, unless a subclass says so."""
+    def prepared(self, known: FittingSet) -> "Scorer":
+        """The scorer to fit on this data, with whatever must be alike in every fold settled."""
+        return self
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        raise NotImplementedError
+    def fit(self, known: FittingSet) -> None:
+        """Learn from the known images."""
 
-    def tune(self, held_out: Known, measures: Tensor, view_measures: Tensor | None) -> None:
-        """Nothing to tune, unless a subclass says so."""
+    def forward(self, batch: Batch) -> Tensor:
+        """Each image's score, [N]. It must not depend on the other images in the batch."""
+        if type(self).measure is Scorer.measure:
+            raise NotImplementedError("A scorer needs `forward`, or `measure` and `combine`.")
+        return self.combine(self.measure(batch))
+
+    def measure(self, batch: Batch) -> Tensor:
+        """The evidence on each image, [N, ...], from what `fit` learned."""
+        return self(batch)
+
+    def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
+        """Learn to `combine`, from the measures of images that their fit did not see."""
 
     def combine(self, measures: Tensor) -> Tensor:
+        """Measures as scores, [N]."""
         return measures
-
-    def forward(self, outputs: Outputs) -> Tensor:
-        return self.combine(self.measure(outputs))
-
-
-def predicted_class(outputs: Outputs) -> Tensor:
-    if CLASS_LOGITS in outputs:
-        return outputs[CLASS_LOGITS].argmax(1)
-    return torch.zeros_like(outputs["features"][:, 0], dtype=torch.long)

@@ -1,16 +1,16 @@
 """`auto`: a weighted sum of a few scores, each standardised on held-out known images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from tau_probe.core.embeddings import Outputs
-
-from .base import Known, Needs, Scorer
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import Scorer
 from .from_logits import Energy
-from .knn import NearestNeighbours
+from .knn import KNN
 from .mahalanobis import StageDistance
 from .residual import Residual
 from .whitened_cosine import WhitenedCosine
@@ -20,8 +20,8 @@ _PARTS: dict[str, Callable[[], Scorer]] = {
     "cosine": partial(WhitenedCosine, shrinkage=None),
     "energy": Energy,
     "residual": Residual,
-    "neighbours": partial(NearestNeighbours, k=5),
-    "centred_neighbours": partial(NearestNeighbours, k=5, centred=True),
+    "neighbours": partial(KNN, k=5),
+    "centred_neighbours": partial(KNN, k=5, centred=True),
     "stage": StageDistance,
 }
 _MIN_HELD_OUT = 4
@@ -30,29 +30,39 @@ _MOST_FAMILIAR = -2.0
 
 
 class Blend(Scorer):
-    needs = Needs(outputs=("stages",))
+    """`auto`: sum w_i max(s_i, -2), with each part's score s_i standardised out of fold.
+
+    Args:
+        parts: Set by fitting, which chooses them to suit the data.
+
+    Example:
+        >>> detector = Detector(scorers.Blend()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
+    wants: ClassVar[tuple[str, ...]] = ("stages",)
+    tunes = True
 
     offsets: Tensor
     spreads: Tensor
     weights: Tensor
 
-    def __init__(self, parts: list[str]) -> None:
+    def __init__(self, parts: Iterable[str] = ()) -> None:
         super().__init__("offsets", "spreads", "weights")
-        self.settings = {"parts": parts}
         self.parts = nn.ModuleDict({name: _PARTS[name]() for name in parts})
 
-    @classmethod
-    def suited_to(cls, known: Known) -> "Blend":
+    def prepared(self, known: FittingSet) -> Scorer:
         if known.classes > 1:
             weights = {"cosine": 1.0, "energy": 1.0, "residual": 0.3}
         else:
             weights = {"neighbours": 1.0, "centred_neighbours": 0.5}
-        if "stages" in known.outputs:
+        if "stages" in known:
             weights["stage"] = 0.5
         if len(known) - known.classes < _MIN_HELD_OUT:
             # Too few images can be held out to put the parts on one scale.
             weights = dict([next(iter(weights.items()))])
-        blend = cls(list(weights))
+        blend = type(self)(weights)
         blend.weights = torch.tensor(list(weights.values()))
         blend.offsets, blend.spreads = torch.zeros(len(weights)), torch.ones(len(weights))
         return blend
@@ -64,14 +74,14 @@ class Blend(Scorer):
     def inputs(self) -> set[str]:
         return {name for part in self._scorers() for name in part.inputs}
 
-    def fit(self, known: Known) -> None:
+    def fit(self, known: FittingSet) -> None:
         for part in self._scorers():
             part.fit(known)
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        return torch.stack([part(outputs) for part in self._scorers()], dim=1)
+    def measure(self, batch: Batch) -> Tensor:
+        return torch.stack([part(batch) for part in self._scorers()], dim=1)
 
-    def tune(self, held_out: Known, measures: Tensor, view_measures: Tensor | None) -> None:
+    def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
         if len(measures) >= _MIN_HELD_OUT:
             self.offsets, self.spreads = measures.mean(0), measures.std(0).clamp(min=1e-4)
 

@@ -1,29 +1,36 @@
-"""Equation 2 of "Improving Robustness and Efficiency in Active Learning with Contrastive Loss".
-
-The negative of the largest z_known . h over the known images of the predicted class. The query h
-is not normalised, so this is not a cosine.
-"""
+"""`featuresim`."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core.embeddings import Outputs
-
-from .base import MAX_BANK_ROWS, Known, Scorer, predicted_class
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import MAX_BANK_ROWS, Scorer
 
 
 class FeatureSimilarity(Scorer):
+    """`featuresim`: -max z_i . h, over the known images i of the predicted class.
+
+    The query h is not normalised, so this is not a cosine.
+    See ["Improving Robustness and Efficiency in Active Learning with Contrastive
+    Loss"](https://arxiv.org/abs/2109.06873), equation 2.
+
+    Example:
+        >>> detector = Detector(scorers.FeatureSimilarity()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
     bank: Tensor
     owners: Tensor
 
     def __init__(self) -> None:
         super().__init__("bank", "owners")
 
-    def fit(self, known: Known) -> None:
+    def fit(self, known: FittingSet) -> None:
         rows = known.sample(max(MAX_BANK_ROWS, known.classes))
-        self.bank, self.owners = F.normalize(known.outputs["features"][rows]), known.targets[rows]
+        self.bank, self.owners = F.normalize(known.features[rows]), known.targets[rows]
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        elsewhere = predicted_class(outputs)[:, None] != self.owners
-        return -(outputs["features"] @ self.bank.T).masked_fill(elsewhere, -torch.inf).amax(1)
+    def forward(self, batch: Batch) -> Tensor:
+        elsewhere = batch.predicted[:, None] != self.owners
+        return -(batch.features @ self.bank.T).masked_fill(elsewhere, -torch.inf).amax(1)

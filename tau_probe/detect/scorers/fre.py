@@ -1,52 +1,71 @@
-"""Equation 3 of "Improving Robustness and Efficiency in Active Learning with Contrastive Loss".
-
-The feature reconstruction error: the length of what the predicted class's PCA leaves over.
-"""
+"""`fre` and `fre-z`."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core.embeddings import Outputs
-
-from .base import MAX_BANK_ROWS, Known, Scorer, predicted_class
-
-_VARIANCE_KEPT = 0.995
+from tau_probe.core.errors import require
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import MAX_BANK_ROWS, Scorer
 
 
 class ReconstructionError(Scorer):
+    """`fre`: |h - m - U U'(h - m)|, with the mean m and principal axes U of the predicted class.
+
+    See ["Improving Robustness and Efficiency in Active Learning with Contrastive
+    Loss"](https://arxiv.org/abs/2109.06873), equation 3.
+
+    Args:
+        variance: The share of each class's variance that its axes keep.
+
+    Example:
+        >>> detector = Detector(scorers.ReconstructionError(variance=0.9)).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
     means: Tensor
     axes: Tensor  # every class's principal axes, stacked
     owners: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, variance: float = 0.995) -> None:
         super().__init__("means", "axes", "owners")
+        require(0 < variance <= 1, "fre's variance must be above 0 and at most 1.")
+        self.variance = variance
 
-    def prepare(self, features: Tensor) -> Tensor:
+    def _space(self, features: Tensor) -> Tensor:
         return features
 
-    def fit(self, known: Known) -> None:
+    def fit(self, known: FittingSet) -> None:
         classes = max(known.classes, 1)
         means, axes = [], []
         for label in range(classes):
             rows = (known.targets == label).nonzero()[:, 0]
             rows = rows[torch.randperm(len(rows), generator=known.generator())[:MAX_BANK_ROWS]]
-            members = self.prepare(known.outputs["features"][rows]).double()
+            members = self._space(known.features[rows]).double()
             means.append(members.mean(0))
             _, singular, principal = torch.linalg.svd(members - means[-1], full_matrices=False)
             variance = singular.square()
-            rank = int((variance.cumsum(0) - variance < _VARIANCE_KEPT * variance.sum()).sum())
+            rank = int((variance.cumsum(0) - variance < self.variance * variance.sum()).sum())
             axes.append(principal[: min(rank, max(1, MAX_BANK_ROWS // classes))])
         self.means, self.axes = torch.stack(means).float(), torch.cat(axes).float()
         self.owners = torch.repeat_interleave(torch.tensor([len(each) for each in axes]))
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        predicted = predicted_class(outputs)
-        centred = self.prepare(outputs["features"]) - self.means[predicted]
+    def forward(self, batch: Batch) -> Tensor:
+        predicted = batch.predicted
+        centred = self._space(batch.features) - self.means[predicted]
         coordinates = (centred @ self.axes.T) * (predicted[:, None] == self.owners)
         return (centred - coordinates @ self.axes).square().sum(1).sqrt()
 
 
 class UnitReconstructionError(ReconstructionError):
-    def prepare(self, features: Tensor) -> Tensor:
+    """`fre-z`: `fre` on z = h / |h|.
+
+    Example:
+        >>> detector = Detector(scorers.UnitReconstructionError()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
+    def _space(self, features: Tensor) -> Tensor:
         return F.normalize(features)

@@ -2,33 +2,56 @@
 
 from torch import Tensor
 
-from tau_probe.core.embeddings import Outputs
-
-from .base import CLASS_LOGITS, Needs, Scorer
+from tau_probe.detect.batches import Batch
+from .base import Scorer
 
 
 class MaxSoftmax(Scorer):
-    """Minus the log of the largest probability, which ranks as the probability does.
+    """`msp`: -log max softmax(logits). On cosines to class names, maximum concept matching.
 
-    On cosines to class names, this is maximum concept matching.
+    See ["A Baseline for Detecting Misclassified and Out-of-Distribution Examples in Neural
+    Networks"](https://arxiv.org/abs/1610.02136).
+
+    Example:
+        >>> detector = Detector(scorers.MaxSoftmax()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
     """
 
-    needs = Needs(classes=2)
+    min_classes = 2
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        return -outputs[CLASS_LOGITS].log_softmax(1).amax(1)
+    def forward(self, batch: Batch) -> Tensor:
+        return -batch.class_logits.log_softmax(1).amax(1)
 
 
 class Energy(Scorer):
-    needs = Needs(classes=2)
+    """`energy`: -log sum exp(logits).
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        return -outputs[CLASS_LOGITS].logsumexp(1)
+    See ["Energy-based Out-of-distribution Detection"](https://arxiv.org/abs/2010.03759).
+
+    Example:
+        >>> detector = Detector(scorers.Energy()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
+    min_classes = 2
+
+    def forward(self, batch: Batch) -> Tensor:
+        return -batch.class_logits.logsumexp(1)
 
 
 class Entropy(Scorer):
-    needs = Needs(classes=2)
+    """`entropy`: -sum p log p, with p = softmax(logits).
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        logs = outputs[CLASS_LOGITS].log_softmax(1)
+    Example:
+        >>> detector = Detector(scorers.Entropy()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
+    min_classes = 2
+
+    def forward(self, batch: Batch) -> Tensor:
+        logs = batch.class_logits.log_softmax(1)
         return -(logs.exp() * logs).sum(1)

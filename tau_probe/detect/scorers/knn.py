@@ -1,28 +1,44 @@
-"""The mean Euclidean distance from z to its k nearest known images."""
+"""`knn`."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core.embeddings import Outputs
+from tau_probe.core.errors import require
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import MAX_BANK_ROWS, Scorer
 
-from .base import MAX_BANK_ROWS, Known, Scorer
 
+class KNN(Scorer):
+    """`knn`: the mean Euclidean distance from z = h / |h| to its k nearest known images.
 
-class NearestNeighbours(Scorer):
+    See ["Out-of-Distribution Detection with Deep Nearest
+    Neighbors"](https://arxiv.org/abs/2204.06507), which takes the k-th distance alone.
+
+    Args:
+        k: How many neighbours.
+        centred: Subtract the known images' mean z first, and normalise again.
+
+    Example:
+        >>> detector = Detector(scorers.KNN(k=5)).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
     bank: Tensor
     centre: Tensor
 
     def __init__(self, k: int = 10, centred: bool = False) -> None:
         super().__init__("bank", "centre")
-        self.settings = {"k": k, "centred": centred}
+        require(k >= 1, "knn needs a k of at least 1.")
+        self.k, self.centred = k, centred
 
-    def fit(self, known: Known) -> None:
-        unit = F.normalize(known.outputs["features"][known.sample(MAX_BANK_ROWS)])
-        self.centre = unit.mean(0) if self.settings["centred"] else torch.zeros(unit.shape[1])
+    def fit(self, known: FittingSet) -> None:
+        unit = F.normalize(known.features[known.sample(MAX_BANK_ROWS)])
+        self.centre = unit.mean(0) if self.centred else torch.zeros(unit.shape[1])
         self.bank = F.normalize(unit - self.centre)
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        similarity = F.normalize(F.normalize(outputs["features"]) - self.centre) @ self.bank.T
-        nearest = similarity.topk(min(self.settings["k"], len(self.bank)), dim=1).values
+    def forward(self, batch: Batch) -> Tensor:
+        similarity = F.normalize(F.normalize(batch.features) - self.centre) @ self.bank.T
+        nearest = similarity.topk(min(self.k, len(self.bank)), dim=1).values
         return (2 - 2 * nearest).clamp(min=0).sqrt().mean(1)

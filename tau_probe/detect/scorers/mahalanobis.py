@@ -1,40 +1,52 @@
-"""The Mahalanobis distance from z to the nearest class mean, with one shrunk covariance."""
+"""`mahalanobis`, and its form for an earlier stage."""
 
 import torch
 from torch import Tensor
 
-from tau_probe.core.embeddings import Outputs
-
-from .base import Known, Scorer
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import Scorer
 from .whitening import Whitening
 
 
 class Mahalanobis(Scorer):
-    def __init__(self) -> None:
+    """`mahalanobis`: the least sqrt((z - m)' P (z - m)) over the class means m of z = h / |h|.
+
+    P is the inverse of one shrunk within-class covariance. See ["A Simple Unified Framework for
+    Detecting Out-of-Distribution Samples and Adversarial
+    Attacks"](https://arxiv.org/abs/1807.03888).
+
+    Args:
+        shrinkage: The weight of the identity in the covariance. None is D / (D + images).
+
+    Example:
+        >>> detector = Detector(scorers.Mahalanobis(shrinkage=0.5)).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
+    def __init__(self, shrinkage: float | None = None) -> None:
         super().__init__()
-        self.whitening = Whitening()
+        self.shrinkage, self.whitening = shrinkage, Whitening()
 
-    def fit(self, known: Known) -> None:
-        self.whitening.fit(known.outputs["features"], known.targets, shrinkage=None)
+    def fit(self, known: FittingSet) -> None:
+        self.whitening.fit(known.features, known.targets, self.shrinkage)
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        lengths, products = self.whitening(outputs["features"])
+    def forward(self, batch: Batch) -> Tensor:
+        lengths, products = self.whitening(batch.features)
         return (lengths - 2 * products + self.whitening.mean_lengths).amin(1).clamp(min=0).sqrt()
 
 
 class StageDistance(Scorer):
     """The log distance from all known images in an earlier stage, which sees texture and style."""
 
+    wants = ("stages",)
+
     def __init__(self) -> None:
         super().__init__()
         self.whitening = Whitening()
 
-    @property
-    def inputs(self) -> set[str]:
-        return {"stages"}
+    def fit(self, known: FittingSet) -> None:
+        self.whitening.fit(known["stages"], torch.zeros_like(known.targets), shrinkage=0.1)
 
-    def fit(self, known: Known) -> None:
-        self.whitening.fit(known.outputs["stages"], torch.zeros_like(known.targets), shrinkage=0.1)
-
-    def measure(self, outputs: Outputs) -> Tensor:
-        return self.whitening(outputs["stages"])[0][:, 0].clamp(min=1e-6).log() / 2
+    def forward(self, batch: Batch) -> Tensor:
+        return self.whitening(batch["stages"])[0][:, 0].clamp(min=1e-6).log() / 2

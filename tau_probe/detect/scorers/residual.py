@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core.embeddings import Outputs
-
-from .base import MAX_BANK_ROWS, Known, Scorer
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import MAX_BANK_ROWS, Scorer
 
 _AXES, _IMAGES_AN_AXIS = 64, 4
 
@@ -18,8 +17,8 @@ class Residual(Scorer):
     def __init__(self) -> None:
         super().__init__("centre", "axes")
 
-    def fit(self, known: Known) -> None:
-        unit = F.normalize(known.outputs["features"][known.sample(MAX_BANK_ROWS)])
+    def fit(self, known: FittingSet) -> None:
+        unit = F.normalize(known.features[known.sample(MAX_BANK_ROWS)])
         self.centre = unit.mean(0)
         centred = (unit - self.centre).double()
         count = max(1, min(_AXES, min(centred.shape) // _IMAGES_AN_AXIS))
@@ -31,6 +30,6 @@ class Residual(Scorer):
             axes = torch.linalg.eigh(centred.T @ centred)[1][:, -count:]
         self.axes = axes.float().contiguous()
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        centred = F.normalize(outputs["features"]) - self.centre
+    def forward(self, batch: Batch) -> Tensor:
+        centred = F.normalize(batch.features) - self.centre
         return (centred.square().sum(1) - (centred @ self.axes).square().sum(1)).clamp(min=0).sqrt()

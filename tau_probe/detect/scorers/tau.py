@@ -5,15 +5,17 @@ score is -u. The published head reads raw features, and its direction is left to
 reads how far an image lies from the known ones, through weights that cannot turn negative.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core import losses
-from tau_probe.core.embeddings import VIEWS, Outputs
+from tau_probe.core.embeddings import VIEWS
 from tau_probe.core.errors import TauProbeError
-
-from .base import Known, Needs, Scorer
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import Scorer
 from .blend import Blend
 
 CERTAINTY = "certainty"  # u and the floor, from an encoder trained with its own temperature head
@@ -22,50 +24,51 @@ _BATCH_IMAGES = 128
 _MAX_IMAGES = 1500
 
 
-class Temperature(Scorer):
-    """A scorer whose score is -u."""
-
-    floor: float = 0.1
-
-    def temperature(self, score: Tensor) -> Tensor:
-        return self.floor * (1 + score.clamp(max=80).exp())  # floor / sigmoid(u)
-
-
-class EncoderTau(Temperature):
+class EncoderTau(Scorer):
     def __init__(self, floor: float) -> None:
         super().__init__()
-        self.floor, self.settings = floor, {"floor": floor}
+        self.floor = floor
 
     @property
     def inputs(self) -> set[str]:
         return {CERTAINTY}
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        return -outputs[CERTAINTY][:, 0]
+    def forward(self, batch: Batch) -> Tensor:
+        return -batch[CERTAINTY][:, 0]
 
 
-class Tau(Blend, Temperature):
-    needs = Needs(outputs=("stages", CERTAINTY), views=True)
-    floor = 0.03  # Cosines between frozen features lie closer together than trained ones.
+class Tau(Blend):
+    """`tau`: -u, where u = b - sum w_i s_i is learned by the contrastive loss, with w >= 0.
+
+    See "Temperature as Uncertainty in Contrastive Learning" (https://arxiv.org/abs/2110.04403).
+
+    Example:
+        >>> detector = Detector(scorers.Tau()).fit(features, labels)
+        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
+        True
+    """
+
+    wants = ("stages", CERTAINTY)
+    wants_views = True
+    floor: float = 0.03  # Cosines between frozen features lie closer together than trained ones.
 
     bias: Tensor
 
-    def __init__(self, parts: list[str]) -> None:
+    def __init__(self, parts: Iterable[str] = ()) -> None:
         super().__init__(parts)
         self.register_buffer("bias", torch.zeros(()))
 
-    @classmethod
-    def suited_to(cls, known: Known) -> Scorer:  # type: ignore[override]
-        if CERTAINTY in known.outputs:
-            return EncoderTau(float(known.outputs[CERTAINTY][0, 1]))
-        if known.classes < 2 and VIEWS + "features" not in known.outputs:
+    def prepared(self, known: FittingSet) -> Scorer:
+        if CERTAINTY in known:
+            return EncoderTau(float(known[CERTAINTY][0, 1]))
+        if known.classes < 2 and VIEWS + "features" not in known:
             raise TauProbeError(
                 "tau needs two or more labelled classes, or augmented views. Fit it on images, or "
                 "on the output of `embed --scorer tau`."
             )
-        return super().suited_to(known)
+        return super().prepared(known)
 
-    def tune(self, held_out: Known, measures: Tensor, view_measures: Tensor | None) -> None:
+    def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
         if len(held_out) < 4:
             raise TauProbeError(
                 "tau needs at least 4 distinct images in classes of two or more, as it learns "
@@ -73,9 +76,9 @@ class Tau(Blend, Temperature):
             )
         super().tune(held_out, measures, view_measures)
         rows = held_out.sample(_MAX_IMAGES)
-        features, evidence = held_out.outputs["features"][rows, None], measures[rows, None]
+        features, evidence = held_out.features[rows, None], measures[rows, None]
         if view_measures is not None:
-            features = torch.cat([features, held_out.outputs[VIEWS + "features"][rows]], dim=1)
+            features = torch.cat([features, held_out[VIEWS + "features"][rows]], dim=1)
             evidence = torch.cat([evidence, view_measures[rows]], dim=1)
         # Positives share a class or, with no classes to tell apart, an image.
         groups = held_out.targets[rows] if held_out.classes > 1 else rows

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from tau_probe.core import losses
-from tau_probe.core.embeddings import VIEWS, Outputs
+from tau_probe.core.embeddings import VIEWS
 from tau_probe.core.errors import TauProbeError
-
-from .base import Known, Needs
-from .tau import Temperature
+from tau_probe.detect.batches import Batch, FittingSet
+from .base import Scorer
 
 # The published 100 ImageNet epochs at 1e-4, restated as a budget that suits a small folder.
 _STEPS = 400
@@ -21,32 +20,47 @@ _BATCH_IMAGES = 256
 _MAX_IMAGES = 2500
 
 
-class LinearTau(Temperature):
-    needs = Needs(outputs=("logits",), views=True)
+class LinearTau(Scorer):
+    """`tau-linear`: -u, where u = w . x + b scales an anchor's cosines by sigmoid(u) / 0.1.
+
+    The frozen head of ["Temperature as Uncertainty in Contrastive
+    Learning"](https://arxiv.org/abs/2110.04403). It needs images, not bare features.
+
+    Args:
+        source: The output x. None is `logits` where the backbone has them, else `features`.
+
+    Example:
+        >>> probe = Probe.fit("train/", backbone=model, scorer=scorers.LinearTau())
+        >>> probe.score("test/").temperature.shape
+        (30,)
+    """
+
+    wants = ("logits",)
+    wants_views = True
+    floor: float = 0.1
 
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str | None = None) -> None:
         super().__init__("weight", "bias")
-        self.settings = {"source": source}
+        self.source = source
 
-    @classmethod
-    def suited_to(cls, known: Known) -> "LinearTau":
-        source = "logits" if "logits" in known.outputs else "features"
-        if VIEWS + source not in known.outputs or len(known) < 4:
+    def prepared(self, known: FittingSet) -> Scorer:
+        source = self.source or ("logits" if "logits" in known else "features")
+        if VIEWS + source not in known or len(known) < 4:
             raise TauProbeError(
                 "tau-linear needs augmented views of at least 4 images. Fit it on images, or on "
                 "the output of `embed --scorer tau-linear`."
             )
-        return cls(source)
+        return LinearTau(source)
 
     @property
     def inputs(self) -> set[str]:
-        return {self.settings["source"]}
+        return {str(self.source)}
 
-    def fit(self, known: Known) -> None:
-        views = known.outputs[VIEWS + self.settings["source"]][known.sample(_MAX_IMAGES), :2]
+    def fit(self, known: FittingSet) -> None:
+        views = known[VIEWS + str(self.source)][known.sample(_MAX_IMAGES), :2]
         images, outputs = len(views), views.transpose(0, 1).flatten(0, 1)
         similarity = losses.cosines(outputs)
         weight = torch.zeros(outputs.shape[1], requires_grad=True)
@@ -62,5 +76,5 @@ class LinearTau(Temperature):
             optimiser.step()
         self.weight, self.bias = weight.detach(), bias.detach()
 
-    def measure(self, outputs: Outputs) -> Tensor:
-        return -((outputs[self.settings["source"]] * self.weight).sum(1) + self.bias)
+    def forward(self, batch: Batch) -> Tensor:
+        return -((batch[str(self.source)] * self.weight).sum(1) + self.bias)

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .base import Fitted
+from tau_probe.core.errors import require
+from .base import FittedModule
 
 _CHUNK_ROWS = 8192
 
 
-class Whitening(Fitted):
+class Whitening(FittedModule):
     """Holds P, the inverse of (1 - s) * covariance + s * mean variance * I.
 
     P is kept as I - R'R, up to a factor, where R has no more rows than there were images. With few
@@ -30,6 +31,7 @@ class Whitening(Fitted):
         count, width = features.shape
         if shrinkage is None:
             shrinkage = min(max(width / (width + count), 0.1), 0.95)
+        require(0 < shrinkage <= 1, "The shrinkage must be above 0 and at most 1.")
         chunks = list(zip(features.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True))
         sums = torch.zeros(int(targets.max()) + 1, width, dtype=torch.float64)
         for part, labels in chunks:

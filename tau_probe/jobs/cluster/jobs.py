@@ -8,13 +8,12 @@ from pathlib import Path
 
 from tau_probe.core.files import PathLike
 from tau_probe.data.table_writer import write_table
-from tau_probe.detect.scores import table_columns
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Pipeline, Request
 from tau_probe.encode.reader import Reader
 from tau_probe.encode.stored import describe
 from tau_probe.encode.stored_parquet import write_parquet
-from tau_probe.probe.probe import Probe
+from tau_probe.probe.probe import Probe, scored_chunks
 
 
 @dataclass
@@ -25,13 +24,15 @@ class ScoreJob:
 
     def key(self) -> str:
         digest = hashlib.sha256(json.dumps([self.probe.info(), str(self.root)]).encode())
-        for tensor in self.probe._state.head.state_dict().values():
-            digest.update(tensor.numpy().tobytes())
+        for tensor in self.probe.detector.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def write(self, reader: Reader, part: Path) -> None:
-        records = (row for _, scores in self.probe._stream(reader) for row in scores.records())
-        write_table(part, table_columns(self.probe._state), records, self.root)
+        records = (
+            row for _, scores in scored_chunks(self.probe, reader) for row in scores.records()
+        )
+        write_table(part, self.probe.detector.columns, records, self.root)
 
 
 @dataclass

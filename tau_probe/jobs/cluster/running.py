@@ -13,7 +13,6 @@ from tau_probe.data.fetch import with_members
 from tau_probe.data.sources import Source, entries
 from tau_probe.encode.reader import Reader
 from tau_probe.encode.stored import open_stored
-
 from . import shards
 from .jobs import EmbedJob, ScoreJob
 

@@ -1,5 +1,6 @@
 """`export`: write the graph, and keep it only if it agrees with the probe on real images."""
 
+import copy
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,15 +15,15 @@ import torch
 from tau_probe.backbones.int8 import open_session
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.tracing import to_onnx, tracing
-from tau_probe.core.errors import ImageError, TauProbeError, import_extra
+from tau_probe.core.errors import ImageError, TauProbeError, import_extra, require
 from tau_probe.core.files import PathLike, check_writable, replacing
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.images import decode
 from tau_probe.data.items import Item, is_url, split_member
+from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
-
 from .graph import OUTPUTS, ProbeGraph
 
 TOLERANCE = 0.1  # standard deviations of the known images' scores
@@ -34,29 +35,38 @@ _SHAPES = {"image": {0: _ANY, 1: _ANY, 2: _ANY}}
 Loaded = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 
-def export(probe: Probe, out: PathLike, *, check: Any = None) -> dict[str, Any]:
-    """Write `out`, an .onnx or .pt2 file. `check` names the images to compare it on.
+def export(probe: Probe, out: PathLike, *, check: Images | None = None) -> dict[str, Any]:
+    """Write `out`, an .onnx or .pt2 file. It is kept only if it agrees with the probe.
 
-    Returns how many `images` were compared, and the `largest_difference` in standard deviations.
+    Args:
+        probe: One that was fitted on images.
+        out: The file to write.
+        check: The images to compare it on. The default is some fitted ones and two photos.
+
+    Returns:
+        How many `images` were compared, and the `largest_difference` in standard deviations.
+
+    Example:
+        >>> export(probe, "probe.pt2", check="test/red")["largest_difference"] < 0.1
+        True
     """
     write = {".onnx": _write_onnx, ".pt2": _write_pt2}.get(Path(out).suffix.lower())
     if write is None:
         raise TauProbeError(f"Cannot write {out}: export to an .onnx or .pt2 file.")
     check_writable(out)
-    if probe._encoder is None:
+    if probe.encoder is None:
         raise TauProbeError("This probe was fitted on features: there is no backbone to export.")
-    if probe._encoder.spec.graph:
+    if probe.encoder.spec.graph:
         raise TauProbeError("An int8 probe does not export. Fit one in another precision.")
     images = _real_images(probe, check)
-    backbone = probe._encoder.backbone()
-    reference = Probe(
-        probe._state, Encoder(backbone.spec, Runtime("cpu", "fp32"), backbone=backbone)
-    )
+    backbone = probe.encoder.backbone()
+    detector = copy.deepcopy(probe.detector).cpu()
+    reference = Probe(Encoder(backbone.spec, Runtime("cpu", "fp32"), backbone=backbone), detector)
     metadata = {"classes": json.dumps(probe.classes), "alpha": repr(probe.alpha)}
     example = torch.zeros(2, 67, 91, 3, dtype=torch.uint8)
     with replacing(out) as scratch:
         with tracing():
-            loaded = write(ProbeGraph(backbone, probe._state).eval(), example, metadata, scratch)
+            loaded = write(ProbeGraph(backbone, detector).eval(), example, metadata, scratch)
         return {"images": len(images), "largest_difference": _compare(reference, loaded, images)}
 
 
@@ -82,12 +92,12 @@ def _write_pt2(
     return lambda image: {k: v.detach().numpy() for k, v in module(torch.tensor(image)).items()}
 
 
-def _real_images(probe: Probe, check: Any) -> list[tuple[str, np.ndarray]]:
+def _real_images(probe: Probe, check: Images | None) -> list[tuple[str, np.ndarray]]:
     """Those given; or some that the probe was fitted on, and scikit-learn's two photos."""
     if check is not None:
         wanted = [(item, "") for item in islice(Source(check, labelled=False), _GIVEN_IMAGES)]
     else:
-        sample = probe._state.memory.sample
+        sample = probe.detector.fitted_images.sample
         rows = np.random.default_rng(0).permutation(len(sample))[:_OWN_IMAGES]
         wanted = [
             (Item(path), sample.hashes[row])
@@ -102,27 +112,25 @@ def _real_images(probe: Probe, check: Any) -> list[tuple[str, np.ndarray]]:
         with suppress(ImageError):
             if expected in ("", content_hash(content := read_content(item))):
                 images.append((item.path, decode(content, np.array)))
-    if not images:
-        raise TauProbeError(f"There are no readable images in {check} to check the export on.")
+    require(images, f"There are no readable images in {check} to check the export on.")
     return images
 
 
 def _compare(probe: Probe, loaded: Loaded, images: list[tuple[str, np.ndarray]]) -> float:
-    head = probe._state.head
+    detector = probe.detector
     expected = probe.score([pixels for _, pixels in images], strict=True)
-    known = head.calibration[0].numpy() if head.calibration_size > 1 else expected.score
+    known = detector.calibration[0].numpy() if detector.calibration_size > 1 else expected.score
     spread, largest = max(float(known.std()), 1e-4), 0.0
     for row, (path, pixels) in enumerate(images):
         # The first goes in twice, which tries a batch too.
         found = {k: v[-1] for k, v in loaded(np.stack([pixels] * (1 if row else 2))).items()}
         difference = abs(float(found["score"] - expected.score[row])) / spread
-        rank = int(head.ranks(torch.tensor([found["score"]])))
-        p_value = rank / (head.calibration_size + 1) if head.calibration_size else np.nan
+        p_value = detector.p_values(torch.tensor([found["score"]]))
         confidence = expected.confidence[row]
         agrees = {
             "score": difference <= TOLERANCE,
-            "p_value": np.isclose(found["p_value"], p_value, equal_nan=True),
-            "is_ood": found["is_ood"] == (rank <= head.highest_flagged_rank(probe.alpha)),
+            "p_value": np.isclose(found["p_value"], float(p_value), equal_nan=True),
+            "is_ood": found["is_ood"] == bool(detector.flags(p_value)),
             "confidence": np.isclose(
                 found["confidence"], confidence, 0, _CONFIDENCE_TOLERANCE, True
             ),

@@ -2,28 +2,13 @@
 
 from collections import Counter
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from tau_probe.active.query import Batch, Query
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.files import PathLike
-
 from . import plots
 from .page import Block, Card, Page
 
-_SHOWN, _POOL_ON_MAP = 400, 1500
-
-
-def batch_map(query: Query, batch: Batch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
-    """The picks and some others, with their predicted classes. `pool` is in random order."""
-    picked = {pick.index for pick in batch.picks}
-    others = [row for row in range(min(len(pool), _POOL_ON_MAP)) if row not in picked]
-    shown = batch.features[: _POOL_ON_MAP // 2]
-    features = torch.cat([shown, pool.features[others]])
-    groups = [label or "pool" for label, _ in query.predict(features)]
-    return features, groups, np.arange(len(features)) < len(shown)
+_SHOWN = 400
 
 
 def write_batch_report(path: PathLike, query: Query, batch: Batch, pool: Embeddings) -> None:
@@ -33,7 +18,7 @@ def write_batch_report(path: PathLike, query: Query, batch: Batch, pool: Embeddi
     ]
     balance = Counter(pick.predicted for pick in picks if pick.predicted).most_common(100)
     blocks = [
-        Block("Map", plots=[plots.feature_map(*batch_map(query, batch, pool), "picked")]),
+        Block("Map", plots=[plots.feature_map(*query.map_of(batch, pool), "picked")]),
         Block("Contact sheet", f"The first {_SHOWN}." * (len(picks) > _SHOWN), cards=cards),
     ]
     if balance:

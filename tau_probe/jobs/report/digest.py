@@ -27,10 +27,8 @@ class Kept:
         if len(keys):
             order = np.argsort(-np.r_[self._keys, keys], kind="stable")[: self._limit]
             self._keys = np.r_[self._keys, keys][order]
-            self.score, self.p_value = (
-                np.r_[self.score, score][order],
-                np.r_[self.p_value, p][order],
-            )
+            self.score = np.r_[self.score, score][order]
+            self.p_value = np.r_[self.p_value, p][order]
             self.images = Embeddings.concatenate([self.images, images])[order]
 
 

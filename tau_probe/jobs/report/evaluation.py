@@ -7,7 +7,6 @@ from tau_probe.core.files import PathLike
 from tau_probe.detect.measuring import Measured
 from tau_probe.encode.pipeline import Chunk
 from tau_probe.probe.probe import Probe
-
 from . import plots, pool
 from .digest import PoolDigest
 from .page import Block, Page
@@ -27,9 +26,9 @@ def write_evaluation_report(
     digest = PoolDigest()
     for data in sets.values():
         chunk = Chunk.of(data.embeddings)
-        digest.add(probe._judge(chunk), chunk)
+        digest.add(probe.detector.score(data.embeddings), chunk)
     digest.add_errors(unreadable)
-    threshold = probe._state.head.threshold(probe.alpha)
+    threshold = probe.detector.threshold()
     charts = [plots.histogram({name: data.scores[:, 0] for name, data in sets.items()}, threshold)]
     charts.append(pool.pool_map(probe, digest, probe.alpha))
     if labelled := {n: (d.probabilities, d.targets) for n, d in sets.items() if len(d.targets)}:

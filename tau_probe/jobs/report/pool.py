@@ -7,7 +7,6 @@ from torch.nn import functional as F
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.files import PathLike
 from tau_probe.probe.probe import Probe
-
 from . import plots
 from .digest import Kept, PoolDigest
 from .page import Block, Card, Page
@@ -17,7 +16,7 @@ _KNOWN_ON_MAP = 600
 
 
 def write_pool_report(
-    path: PathLike, probe: Probe, digest: PoolDigest, cutoff: float, flagged: int | None, rule: str
+    path: PathLike, probe: Probe, digest: PoolDigest, alpha: float, flagged: int | None, rule: str
 ) -> None:
     figures = {
         "images": f"{digest.images:,}",
@@ -26,14 +25,13 @@ def write_pool_report(
     }
     blocks = []
     if len(digest.sample.score):
-        head = probe._state.head
         scores = {
-            "known images, held out": head.calibration[0].numpy(),
+            "known images, held out": probe.detector.calibration[0].cpu().numpy(),
             "pool": digest.sample.score,
         }
-        threshold = head.threshold(cutoff) if cutoff else None
-        charts = [plots.histogram(scores, threshold), pool_map(probe, digest, cutoff)]
-        blocks = [Block("The pool at a glance", plots=charts), *galleries(probe, digest, cutoff)]
+        threshold = probe.detector.threshold(alpha)
+        charts = [plots.histogram(scores, threshold), pool_map(probe, digest, alpha)]
+        blocks = [Block("The pool at a glance", plots=charts), *galleries(probe, digest, alpha)]
     Page("Unfamiliar images", subtitle(probe), figures, blocks + unreadable(digest)).write(path)
 
 
@@ -45,9 +43,9 @@ def subtitle(probe: Probe) -> str:
     )
 
 
-def galleries(probe: Probe, digest: PoolDigest, cutoff: float) -> list[Block]:
+def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     top, known = digest.highest, _known(probe)
-    flagged = np.flatnonzero(top.p_value <= cutoff)
+    flagged = np.flatnonzero(probe.detector.flags(top.p_value, alpha))
 
     def paired(row: int) -> Card:
         card = _card(top, row)
@@ -81,17 +79,17 @@ def unreadable(digest: PoolDigest) -> list[Block]:
     return [block] if digest.errors else []
 
 
-def pool_map(probe: Probe, digest: PoolDigest, cutoff: float) -> bytes:
+def pool_map(probe: Probe, digest: PoolDigest, alpha: float) -> bytes:
     known, sample = _known(probe), digest.sample
     known = known[np.random.default_rng(0).permutation(len(known))[:_KNOWN_ON_MAP]]
     groups = [f"known {label or ''}" for label in known.labels] + ["pool"] * len(sample.score)
-    marked = np.r_[np.zeros(len(known), bool), sample.p_value <= cutoff]
+    marked = np.r_[np.zeros(len(known), bool), probe.detector.flags(sample.p_value, alpha)]
     features = torch.cat([known.features, sample.images.features])
     return plots.feature_map(features, groups, marked, "flagged")
 
 
 def _known(probe: Probe) -> Embeddings:
-    sample = probe._state.memory.sample
+    sample = probe.detector.fitted_images.sample
     known = sample[[row for row, label in enumerate(sample.labels) if label != JUNK]]
     known.features = F.normalize(known.features)
     return known

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tau_probe.core.files import PathLike
-
 from .page import Block, Page
 from .tables import Table
 

@@ -14,16 +14,8 @@ def number(value: float | None) -> str:
 
 
 def detection_table(result: dict[str, Any]) -> Table:
-    header = [
-        "scorer",
-        "OOD set",
-        "AUROC",
-        "95% interval",
-        "AUPR",
-        "FPR95",
-        "false alarms",
-        "caught",
-    ]
+    header = ["scorer", "OOD set", "AUROC", "95% interval", "AUPR", "FPR95"]
+    header += ["false alarms", "caught"]
     return header, [
         [
             row["scorer"],

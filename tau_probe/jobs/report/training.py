@@ -8,7 +8,6 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.files import PathLike
 from tau_probe.encode.pipeline import Chunk
 from tau_probe.probe.probe import Probe
-
 from . import plots, pool
 from .digest import PoolDigest
 from .page import Block, Page
@@ -26,7 +25,7 @@ def write_training_report(
         series = {name: (epochs, row) for name, row in zip(names, spread, strict=True)}
         charts.append(plots.curves("Temperatures of the training views", "epoch", series))
     digest, chunk = PoolDigest(), Chunk.of(images)
-    digest.add(probe._judge(chunk), chunk)
+    digest.add(probe.detector.score(images), chunk)
     blocks = [
         Block("Training", plots=charts),
         Block("Most uncertain training images", cards=pool.first_cards(digest.highest)),

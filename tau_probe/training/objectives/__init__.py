@@ -1,7 +1,6 @@
 """Training objectives. To add one, write a module and a line here."""
 
 from tau_probe.core.errors import TauProbeError
-
 from .base import Objective
 from .cross_entropy import CrossEntropy
 from .moco import MoCo, TauMoCo

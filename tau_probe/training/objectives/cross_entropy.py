@@ -6,7 +6,6 @@ from torch.nn import functional as F
 from tau_probe.backbones.from_encoder import EncoderNetwork
 from tau_probe.core import losses
 from tau_probe.training.recipe import Recipe
-
 from .base import Objective
 
 _DETACH_AFTER = 0.6  # of the epochs; from then on the head no longer shapes the features

@@ -11,7 +11,6 @@ from tau_probe.backbones.from_encoder import EncoderNetwork
 from tau_probe.core import losses
 from tau_probe.training.distributed import gather
 from tau_probe.training.recipe import Recipe
-
 from .base import Objective
 
 _KEY_GROUPS = 2

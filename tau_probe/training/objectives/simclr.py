@@ -5,7 +5,6 @@ import math
 from torch import Tensor
 
 from tau_probe.core import losses
-
 from .base import Objective
 
 

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from tau_probe.core import losses
 from tau_probe.training.distributed import gather
-
 from .base import Objective
 
 

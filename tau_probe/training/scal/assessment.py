@@ -8,14 +8,13 @@ from tau_probe.core import metrics
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
+from tau_probe.data.kinds import named_sets
 from tau_probe.data.sources import Source
 from tau_probe.detect.measuring import classified
 from tau_probe.encode.encoder import Encoder
-from tau_probe.jobs.evaluation import named_sets
 from tau_probe.probe.probe import Probe
 from tau_probe.training.image_set import ImageSet
 from tau_probe.training.trainer import Trainer
-
 from . import shifts
 
 _HEADLINE_SEVERITY = 3  # as in the paper's Figure 5
@@ -65,14 +64,13 @@ class Assessment:
     def record(self, probe: Probe, query: Query, query_encoder: Encoder) -> dict[str, Any]:
         if self.test is None:
             return {}
-        state, encoder = probe._state, probe._encoder
+        detector, encoder = probe.detector, probe.encoder
         assert encoder is not None
         test = self.test.embed(encoder)
-        state.memory.check_unseen(test, "test")
-        record: dict[str, Any] = classified(state, test)
-        has_threshold = state.head.threshold(state.alpha) is not None
+        detector.fitted_images.check_unseen(test, "test")
+        record: dict[str, Any] = classified(detector, test)
         record["flagged"] = (
-            float(probe.score_features(test).is_ood.mean()) if has_threshold else None
+            None if detector.shortfall() else float(detector.score(test).is_ood.mean())
         )
         if self._ood:
             known = test if query_encoder is encoder else self.test.embed(query_encoder)
@@ -83,7 +81,11 @@ class Assessment:
         if self._source == "generated" and not self._shifted:
             self._shifted += shifts.generated(self.test, self._count, seed=0)
         cases: list[dict[str, Any]] = [
-            {"type": s.kind, "severity": s.severity, **classified(state, s.images.embed(encoder))}
+            {
+                "type": s.kind,
+                "severity": s.severity,
+                **classified(detector, s.images.embed(encoder)),
+            }
             for s in self._shifted
         ]
         if headline := [case for case in cases if case["severity"] in (0, _HEADLINE_SEVERITY)]:

@@ -12,23 +12,21 @@ from tau_probe.active.bald import encoder_for
 from tau_probe.active.labels.outgoing import COLUMNS, write_batch
 from tau_probe.active.labels.records import Selected
 from tau_probe.active.query import Query
+from tau_probe.active.strategies import Random
 from tau_probe.backbones.from_encoder import EncoderNetwork
 from tau_probe.core import metrics
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.errors import require, warn
 from tau_probe.core.seeding import derived_seed, seeded
 from tau_probe.data.fetch import with_members
 from tau_probe.data.items import Item, absolute
 from tau_probe.data.table_writer import write_table
-from tau_probe.detect.known_images import distinct_rows
+from tau_probe.detect.fitted_images import distinct_rows
 from tau_probe.encode.encoder import Encoder
-from tau_probe.jobs.report.batch import batch_map
-from tau_probe.jobs.training import check_calibration
 from tau_probe.probe.probe import Probe
 from tau_probe.training import distributed
-from tau_probe.training.image_set import ImageSet
+from tau_probe.training.image_set import ImageSet, check_calibration
 from tau_probe.training.trainer import Trainer
-
 from .assessment import Assessment
 from .pool import Pool
 from .run_folder import Run, offered, read_run, round_table, write_map, write_run
@@ -65,8 +63,7 @@ class Rounds:
         recipe, seed = self.trainer.recipe, derived_seed(self.run.seed, number)
         candidates = self._candidates(number, seed)
         if not len(candidates):
-            if number == 1:
-                raise TauProbeError("The pool has no readable images besides the test images.")
+            require(number != 1, "The pool has no readable images besides the test images.")
             return False
         budget = min(recipe.budget, len(candidates))
         withheld = 0 if self.calibration else round(recipe.withhold * budget)
@@ -112,11 +109,11 @@ class Rounds:
         with seeded(encoder.runtime.torch_device(), seed):
             started = time.perf_counter()
             pool = query.assess(candidates.embed(encoder))
-            if query.name == "random":  # It reads the features only for the map.
+            if isinstance(query.strategy, Random):  # It reads the features only for the map.
                 started = time.perf_counter()
             batch = query.choose(pool, budget, torch.Generator().manual_seed(seed), random=random)
             seconds = time.perf_counter() - started
-        write_map(self.run, batch_map(query, batch, pool))
+        write_map(self.run, query.map_of(batch, pool))
         return batch.picks, seconds
 
     def _learn(self, number: int, rows: list[Item]) -> None:
@@ -127,7 +124,7 @@ class Rounds:
         training, withheld = self._split(images)
         recipe, start = self.trainer.recipe, None
         if recipe.warm_start and number > 1:
-            encoder = self._latest()._encoder
+            encoder = self._latest().encoder
             start = encoder and encoder.backbone().network
         assert start is None or isinstance(start, EncoderNetwork)
         seed = derived_seed(self.run.seed, number) % 2**31
@@ -167,9 +164,7 @@ class Rounds:
         # A class's only images must be trained on, and can then never calibrate.
         released = {about.hashes[row] for row in np.flatnonzero(needed)}
         for query in self.run.queries:
-            query["withheld"] = [
-                content for content in query["withheld"] if content not in released
-            ]
+            query["withheld"] = [each for each in query["withheld"] if each not in released]
         held &= ~needed
         return images[np.flatnonzero(~held)], images[np.flatnonzero(held)] if held.any() else None
 
@@ -190,6 +185,7 @@ class Rounds:
 
     def _query_and_encoder(self, probe: Probe) -> tuple[Query, Encoder]:
         recipe = self.trainer.recipe
-        encoder = encoder_for(probe, recipe.strategy, recipe.bald_passes)
+        query = Query(recipe.strategy, probe.detector)
+        encoder = encoder_for(probe.encoder, probe.detector, query.strategy, recipe.bald_passes)
         assert encoder is not None
-        return Query(recipe.strategy, probe._state), encoder
+        return query, encoder

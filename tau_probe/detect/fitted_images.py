@@ -1,36 +1,36 @@
 """Checking the images that a probe is fitted on, and what it remembers of them."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError, some, warn
-from tau_probe.data.labels import Spellings
-
-from .scorers.base import MAX_BANK_ROWS, Known
+from tau_probe.core.errors import TauProbeError, require, some, warn
+from tau_probe.core.spellings import Spellings
+from .batches import FittingSet
+from .scorers.base import MAX_BANK_ROWS
 
 RANDOM_PICKS = ("", "random")
 
 
 @dataclass(frozen=True)
-class Memory:
+class FittedImages:
     """`digests` identify every fitted image. `sample` holds a bounded number, junk included."""
 
-    digests: Tensor  # uint8 [N, 32]
-    sample: Embeddings
+    digests: Tensor = field(default_factory=lambda: torch.empty(0, 32, dtype=torch.uint8))
+    sample: Embeddings = field(default_factory=lambda: Embeddings.concatenate([]))
 
     def identities(self) -> set[str]:
         return {row.tobytes().hex() for row in self.digests.numpy()}
 
     def check_unseen(self, embeddings: Embeddings, role: str) -> None:
         fitted = self.identities()
-        seen = [
-            embeddings.name(i) for i, key in enumerate(embeddings.identities()) if key in fitted
-        ]
+        keys = embeddings.identities()
+        seen = [embeddings.name(row) for row, key in enumerate(keys) if key in fitted]
         if seen:
             raise TauProbeError(
                 f"{len(seen):,} of the {role} images were also fitted on, which would flatter the "
@@ -39,12 +39,18 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Prepared:
-    known: Known
+class SortedImages:
+    """The images given to `fit`, sorted into those to fit on and those left out."""
+
+    known: FittingSet
     classes: list[str]
-    fair: Tensor
-    memory: Memory
+    fair: Tensor  # the rows that were sampled as future images will be; only they calibrate
+    fitted_images: FittedImages
     left_out: Counter[str]
+
+    def summary(self) -> dict[str, Any]:
+        counts = dict(zip(self.classes, self.known.targets.bincount().tolist(), strict=False))
+        return {"images": len(self.known), "class_counts": counts, "left_out": dict(self.left_out)}
 
 
 def check_finite(embeddings: Embeddings) -> None:
@@ -76,34 +82,28 @@ def distinct_rows(embeddings: Embeddings) -> list[int]:
     return sorted(kept.values())
 
 
-def prepare(embeddings: Embeddings, seed: int) -> Prepared:
+def sort_images(embeddings: Embeddings, seed: int) -> SortedImages:
     check_finite(embeddings)
     labels = embeddings.labels
     distinct = distinct_rows(embeddings)
     classes = sorted({label for label in labels if label and label != JUNK})
     junk = [row for row in distinct if labels[row] == JUNK]
     rows = [row for row in distinct if labels[row] != JUNK and (labels[row] or not classes)]
-    if not rows:
-        raise TauProbeError("There are no images to fit on" + (" but junk." if junk else "."))
+    require(rows, "There are no images to fit on" + (" but junk." if junk else "."))
     unlabelled = len(distinct) - len(rows) - len(junk)
     if unlabelled:
         warn(f"{unlabelled:,} images have no label and are left out, as the others have one.")
-    left_out = +Counter(
-        {
-            "copy of another image": len(labels) - len(distinct),
-            "no label": unlabelled,
-            JUNK: len(junk),
-        }
-    )
+    copies = len(labels) - len(distinct)
+    left_out = +Counter({"copy of another image": copies, "no label": unlabelled, JUNK: len(junk)})
     used = embeddings if len(rows) == len(embeddings) else embeddings[rows]
     number = {name: index for index, name in enumerate(classes)}
     targets = torch.tensor([number.get(label or "", 0) for label in used.labels])
-    known = Known(used.outputs, targets, len(classes), seed)
+    known = FittingSet(used.outputs, targets, len(classes), seed)
     fair = torch.tensor([picked in RANDOM_PICKS for picked in used.picked])
     identities = embeddings.identities()
     digests = np.frombuffer(bytes.fromhex("".join(identities[r] for r in rows + junk)), np.uint8)
     sampled = [rows[i] for i in known.sample(MAX_BANK_ROWS).tolist()] + junk[:MAX_BANK_ROWS]
     sample = embeddings[sampled]
     sample.extras = {}
-    memory = Memory(torch.from_numpy(digests.reshape(-1, 32).copy()), sample)
-    return Prepared(known, classes, fair, memory, left_out)
+    fitted = FittedImages(torch.from_numpy(digests.reshape(-1, 32).copy()), sample)
+    return SortedImages(known, classes, fair, fitted, left_out)

@@ -1,6 +1,7 @@
 """Random views of a whole batch at once, on its device. Images are [B, 3, H, W] in [0, 1]."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,45 +10,51 @@ from torch.nn import functional as F
 _LUMA = (0.299, 0.587, 0.114)
 _TO_YIQ = (_LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
 
+Draw = Callable[[float, float], Tensor]  # one uniform number for each image
 
-def augment(images: Tensor, kind: str, flip: bool) -> Tensor:
+
+def augment(
+    images: Tensor,
+    kind: str,
+    flip: bool,
+    generator: torch.Generator | None = None,
+    size: tuple[int, int] | None = None,
+) -> Tensor:
     """`crop` shifts by up to an eighth, and `crop-grey` also greys.
 
     `simclr` is SimCLR's set, and `simclr-sharp` is that without the blur.
     """
+
+    def uniform(low: float, high: float) -> Tensor:
+        return images.new_empty(len(images)).uniform_(low, high, generator=generator)
+
+    def sometimes(chance: float, changed: Tensor) -> Tensor:
+        return torch.where((uniform(0, 1) < chance)[:, None, None, None], changed, images)
+
     strong = kind.startswith("simclr")
-    images = _warp(images, resize=strong, flip=flip)
+    images = _warp(images, uniform, size or images.shape[2:], resize=strong, flip=flip)
     if strong:
-        images = _sometimes(0.8, _jitter(images), images)
+        images = sometimes(0.8, _jitter(images, uniform))
     if kind != "crop":
-        images = _sometimes(0.2, _grey(images), images)
-    return _sometimes(0.5, _blur(images), images) if kind == "simclr" else images
+        images = sometimes(0.2, _grey(images))
+    return sometimes(0.5, _blur(images, uniform)) if kind == "simclr" else images
 
 
-def _uniform(images: Tensor, low: float, high: float) -> Tensor:
-    return torch.empty(len(images), device=images.device).uniform_(low, high)
-
-
-def _sometimes(chance: float, changed: Tensor, images: Tensor) -> Tensor:
-    return torch.where((_uniform(images, 0, 1) < chance)[:, None, None, None], changed, images)
-
-
-def _warp(images: Tensor, *, resize: bool, flip: bool) -> Tensor:
-    affine = torch.zeros(len(images), 2, 3, device=images.device)
-    area, stretch = _uniform(images, 0.2, 1), _uniform(images, -1, 1) * math.log(4 / 3)
+def _warp(
+    images: Tensor, uniform: Draw, size: Sequence[int], *, resize: bool, flip: bool
+) -> Tensor:
+    affine = images.new_zeros(len(images), 2, 3)
+    area, stretch = uniform(0.2, 1), uniform(-1, 1) * math.log(4 / 3)
     for axis, (side, sign) in enumerate(zip(images.shape[:1:-1], (1, -1), strict=True)):
         if resize:
             extent = (area * (sign * stretch).exp()).sqrt().clamp(max=1)
-            affine[:, axis, axis], affine[:, axis, 2] = (
-                extent,
-                _uniform(images, -1, 1) * (1 - extent),
-            )
+            affine[:, axis, axis], affine[:, axis, 2] = extent, uniform(-1, 1) * (1 - extent)
         else:
-            pixels = _uniform(images, -(side // 8), side // 8 + 1).floor()
+            pixels = uniform(-(side // 8), side // 8 + 1).floor()
             affine[:, axis, axis], affine[:, axis, 2] = 1, 2 * pixels / side
     if flip:
-        affine[:, 0, 0] *= torch.where(_uniform(images, 0, 1) < 0.5, -1, 1)
-    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+        affine[:, 0, 0] *= torch.where(uniform(0, 1) < 0.5, -1, 1)
+    grid = F.affine_grid(affine, [len(images), 3, *size], align_corners=False)
     mode, padding = ("bilinear", "border") if resize else ("nearest", "zeros")
     return F.grid_sample(images, grid, mode, padding, align_corners=False)
 
@@ -56,13 +63,13 @@ def _grey(images: Tensor) -> Tensor:
     return (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
 
 
-def _jitter(images: Tensor) -> Tensor:
+def _jitter(images: Tensor, uniform: Draw) -> Tensor:
     """Brightness, contrast and saturation by up to 40%, and hue by a tenth of a turn."""
-    brightness, contrast = (_uniform(images, 0.6, 1.4)[:, None, None, None] for _ in range(2))
+    brightness, contrast = (uniform(0.6, 1.4)[:, None, None, None] for _ in range(2))
     images = (images * brightness).clamp_(0, 1)
     images = torch.lerp(_grey(images).mean((2, 3), keepdim=True), images, contrast).clamp_(0, 1)
     # In YIQ, saturation scales the two colour axes and hue turns them.
-    saturation, angle = _uniform(images, 0.6, 1.4), _uniform(images, -0.1, 0.1) * 2 * math.pi
+    saturation, angle = uniform(0.6, 1.4), uniform(-0.1, 0.1) * 2 * math.pi
     turn = torch.zeros(len(images), 3, 3, device=images.device)
     turn[:, 0, 0] = 1
     turn[:, 1, 1] = turn[:, 2, 2] = saturation * angle.cos()
@@ -73,12 +80,12 @@ def _jitter(images: Tensor) -> Tensor:
     return (colours @ images.flatten(2)).view_as(images).clamp_(0, 1)
 
 
-def _blur(images: Tensor) -> Tensor:
+def _blur(images: Tensor, uniform: Draw) -> Tensor:
     """A Gaussian whose kernel spans about a tenth of the image."""
     count, _, height, width = images.shape
     reach = max(1, min(height, width) // 20)
     offsets = torch.arange(-reach, reach + 1, device=images.device)
-    kernels = (-0.5 * (offsets / _uniform(images, 0.1, 2)[:, None]) ** 2).softmax(1)
+    kernels = (-0.5 * (offsets / uniform(0.1, 2)[:, None]) ** 2).softmax(1)
     kernels = kernels.repeat_interleave(3, dim=0)[:, None]
     planes = F.pad(images, [reach] * 4, "replicate").flatten(0, 1)[None]
     planes = F.conv2d(planes, kernels[:, :, None], groups=3 * count)

@@ -1,0 +1,41 @@
+"""Label mistakes that would otherwise give a wrong answer in silence."""
+
+import re
+import unicodedata
+
+from .embeddings import JUNK
+from .errors import TauProbeError
+
+SAVE_AS_UTF8 = "is not UTF-8 text: save the table as “CSV UTF-8”"
+_SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!"}
+
+
+class Spellings:
+    """Passes labels through, and stops at two that differ only in case or outer spaces."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[str, str]] = {JUNK: (JUNK, "the reserved label")}
+
+    def __call__(self, raw: str | None, where: str) -> str | None:
+        if raw is None or not raw.strip():
+            return None
+        if not is_text(raw):
+            raise TauProbeError(f"{where}: the label {SAVE_AS_UTF8}, or rename the folder.")
+        spelled = unicodedata.normalize("NFC", raw)
+        label = spelled.strip()
+        if label in _SPREADSHEET_ERRORS or "\n" in label:
+            raise TauProbeError(
+                f"{where}: the label {label[:40]!r} is a spreadsheet error or spans lines. Fix it."
+            )
+        first, first_where = self._seen.setdefault(label.casefold(), (spelled, where))
+        if first != spelled:
+            raise TauProbeError(
+                f"The labels {first!r} ({first_where}) and {spelled!r} ({where}) differ only in "
+                "case or outer spaces. Spell them alike, or give two classes distinct names."
+            )
+        return label
+
+
+def is_text(cell: str) -> bool:
+    """False if the cell held bytes that are not UTF-8, which only a file name may."""
+    return cell.isascii() or not re.search("[\udc80-\udcff]", cell)

@@ -1,0 +1,74 @@
+"""What a scorer is given: a backbone's outputs, and while fitting, their classes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tau_probe.core.embeddings import Outputs
+from tau_probe.core.ranks import rank_within
+
+CLASS_LOGITS = "class_logits"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """N images as a backbone sees them. `batch["stages"]` gives any output by name."""
+
+    outputs: Outputs
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.outputs[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.outputs
+
+    @property
+    def features(self) -> Tensor:
+        """The pooled features, float32 [N, D]."""
+        return self["features"]
+
+    @property
+    def class_logits(self) -> Tensor:
+        """The detector's classifier before its temperature, [N, K]. It needs labels."""
+        return self[CLASS_LOGITS]
+
+    @property
+    def predicted(self) -> Tensor:
+        """Each image's predicted class, int64 [N]; 0 without labels."""
+        if CLASS_LOGITS in self:
+            return self.class_logits.argmax(1)
+        return torch.zeros_like(self.features[:, 0], dtype=torch.long)
+
+
+@dataclass(frozen=True)
+class FittingSet(Batch):
+    """The images to fit on.
+
+    Attributes:
+        targets: Each image's class, int64 [N]; all 0 without labels.
+        classes: How many classes there are; 0 without labels.
+        seed: The source of every random choice.
+    """
+
+    targets: Tensor
+    classes: int
+    seed: int = 0
+
+    def take(self, rows: Tensor) -> "FittingSet":
+        """These rows alone."""
+        outputs = {name: value[rows] for name, value in self.outputs.items()}
+        return replace(self, outputs=outputs, targets=self.targets[rows])
+
+    def generator(self) -> torch.Generator:
+        """A new generator, seeded with `seed`."""
+        return torch.Generator().manual_seed(self.seed)
+
+    def sample(self, limit: int) -> Tensor:
+        """At most `limit` rows in their order, from each class in turn so that none is lost."""
+        shuffled = torch.randperm(len(self), generator=self.generator())
+        turn = rank_within(self.targets[shuffled])
+        return shuffled[turn.argsort(stable=True)[:limit]].sort().values

@@ -1,0 +1,86 @@
+"""Fitting the classifier and scorers, and scoring each image by a fit that did not see it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tau_probe.core import metrics, progress
+from tau_probe.core.embeddings import SCRAMBLED, VIEWS
+from .batches import CLASS_LOGITS, FittingSet
+from .classifier import Classifier, with_logits
+from .scorers import Scorer
+
+
+@dataclass
+class OutOfFold:
+    rows: Tensor
+    scores: Tensor  # [scorers, rows]
+    logits: Tensor | None
+    directions: dict[str, float]  # each temperature head's AUROC against scrambled images
+
+
+def cross_fit(
+    scorers: Mapping[str, Scorer],
+    classifier: Classifier | None,
+    known: FittingSet,
+    folds: Iterable[tuple[Tensor, Tensor]],
+) -> OutOfFold:
+    """Leave every part fitted on all of `known`, and tuned on the rows that `folds` hold out."""
+    splits = list(folds)
+    parts: list[Classifier | Scorer] = list(filter(None, [classifier, *scorers.values()]))
+    found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    with progress.task("Fitting", len(splits) + 1, "fits") as advance:
+        for fitted, left in [*splits, (None, None)]:
+            fitting = known if fitted is None else known.take(fitted)
+            for part in parts:
+                part.fit(fitting)
+            if left is not None:
+                for key, value in _measure(scorers, classifier, known.take(left)).items():
+                    found[key].append(value)
+            advance(1)
+    rows = torch.cat([torch.empty(0).long(), *(left for _, left in splits)])
+    measures, held = {key: torch.cat(each) for key, each in found.items()}, known.take(rows)
+    for name, scorer in scorers.items():
+        scorer.tune(held, measures.get((name, ""), torch.empty(0)), measures.get((name, VIEWS)))
+    if not splits:
+        return OutOfFold(rows, torch.empty(len(scorers), 0), None, {})
+    directions = {
+        name: metrics.auroc(*(scorer.combine(measures[name, v]).numpy() for v in ("", SCRAMBLED)))
+        for name, scorer in scorers.items()
+        if scorer.wants_views
+    }
+    scores = torch.stack([scorer.combine(measures[name, ""]) for name, scorer in scorers.items()])
+    return OutOfFold(rows, scores.detach(), measures.get((CLASS_LOGITS, "")), directions)
+
+
+@torch.no_grad()
+def _measure(
+    scorers: Mapping[str, Scorer], classifier: Classifier | None, held: FittingSet
+) -> dict[tuple[str, str], Tensor]:
+    """Each scorer's measures, keyed by scorer name and the prefix of the images' variant."""
+    plain = with_logits(classifier, held.outputs)
+    found = {(name, ""): scorer.measure(plain) for name, scorer in scorers.items()}
+    if classifier is not None:
+        found[CLASS_LOGITS, ""] = plain.class_logits
+    for name, scorer in scorers.items():
+        if not scorer.wants_views:
+            continue
+        wanted = scorer.inputs | {"features"}
+        if views := _variant(held, VIEWS, wanted):
+            flat = with_logits(classifier, {key: v.flatten(0, 1) for key, v in views.items()})
+            found[name, VIEWS] = scorer.measure(flat).unflatten(0, (len(held), -1))
+        # Shuffled columns stand in for scrambled images when only features were given.
+        scrambled = _variant(held, SCRAMBLED, wanted) or {
+            key: held[key][:, torch.randperm(held[key].shape[1], generator=held.generator())]
+            for key in wanted
+        }
+        found[name, SCRAMBLED] = scorer.measure(with_logits(classifier, scrambled))
+    return found
+
+
+def _variant(held: FittingSet, prefix: str, names: set[str]) -> dict[str, Tensor]:
+    present = all(prefix + name in held for name in names)
+    return {name: held[prefix + name] for name in names} if present else {}

@@ -1,0 +1,53 @@
+"""Every example in a public docstring runs, among the names and folders of `scope`."""
+
+import doctest
+import inspect
+import shutil
+
+import numpy as np
+import pytest
+from samples import clusters
+
+import tau_probe
+from tau_probe.active.strategies import STRATEGIES
+from tau_probe.detect.scorers import SCORERS
+
+PUBLIC = {name: getattr(tau_probe, name) for name in tau_probe.__all__}
+for module in (tau_probe.scorers, tau_probe.strategies):
+    PUBLIC |= {f"{module.__name__}.{n}": v for n, v in vars(module).items() if callable(v)}
+
+
+def examples(name):
+    return [t for t in doctest.DocTestFinder().find(PUBLIC[name], name) if t.examples]
+
+
+@pytest.fixture
+def scope(data, probe, feature_probe, timm_model):
+    for name in ("train", "test", "novel"):
+        shutil.copytree(getattr(data, name), name)
+    registries = (SCORERS, STRATEGIES)
+    before = [dict(registry) for registry in registries]
+    known = clusters(20, seed=0)
+    yield PUBLIC | {
+        "np": np,
+        "probe": probe,
+        "model": timm_model,
+        "feature_probe": feature_probe,
+        "features": known.features.numpy(),
+        "labels": known.labels,
+        "novel": clusters(10, seed=1, classes=(3, 4)).features.numpy(),
+    }
+    for registry, kinds in zip(registries, before, strict=True):
+        registry.clear()
+        registry.update(kinds)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if examples(name)])
+def test_examples_run(name, scope):
+    for test in examples(name):
+        test.globs = scope
+        assert not doctest.DocTestRunner().run(test, clear_globs=False).failed
+
+
+def test_every_public_name_is_described():
+    assert [name for name, value in PUBLIC.items() if not inspect.getdoc(value)] == []
