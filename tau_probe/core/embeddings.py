@@ -18,7 +18,7 @@ VIEWS = "view_"  # prefix of an output computed on augmented views, shaped [N, v
 SCRAMBLED = "scrambled_"  # prefix of an output computed on the image with its tiles shuffled
 
 Outputs = Mapping[str, Tensor]
-_COLUMNS = ("paths", "labels", "hashes", "picked")
+_COLUMNS = ("paths", "labels", "hashes", "picked", "groups")
 
 
 @dataclass(eq=False)
@@ -28,6 +28,7 @@ class Embeddings:
     `extras` holds the backbone's other outputs by name, such as `stages` and `logits`.
     `labels` has None for an unlabelled row. `hashes` identify image content. `picked` says how an
     image came to be labelled. `backbone` describes the network and its preprocessing, if known.
+    Rows that share one of `groups`, such as a patient or a video, stay together in a fold.
     Each list has N entries, and may be left out. Indexing takes rows.
 
     Example:
@@ -43,6 +44,7 @@ class Embeddings:
     picked: list[str] = field(default_factory=list)
     extras: dict[str, Tensor] = field(default_factory=dict)
     backbone: dict[str, Any] | None = None
+    groups: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features, "features")
@@ -55,6 +57,7 @@ class Embeddings:
         self.labels = [label_text(label) for label in _listed(self.labels)] or [None] * count
         self.hashes = list(self.hashes) or [""] * count
         self.picked = list(self.picked) or [""] * count
+        self.groups = [label_text(group) or "" for group in _listed(self.groups)] or [""] * count
         columns = {name: getattr(self, name) for name in _COLUMNS} | self.extras
         for name, column in columns.items():
             if len(column) != count:
@@ -132,8 +135,9 @@ def as_embeddings(features: Features, labels: Labels | None = None) -> Embedding
 
 
 def label_text(label: Any) -> str | None:
-    """A label of any type as text; None, NaN and the empty string mean unlabelled."""
-    if label is None or label != label:
+    """A label of any type as text; None, NaN, pandas' NA and "" mean unlabelled."""
+    label = label.item() if isinstance(label, Tensor | np.generic) else label
+    if label is None or (label == label) is not True:  # NA equals nothing, not even False.
         return None
     if isinstance(label, float) and label.is_integer():
         label = int(label)

@@ -16,8 +16,13 @@ from .errors import TauProbeError, brief
 PathLike = str | os.PathLike[str]
 
 
+def expanded(path: PathLike) -> Path:
+    """With a leading `~` as the home folder, which no shell has done for a Python caller."""
+    return Path(os.path.expanduser(path))
+
+
 def cache_folder() -> Path:
-    return Path(os.environ.get("TAU_PROBE_CACHE") or platformdirs.user_cache_dir("tau-probe"))
+    return expanded(os.environ.get("TAU_PROBE_CACHE") or platformdirs.user_cache_dir("tau-probe"))
 
 
 def file_hash(path: PathLike) -> str:
@@ -27,7 +32,7 @@ def file_hash(path: PathLike) -> str:
 
 def check_writable(path: PathLike, *, folder: bool = False) -> None:
     """Fail now, before the work, if `path` could not be written later."""
-    path = Path(path).absolute()
+    path = expanded(path).absolute()
     if path.exists() and path.is_dir() != folder:
         raise TauProbeError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}.")
     nearest = next(p for p in (path, *path.parents)[0 if folder else 1 :] if p.exists())
@@ -38,15 +43,29 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
 
 
 def check_report_output(path: PathLike | None) -> None:
-    if path is not None:
-        check_writable(path)
+    """A report replaces an earlier page, and nothing else: another file may hold labels."""
+    if path is None:
+        return
+    check_writable(path)
+    if expanded(path).is_file():
+        with open(expanded(path), "rb") as file:
+            start = file.read(256).lstrip().lower()
+        if start and not start.startswith((b"<!doctype html", b"<html")):
+            raise TauProbeError(
+                f"{path} is not a report and may hold labels, so it is kept. Choose another --report."
+            )
+
+
+def check_apart(out: PathLike | None, report: PathLike | None) -> None:
+    if out and report and expanded(out).resolve() == expanded(report).resolve():
+        raise TauProbeError(f"The report would replace {out}. Choose another --report.")
 
 
 def check_not_an_input(out: PathLike, inputs: object) -> None:
     if isinstance(inputs, list | tuple):
         for entry in inputs:
             check_not_an_input(out, entry)
-    elif isinstance(inputs, str | Path) and Path(inputs).resolve() == Path(out).resolve():
+    elif isinstance(inputs, str | Path) and expanded(inputs).resolve() == expanded(out).resolve():
         raise TauProbeError(f"{out} is an input too, so it is kept. Choose another --out.")
 
 
@@ -56,7 +75,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
     The block may make a file or a folder there. A folder can only replace an empty one.
     """
-    target = Path(path).resolve()
+    target = expanded(path).resolve()
     scratch = target.with_name(f".{secrets.token_hex(4)}.partial{target.suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
