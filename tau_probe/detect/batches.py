@@ -52,11 +52,13 @@ class FittingSet(Batch):
         targets: Each image's class, int64 [N]; all 0 without labels.
         classes: How many classes there are; 0 without labels.
         seed: The source of every random choice.
+        head: In `fit`, given labels, the classifier's weight [K, D] and bias [K].
     """
 
     targets: Tensor
     classes: int
     seed: int = 0
+    head: tuple[Tensor, Tensor] | None = None
 
     def take(self, rows: Tensor) -> "FittingSet":
         """These rows alone."""

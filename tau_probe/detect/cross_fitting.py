@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,13 +30,15 @@ def cross_fit(
 ) -> OutOfFold:
     """Leave every part fitted on all of `known`, and tuned on the rows that `folds` hold out."""
     splits = list(folds)
-    parts: list[Classifier | Scorer] = list(filter(None, [classifier, *scorers.values()]))
     found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
     with progress.task("Fitting", len(splits) + 1, "fits") as advance:
         for fitted, left in [*splits, (None, None)]:
             fitting = known if fitted is None else known.take(fitted)
-            for part in parts:
-                part.fit(fitting)
+            if classifier is not None:
+                classifier.fit(fitting)
+                fitting = replace(fitting, head=(classifier.weight, classifier.bias))
+            for scorer in scorers.values():
+                scorer.fit(fitting)
             if left is not None:
                 for key, value in _measure(scorers, classifier, known.take(left)).items():
                     found[key].append(value)

@@ -219,6 +219,7 @@ class Probe:
             "threshold": detector.threshold(),
             "calibration": detector.calibrated,
             "calibration_images": detector.calibration_size,
+            "chose": {n: text for n, s in detector.scorers.items() if (text := s.summary())},
         } | {key: detector.details[key] for key in _DETAILS if key in detector.details}
 
     def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:

@@ -77,6 +77,10 @@ class Scorer(FittedModule):
             raise NotImplementedError("A scorer needs `forward`, or `measure` and `combine`.")
         return self.combine(self.measure(batch))
 
+    def summary(self) -> str:
+        """What fitting chose, in a line for `info`; empty if there was nothing to choose."""
+        return ""
+
     def measure(self, batch: Batch) -> Tensor:
         """The evidence on each image, [N, ...], from what `fit` learned."""
         return self(batch)
