@@ -1,12 +1,13 @@
 """A frozen network with its preprocessing and identity."""
 
 import hashlib
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-from .network import Network
+from .network import Network, Size, Wanted
 from .preprocessing import Preprocessing
 from .spec import BackboneSpec
 
@@ -25,13 +26,46 @@ class PixelsToOutputs(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean))
         self.register_buffer("scale", 1 / (255 * torch.tensor(preprocessing.std)))
         self.dtype = torch.float32
+        self.preprocessing = preprocessing
+        self.resize: Size | None = None  # for a network that takes one size only
 
     def normalise(self, pixels: Tensor) -> Tensor:
         # Permuting a contiguous NHWC batch makes it channels-last at no cost.
         return ((pixels.float() - self.mean) * self.scale).to(self.dtype).permute(0, 3, 1, 2)
 
-    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
-        return self.network(self.normalise(pixels))[1]
+    def forward(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
+        """`wanted` names outputs, as for `Network.forward`."""
+        inputs = self.normalise(pixels)
+        if self.resize is not None:
+            inputs = nn.functional.interpolate(inputs.float(), self.resize, mode="bilinear")
+        return self.network(inputs.to(self.dtype), wanted)[1]
+
+    def at(self, size: Size) -> "PixelsToOutputs":
+        """The same weights for inputs of another size, a multiple of `network.plan.multiple`.
+
+        A network that takes one size only is given its input stretched to that size.
+        """
+        if size == self.preprocessing.size:
+            return self
+        sized = PixelsToOutputs(
+            self.network.at(size) if self.takes_any_size else self.network, self.preprocessing
+        )
+        sized.dtype, sized.mean, sized.scale = self.dtype, self.mean, self.scale
+        sized.resize = None if self.takes_any_size else self.preprocessing.size
+        return sized
+
+    @cached_property
+    def takes_any_size(self) -> bool:
+        step = self.network.plan.multiple
+        rows, columns = (side // step for side in self.preprocessing.size)
+        size = (rows * step, (columns + 1) * step)
+        blank = torch.zeros(1, *size, 3, device=self.mean.device)
+        try:
+            with torch.no_grad():
+                self.network.at(size)(self.normalise(blank))
+        except Exception:  # Each family fails in its own way.
+            return False
+        return True
 
     def train(self, mode: bool = True) -> "PixelsToOutputs":
         return super().train(False)
@@ -52,7 +86,7 @@ class Backbone(PixelsToOutputs):
         checkpoint_hash: str | None = None,
     ) -> None:
         super().__init__(network.to("cpu", torch.float32).requires_grad_(False), preprocessing)
-        outputs = self(test_pattern(preprocessing))
+        outputs = network.survey(self.normalise(test_pattern(preprocessing)))
         features = outputs["features"]
         if features.ndim != 2 or not features.isfinite().all():
             raise TauProbeError("The backbone must give one finite feature vector an image.")
@@ -69,6 +103,12 @@ class Backbone(PixelsToOutputs):
             checkpoint=checkpoint,
             checkpoint_hash=checkpoint_hash,
         )
+
+    @property
+    def patch_multiple(self) -> int:
+        """An input's sides should be multiples of this: the patch size, or a CNN's stride."""
+        self.network.patch_depths()
+        return self.network.plan.multiple
 
 
 def test_pattern(preprocessing: Preprocessing) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tau_probe.core.errors import TauProbeError
 from .backbone import Backbone, test_pattern
 from .folding import folded_copy
-from .network import Network
+from .network import Indices, Network, Pass
 
 
 class _AlwaysDropout(nn.Module):
@@ -54,11 +54,11 @@ class _Bald(Network):
         self.model.set_precision(dtype)
         self.noisy.set_precision(dtype)
 
-    def forward(self, pixels: Tensor) -> tuple[Any, dict[str, Tensor]]:
-        own, outputs = self.model(pixels)
-        samples = torch.stack([self.noisy(pixels)[1]["features"] for _ in range(self.passes)])
-        probabilities = self.classifier(samples).softmax(2)
-        return own, {**outputs, "bald": mutual_information(probabilities)[:, None]}
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+        own, outputs, depths = self.model.run(pixels, indices)
+        samples = [self.noisy.run(pixels, ()).outputs["features"] for _ in range(self.passes)]
+        probabilities = self.classifier(torch.stack(samples)).softmax(2)
+        return Pass(own, {**outputs, "bald": mutual_information(probabilities)[:, None]}, depths)
 
 
 def with_bald(backbone: Backbone, weight: Tensor, bias: Tensor, passes: int = 50) -> Backbone:

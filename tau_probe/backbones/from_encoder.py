@@ -2,16 +2,17 @@
 
 import importlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-from .network import Network
+from .depths import Depth
+from .network import Indices, Network, Pass, Size, twin
 from .preprocessing import Preprocessing
 from .resnet import ResNet18
 
@@ -52,10 +53,34 @@ class EncoderNetwork(Network):
 
     def pooled(self, pixels: Tensor) -> list[Tensor]:
         """The trunk's pooled stages, with the features last."""
+        return self._trunk(pixels, ())[0]
+
+    def _trunk(self, pixels: Tensor, indices: Indices) -> tuple[list[Tensor], Sequence[Depth]]:
         if self.config.trunk is None:
-            return self.model(pixels)
-        outputs = self.model(pixels)[1]
-        return [outputs[name] for name in ("stages", "features") if name in outputs]
+            maps = self.model(pixels)
+            kept = maps if indices is None else [maps[index] for index in indices]
+            return [each.mean((2, 3)) for each in maps], [Depth.of_map(each) for each in kept]
+        _, outputs, depths = self.model.run(pixels, indices)
+        return [outputs[name] for name in ("stages", "features") if name in outputs], depths
+
+    def survey(self, pixels: Tensor) -> dict[str, Tensor]:
+        outputs = super().survey(pixels)
+        if self.config.trunk is not None:
+            self.model.plan, self.model.surveyed = self.plan, True
+        return outputs
+
+    def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
+        if self.config.trunk is not None:
+            return self.model.run_until(pixels, indices)
+        maps = self.model(pixels, stages=max(indices) + 1)
+        return [Depth.of_map(maps[index]) for index in indices]
+
+    def at(self, size: Size) -> Network:
+        if self.config.trunk is None:
+            return self
+        sized = twin(self)
+        sized.model = self.model.at(size)
+        return sized
 
     def project(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The contrastive embedding and, with a temperature head, each image's u."""
@@ -71,8 +96,8 @@ class EncoderNetwork(Network):
         for part in filter(None, (self.model, self.loss_head)):
             part.to(dtype)
 
-    def forward(self, pixels: Tensor) -> tuple[Any, dict[str, Tensor]]:
-        pooled = self.pooled(pixels)
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+        pooled, depths = self._trunk(pixels, indices)
         outputs = {"features": pooled[-1].float()}
         if len(pooled) > 1:
             outputs["stages"] = pooled[-2].float()
@@ -83,17 +108,18 @@ class EncoderNetwork(Network):
             outputs["certainty"] = torch.stack([certainty, floor], dim=1)
         if self.loss_head is not None:
             outputs["predicted_loss"] = self.loss_head(pooled).float()
-        return outputs["features"], outputs
+        return Pass(outputs["features"], outputs, depths)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         (folder / "config.json").write_text(json.dumps(asdict(self.config)))
         if self.config.trunk is not None:
             self.model.save(folder / "trunk")
-        state = {name: value.contiguous() for name, value in self._own_state().items()}
+        state = {name: value.contiguous() for name, value in self.own_state().items()}
         save_file(state, folder / "model.safetensors")
 
-    def _own_state(self) -> dict[str, Tensor]:
+    def own_state(self) -> dict[str, Tensor]:
+        """The weights that a pretrained trunk does not save itself."""
         elsewhere = ("model.",) if self.config.trunk is not None else ()
         return {k: v for k, v in self.state_dict().items() if not k.startswith(elsewhere)}
 
@@ -124,7 +150,7 @@ def load(
         trunk = adapter.load(f"local-dir:{folder / 'trunk'}", None, image_size)[0]
     network = EncoderNetwork(config, trunk)
     stored = load_file(folder / "model.safetensors")
-    if stored.keys() != network._own_state().keys():
+    if stored.keys() != network.own_state().keys():
         raise TauProbeError(f"The weights in {folder} do not fit their encoder.")
     network.load_state_dict(stored, strict=False)
     return network, name, scratch_preprocessing(config.image_size)

@@ -1,6 +1,7 @@
 """open_clip models as backbones."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, warn
 from .checkpoints import load_checkpoint
-from .from_timm import timm_stage
-from .network import Network, find_stage, pool, tapped
+from .depths import Depth
+from .from_timm import has_prefix_tokens, pool_stage, timm_stage
+from .network import Indices, Network, Pass, Size, find_stage, pool, tapped, twin
 from .preprocessing import Preprocessing
+
+_RESNET_STRIDE = 32
 
 
 class OpenClipNetwork(Network):
@@ -20,20 +24,57 @@ class OpenClipNetwork(Network):
     def __init__(self, model: nn.Module, name: str = "", config: Any = None) -> None:
         super().__init__(model)
         self.name, self.config = name, config
-        trunk = getattr(self.model.visual, "trunk", None)
-        if trunk is None:
+        if self.trunk is None:
             self.stage = find_stage(self.model.visual)
         else:
-            self.stage = (stage := timm_stage(trunk)) and f"trunk.{stage}"
-        self.channels_last = getattr(trunk, "output_fmt", None) == "NHWC"
+            self.stage = (stage := timm_stage(self.trunk)) and f"trunk.{stage}"
 
-    def forward(self, pixels: Tensor) -> tuple[Any, dict[str, Tensor]]:
+    @property
+    def trunk(self) -> Any:
+        """The timm model inside the image tower, if it has one."""
+        return getattr(self.model.visual, "trunk", None)
+
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
         with tapped(self.model.visual, self.stage) as seen:
-            own = self.model.encode_image(pixels, normalize=False)
-        outputs = {"features": own.float()}
+            if indices is None or indices:
+                found = self._intermediates(pixels, indices)
+            else:
+                found = {"image_features": self.model.encode_image(pixels, normalize=False)}
+        outputs = {"features": found["image_features"].float()}
         if seen:
-            outputs["stages"] = pool(seen[0], channels_last=self.channels_last)
-        return own, outputs
+            plain = self.trunk is None
+            outputs["stages"] = pool(seen[0]) if plain else pool_stage(self.trunk, seen[0])
+        return Pass(found["image_features"], outputs, _depths(found))
+
+    def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
+        return _depths(
+            self._intermediates(pixels, indices, stop_early=True, intermediates_only=True)
+        )
+
+    def _intermediates(self, pixels: Tensor, indices: Indices, **options: bool) -> Any:
+        return self.model.visual.forward_intermediates(
+            pixels,
+            indices=None if indices is None else list(indices),
+            normalize_intermediates=True,
+            output_extra_tokens=self.trunk is None or has_prefix_tokens(self.trunk),
+            **options,
+        )
+
+    def at(self, size: Size) -> Network:
+        from timm.layers import resample_abs_pos_embed
+
+        sized = twin(self)
+        visual = sized.model.visual
+        if self.trunk is not None:
+            visual.set_input_size(size)
+            return sized
+        holder = getattr(visual, "attnpool", visual)
+        steps = getattr(visual, "patch_size", (_RESNET_STRIDE, _RESNET_STRIDE))
+        grid = [side // step for side, step in zip(size, steps, strict=True)]
+        before = getattr(visual, "grid_size", None)
+        positions = resample_abs_pos_embed(holder.positional_embedding[None], grid, before)
+        holder.positional_embedding = nn.Parameter(positions[0], requires_grad=False)
+        return sized
 
     def encode_text(self, texts: list[str]) -> tuple[Tensor, float]:
         import open_clip
@@ -53,6 +94,12 @@ class OpenClipNetwork(Network):
         stored = {"model_cfg": self.config, "preprocess_cfg": self.model.visual.preprocess_cfg}
         (folder / "open_clip_config.json").write_text(json.dumps(stored))
         save_model(self.model, str(folder / "open_clip_model.safetensors"))
+
+
+def _depths(found: dict[str, Any]) -> list[Depth]:
+    maps = found.get("image_intermediates", [])
+    prefixes = found.get("image_intermediates_prefix", [None] * len(maps))
+    return [Depth.of_map(*pair) for pair in zip(maps, prefixes, strict=True)]
 
 
 def load(

@@ -1,7 +1,9 @@
 """timm models as backbones."""
 
 import difflib
+import inspect
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
 from .checkpoints import load_checkpoint
-from .network import Network, pool, stage_index, tapped
+from .depths import Depth
+from .network import Indices, Network, Pass, Size, pool, real_names, stage_index, tapped, twin
 from .preprocessing import Preprocessing
 
 
@@ -20,28 +23,73 @@ class TimmNetwork(Network):
         super().__init__(model)
         self.stage = timm_stage(model)
 
-    def forward(self, pixels: Tensor) -> tuple[Any, dict[str, Tensor]]:
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
         with tapped(self.model, self.stage) as seen:
-            maps = self.model.forward_features(pixels)
+            if indices is None or indices:
+                maps, inner = self._intermediates(pixels, indices)
+            else:
+                maps, inner = self.model.forward_features(pixels), []
         own = self.model.forward_head(maps)
         outputs = {"features": pool(self.model.forward_head(maps, pre_logits=True))}
         if seen:
-            channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
-            outputs["stages"] = pool(seen[0], channels_last=channels_last)
+            outputs["stages"] = pool_stage(self.model, seen[0])
         if self.model.num_classes:
             outputs["logits"] = own.float()
-        return own, outputs
+        return Pass(own, outputs, _depths(inner))
+
+    def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
+        return _depths(
+            self._intermediates(pixels, indices, stop_early=True, intermediates_only=True)
+        )
+
+    def _intermediates(self, pixels: Tensor, indices: Indices, **options: bool) -> Any:
+        if has_prefix_tokens(self.model):
+            options["return_prefix_tokens"] = True
+        listed = None if indices is None else list(indices)
+        return self.model.forward_intermediates(pixels, indices=listed, norm=True, **options)
+
+    def at(self, size: Size) -> Network:
+        if not hasattr(self.model, "set_input_size"):
+            return self
+        sized = twin(self)
+        sized.model.set_input_size(img_size=size)
+        return sized
+
+    def class_names(self) -> list[str] | None:
+        names = self.model.pretrained_cfg.get("label_names")
+        if isinstance(names, dict):
+            names = [names[key] for key in sorted(names, key=int)]
+        return real_names(names, self.model.num_classes)
 
     def save(self, folder: Path) -> None:
-        from timm.models._hub import save_for_hf
+        from timm.models import save_for_hf
 
         save_for_hf(self.model, str(folder), safe_serialization=True)
+
+
+def _depths(intermediates: Sequence[Any]) -> list[Depth]:
+    return [Depth.of_map(*(v if isinstance(v, tuple) else [v])) for v in intermediates]
+
+
+def has_prefix_tokens(model: Any) -> bool:
+    return "return_prefix_tokens" in inspect.signature(model.forward_intermediates).parameters
 
 
 def timm_stage(model: Any) -> str | None:
     stages = list(getattr(model, "feature_info", []))
     name = stages[stage_index(len(stages))]["module"] if len(stages) > 1 else None
     return name if name in dict(model.named_modules()) else None
+
+
+def pool_stage(model: Any, output: Any) -> Tensor:
+    """Pool what `timm_stage` returned, along the axes that leave its stated channels."""
+    stages = list(model.feature_info)
+    channels = stages[stage_index(len(stages))]["num_chs"]
+    if isinstance(output, tuple) and channels not in output[0].shape[1:]:
+        output = output[-1][:, model.num_prefix_tokens :]  # TNT gives pixels, then patches.
+    is_map = isinstance(output, Tensor) and output.ndim == 4
+    unstated = is_map and output.shape[3] == channels != output.shape[1]
+    return pool(output, channels_last=unstated or getattr(model, "output_fmt", None) == "NHWC")
 
 
 def load(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, brief, import_extra
 from .backbone import Backbone, test_pattern
+from .network import Wanted
 from .tracing import to_onnx, tracing
 
 CALIBRATION_IMAGES = 64
@@ -110,7 +111,9 @@ class Int8Runner:
         self._on_one_core = open_session(graph, "int8", 1)
         self._names = [output.name for output in self._on_one_core.get_outputs()]
 
-    def __call__(self, pixels: Tensor) -> dict[str, Tensor]:
+    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
+        if wanted and "patches" in wanted:
+            raise TauProbeError("Patch features do not run in int8. Leave out --precision int8.")
         feeds = [{"image": image[None]} for image in pixels.numpy()]
         if len(feeds) < self._threads:
             rows = [self._on_all_cores.run(None, feed) for feed in feeds]

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from tau_probe.core.catalogue import aliases
-from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.errors import TauProbeError, brief, warn
 from tau_probe.core.files import PathLike, file_hash
 from .backbone import Backbone
-from .from_module import ModuleNetwork
+from .from_module import PRE_LOGITS, ModuleNetwork
 from .from_open_clip import OpenClipNetwork
 from .from_timm import TimmNetwork
 from .from_transformers import TransformersNetwork
@@ -57,12 +57,19 @@ def from_module(
             preprocessing = _adapter(library).preprocessing_of(module, image_size)
         else:
             preprocessing = Preprocessing().at(image_size)
-        return Backbone(network, "", preprocessing, image_size=image_size, layer=layer)
+        backbone = Backbone(network, "", preprocessing, image_size=image_size, layer=layer)
+    if layer is None and isinstance(network, ModuleNetwork) and network.head is not None:
+        warn(
+            f"The module ends in the linear layer {network.head!r}, so its logits serve as "
+            f"features, which hides what its classes do not need. Fit with layer={PRE_LOGITS!r} "
+            f"to use that layer's input, or with layer={network.head!r} if it gives an embedding."
+        )
+    return backbone
 
 
 def adapt(module: nn.Module, layer: str | None) -> Network:
     """Wrap a live module, without copying it, in its library's adapter."""
-    if layer is None:
+    if layer in (None, PRE_LOGITS):
         if hasattr(module, "forward_head") and hasattr(module, "pretrained_cfg"):
             return TimmNetwork(module)
         if hasattr(module, "encode_image") and hasattr(module, "visual"):

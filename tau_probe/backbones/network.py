@@ -1,22 +1,37 @@
 """What each library's adapter provides, and the helpers that they share."""
 
+import copy
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
+from .depths import Depth, Plan, join_layers, join_patches
+
+Size = tuple[int, int]  # height, width
+Wanted = Collection[str] | None
+Indices = Sequence[int] | None  # of depths; None for all of them
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Pass(NamedTuple):
+    own: Any  # what the model itself returns
+    outputs: dict[str, Tensor]
+    depths: Sequence[Depth] = ()
 
 
 class Network(nn.Module):
     """Wraps a library's model. `forward` takes normalised [N, 3, H, W] pixels.
 
     It returns the model's own output, and ours by name: `features`, and where the model has
-    them, `stages` (pooled, three quarters of the way up) and `logits`.
+    them, `stages` (pooled, three quarters of the way up), `logits`, `layers` and `patches`.
+    The last two cost time, so they come only if `wanted`, which by default is all but `patches`.
+    When `patches` alone are wanted, the model stops early and nothing else is returned.
     """
 
     library: str
@@ -24,9 +39,72 @@ class Network(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
+        self.plan = Plan()
+        self.surveyed = False
 
-    def forward(self, pixels: Tensor) -> tuple[Any, dict[str, Tensor]]:
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+        """One pass through the model, keeping the depths at `indices`."""
         raise NotImplementedError
+
+    def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
+        """Those depths alone. An adapter that can skip the rest of its model does."""
+        return self.run(pixels, indices).depths
+
+    @torch.no_grad()
+    def survey(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Find the model's depths, which `layers` and `patches` need, and give `pixels`' outputs.
+
+        Not every family shows its depths, or gives the same features when it does: those go
+        without.
+        """
+        self.plan, self.surveyed = Plan(), True
+        outputs = self.run(pixels, ()).outputs
+        with suppress(Exception):  # Each family fails in its own way.
+            _, again, depths = self.run(pixels, None)
+            if depths and torch.allclose(again["features"], outputs["features"], 1e-3, 1e-5):
+                plan = Plan.of(depths, pixels.shape[2:])
+                kept = [depths[index] for index in plan.layers]
+                outputs["layers"], self.plan = join_layers(kept, pyramid=plan.pyramid), plan
+        return outputs
+
+    def adopt_survey(self, surveyed: Self) -> None:
+        """Take over what `survey` found on a copy of this model."""
+        self.plan = surveyed.plan
+
+    def forward(self, pixels: Tensor, wanted: Wanted = None) -> tuple[Any, dict[str, Tensor]]:
+        if not self.surveyed:
+            self.survey(pixels[:1])
+        layers = self.plan.layers if wanted is None or "layers" in wanted else ()
+        patches = self.patch_depths() if wanted and "patches" in wanted else ()
+        if set(wanted or ()) == {"patches"}:
+            return None, {"patches": join_patches(self.run_until(pixels, patches))}
+        indices = sorted({*layers, *patches})
+        own, outputs, depths = self.run(pixels, indices)
+        if layers:
+            kept = [depths[indices.index(i)] for i in layers]
+            outputs["layers"] = join_layers(kept, pyramid=self.plan.pyramid)
+        if patches:
+            outputs["patches"] = join_patches([depths[indices.index(i)] for i in patches])
+        return own, outputs
+
+    def patch_depths(self) -> tuple[int, ...]:
+        if not self.plan.patches:
+            raise TauProbeError(
+                "This backbone shows no grid of patch features. Use a ViT or a CNN, such as "
+                "dinov2-small or resnet50."
+            )
+        return self.plan.patches
+
+    def at(self, size: Size) -> "Network":
+        """This network, or a twin of it whose position embeddings suit inputs of `size`."""
+        return self
+
+    def class_names(self) -> list[str] | None:
+        """What each column of `logits` stands for, if the model's configuration says."""
+        return None
+
+    def tune(self) -> None:
+        """Speed up a copy whose weights, precision and device will not change again."""
 
     def set_precision(self, dtype: torch.dtype) -> None:
         self.to(dtype)
@@ -45,32 +123,49 @@ class Network(nn.Module):
         )
 
 
+def twin(module: Module) -> Module:
+    """A copy whose structure can be changed, and which shares the weights."""
+    loose = (v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor))
+    shared = (*module.parameters(), *module.buffers(), *loose)
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
+
+
+def real_names(names: Sequence[object] | None, count: int) -> list[str] | None:
+    """None for placeholders such as LABEL_0, and for a list that does not fit the head."""
+    texts = [str(name) for name in names or ()]
+    placeholders = all(text == f"LABEL_{index}" for index, text in enumerate(texts))
+    return texts if len(texts) == count and not placeholders else None
+
+
 def stage_index(count: int) -> int:
     return min(count - 2, round(0.75 * count) - 1)
 
 
-def find_stage(model: nn.Module) -> str | None:
-    """Name a late block in the model's main stack, which is its heaviest ModuleList."""
+def find_stack(model: nn.Module) -> tuple[str, int] | None:
+    """The name and length of the model's main stack of blocks, which is its heaviest ModuleList."""
     stacks = [
         (sum(p.numel() for p in module.parameters()), name, len(module))
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) > 1
     ]
-    if not stacks:
-        return None
-    _, name, count = max(stacks)
-    return f"{name}.{stage_index(count)}"
+    return max(stacks)[1:] if stacks else None
+
+
+def find_stage(model: nn.Module) -> str | None:
+    """Name a late block in the model's main stack."""
+    stack = find_stack(model)
+    return stack and f"{stack[0]}.{stage_index(stack[1])}"
 
 
 @contextmanager
-def tapped(model: nn.Module, name: str | None) -> Iterator[list[Any]]:
-    """Collect what the named sub-module returns to this thread during the block."""
+def tapped(model: nn.Module, name: str | None, *, inputs: bool = False) -> Iterator[list[Any]]:
+    """Collect what the named sub-module returns to this thread, or is given, during the block."""
     seen: list[Any] = []
     thread = threading.get_ident()
 
-    def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+    def keep(module: nn.Module, given: Any, output: Any) -> None:
         if threading.get_ident() == thread:
-            seen.append(output)
+            seen.append(given if inputs else output)
 
     if name is None:
         yield seen

@@ -25,7 +25,7 @@ class _Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """Gives each of its four stages, pooled. The last is the features."""
+    """Gives the map of each of its four stages. The last one, pooled, is the features."""
 
     def __init__(self, width: int, image_size: int, dropout: float) -> None:
         super().__init__()
@@ -44,12 +44,11 @@ class ResNet18(nn.Module):
             )
         )
 
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        maps, pooled = self.stem(pixels), []
-        for stage in self.stages:
-            maps = stage(maps)
-            pooled.append(maps.mean((2, 3)))
-        return pooled
+    def forward(self, pixels: Tensor, stages: int = 4) -> list[Tensor]:
+        maps = [self.stem(pixels)]
+        for stage in self.stages[:stages]:
+            maps.append(stage(maps[-1]))
+        return maps[1:]
 
 
 def _convolution(inputs: int, outputs: int, side: int, stride: int) -> tuple[nn.Module, nn.Module]:

@@ -1,6 +1,7 @@
 """Choosing the device, precision and batch size, and running a backbone with them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -8,12 +9,13 @@ from torch import Tensor
 from tau_probe.core.errors import TauProbeError, brief
 from .backbone import Backbone, PixelsToOutputs, test_pattern
 from .folding import folded_copy
-from .packing import pack_weights
+from .network import Wanted
 from .preprocessing import Preprocessing
 
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # On a CPU, activations that outgrow its caches slow each image down.
 _PIXELS_A_BATCH = {"cpu": 8 * 224 * 224, "mps": 32 * 224 * 224, "cuda": 128 * 224 * 224}
+_SIZES_KEPT = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Runtime:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class TorchRunner:
@@ -73,14 +75,14 @@ class TorchRunner:
                 if isinstance(module, torch.nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
             self.model = model.to(self.device)
-        if self.device.type == "cpu" and model.dtype == torch.bfloat16 and _has_bf16(self.device):
-            pack_weights(self.model)
+        self.model.network.tune()
+        self._at = lru_cache(_SIZES_KEPT)(self.model.at)
 
-    def __call__(self, pixels: Tensor) -> dict[str, Tensor]:
+    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
         while True:
             size = min(len(pixels), self._largest_batch or len(pixels))
             try:
-                parts = [self._forward(part) for part in pixels.split(size)]
+                parts = [self._forward(part, wanted) for part in pixels.split(size)]
                 return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
             except torch.OutOfMemoryError as error:
                 if size == 1:
@@ -91,7 +93,8 @@ class TorchRunner:
                 self._largest_batch = size // 2
 
     @torch.inference_mode()
-    def _forward(self, pixels: Tensor) -> dict[str, Tensor]:
+    def _forward(self, pixels: Tensor, wanted: Wanted) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, enabled=False):  # A caller's would change features.
-            outputs = self.model(pixels.to(self.device, non_blocking=pixels.is_pinned()))
+            model = self._at(tuple(pixels.shape[1:3]))
+            outputs = model(pixels.to(self.device, non_blocking=pixels.is_pinned()), wanted)
         return {name: value.cpu() for name, value in outputs.items()}

@@ -17,7 +17,8 @@ import numpy as np
 
 from tau_probe.core.errors import TauProbeError, brief, warn
 
-_PREFIX = "features-v1-"
+_PREFIX = "features-v2-"
+_ANY_VERSION = "features-v[0-9]-*.sqlite"
 _WAIT_SECONDS = 60
 _KEYS_A_QUERY = 900
 _SCHEMA = """
@@ -124,7 +125,7 @@ class CacheFile:
 
 def describe(folder: Path) -> list[CacheFile]:
     found = []
-    for path in sorted(folder.glob(f"{_PREFIX}*.sqlite")):
+    for path in sorted(folder.glob(_ANY_VERSION)):
         try:
             with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
                 query = "SELECT max(description), (SELECT count(*) FROM entries) FROM about"
@@ -139,7 +140,7 @@ def describe(folder: Path) -> list[CacheFile]:
 def clear(folder: Path) -> None:
     """Delete our own files only: the folder may be one that the user keeps other things in."""
     try:
-        for path in folder.glob(f"{_PREFIX}*.sqlite"):
+        for path in folder.glob(_ANY_VERSION):
             _delete(path)
     except OSError as error:
         raise TauProbeError(f"Cannot clear {folder}: {brief(error)}.") from error

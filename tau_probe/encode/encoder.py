@@ -2,15 +2,15 @@
 
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from tau_probe.backbones import loading
 from tau_probe.backbones.backbone import Backbone
 from tau_probe.backbones.int8 import Int8Runner
+from tau_probe.backbones.network import Wanted
 from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings
@@ -20,8 +20,12 @@ from tau_probe.data.kinds import Images
 from .pipeline import Request
 from .reader import Reader
 
-Runner = Callable[[Tensor], dict[str, Tensor]]
 CacheChoice = bool | PathLike
+
+
+class Runner(Protocol):
+    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
+        """uint8 [N, H, W, 3] to float32 outputs on the CPU. It may give more than is `wanted`."""
 
 
 class Encoder:
@@ -61,6 +65,7 @@ class Encoder:
         self.bundle, self.graph = bundle, graph  # a probe's stored weights, and its int8 model
         self._backbone = backbone and self.verified(backbone)
         self._runner: Runner | None = None
+        self._expected = 0
         self._lock = threading.RLock()
 
     def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
@@ -69,7 +74,17 @@ class Encoder:
         return reader.read(self, Request(frozenset(self.spec.widths)))
 
     def verified(self, backbone: Backbone) -> Backbone:
-        if difference := self.spec.in_floats().differs_from(backbone.spec):
+        stored, found = self.spec, backbone.spec
+        difference = stored.in_floats().differs_from(found)
+        widths = [(width, found.widths.get(name)) for name, width in stored.widths.items()]
+        same = stored.weights == found.weights and stored.preprocessing == found.preprocessing
+        if same and (any(old != new for old, new in widths) or (difference and found.name)):
+            raise TauProbeError(
+                f"This backbone gives other outputs, from the same weights, than {stored.title} "
+                "did when the probe was fitted. An update of tau-probe or of the model's library "
+                "may have corrected them. Fit again."
+            )
+        if difference:
             raise TauProbeError(
                 f"This backbone has {difference} than the one that the probe was fitted on "
                 f"({self.spec.title}). Use that one, or fit again."
@@ -81,6 +96,10 @@ class Encoder:
             if self._backbone is None:
                 self._backbone = self.verified(loading.from_spec(self.spec, self.bundle))
             return self._backbone
+
+    def expect(self, images: int | None) -> None:
+        """Say how many images are about to come. Many repay building a faster runtime."""
+        self._expected = images or 0
 
     def runner(self) -> Runner:
         with self._lock:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import platform
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from torch import nn
 
 from tau_probe import Preprocessing, Probe, TauProbeError, embed
 from tau_probe.backbones.from_timm import _resolve_name
-from tau_probe.backbones.packing import pack_weights
 from tau_probe.backbones.runtime import TorchRunner
 
 
@@ -35,26 +33,6 @@ def test_timm(timm_model, backbone, data):
         timm_model.forward_head(timm_model.forward_features(pixels), pre_logits=True),
     )
     assert_close(found.extras["logits"], timm_model(pixels))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="weights are packed on x86 only")
-@torch.no_grad()
-def test_packed_weights_give_the_same_outputs_at_any_shape():
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Conv2d(3, 8, (3, 5), stride=2, padding=(1, 2), bias=False),
-        nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8),
-        nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
-        nn.Conv2d(8, 8, 3, padding="same"),
-        nn.AdaptiveAvgPool2d(4),
-        nn.Linear(4, 5),
-    )
-    batches = [torch.randn(count, 3, side, side) for count, side in ((1, 16), (5, 23))]
-    expected = [model(batch) for batch in batches]
-    pack_weights(model)
-    for batch, outputs in zip(batches, expected, strict=True):
-        torch.testing.assert_close(model(batch), outputs)
-    assert [i for i, layer in enumerate(model) if hasattr(layer, "packed")] == [0, 1, 5]
 
 
 def test_bf16_and_batch_size_barely_move_scores(probe_folder, probe, data):
@@ -248,11 +226,11 @@ def test_openai_weights_get_quickgelu_in_timm():
 def test_running_out_of_memory_halves_the_batch(probe_folder, probe, data, monkeypatch):
     expected, forward, sizes = probe.score(data.test).score, TorchRunner._forward, []
 
-    def small_memory(self, pixels):
+    def small_memory(self, pixels, wanted):
         sizes.append(len(pixels))
         if len(pixels) > 8:
             raise torch.OutOfMemoryError
-        return forward(self, pixels)
+        return forward(self, pixels, wanted)
 
     monkeypatch.setattr(TorchRunner, "_forward", small_memory)
     found = Probe.load(probe_folder, precision="fp32").score(data.test).score

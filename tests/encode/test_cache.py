@@ -19,7 +19,9 @@ from tau_probe.encode.cache import FeatureCache
 def computed(monkeypatch):
     """The size of each batch that reaches the network."""
     sizes, forward = [], TorchRunner._forward
-    monkeypatch.setattr(TorchRunner, "_forward", lambda s, p: sizes.append(len(p)) or forward(s, p))
+    monkeypatch.setattr(
+        TorchRunner, "_forward", lambda s, p, w: sizes.append(len(p)) or forward(s, p, w)
+    )
     return sizes
 
 

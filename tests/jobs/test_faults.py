@@ -69,7 +69,9 @@ def test_a_stopped_score_keeps_the_old_table_and_its_embeddings(stop, encoder, m
     assert Path("scores.csv").read_bytes() == before
     score_pool(Probe.load(encoder, batch_size=1), many, "clean.csv")
     sizes, forward = [], TorchRunner._forward
-    monkeypatch.setattr(TorchRunner, "_forward", lambda s, p: sizes.append(len(p)) or forward(s, p))
+    monkeypatch.setattr(
+        TorchRunner, "_forward", lambda s, p, w: sizes.append(len(p)) or forward(s, p, w)
+    )
     score_pool(Probe.load(encoder, batch_size=1, cache=True), many, "scores.csv")
     assert sum(sizes) <= 700
     assert rows("scores.csv") == rows("clean.csv")

@@ -1,0 +1,91 @@
+"""A network's inner depths, and the outputs `layers` and `patches` that are made from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Fractions of a plain transformer's blocks.
+_LAYER_DEPTHS = (4 / 12, 8 / 12, 1)
+_PATCH_DEPTHS = (4 / 12, 6 / 12, 8 / 12)
+
+
+class Depth(NamedTuple):
+    grid: Tensor  # [N, h, w, C]
+    token: Tensor | None = None  # the class token, [N, C]
+
+    @classmethod
+    def of_map(cls, values: Tensor, prefix: Tensor | None = None) -> "Depth":
+        """From [N, C, h, w], and the [N, count, C] tokens that came before the patches."""
+        has_token = prefix is not None and prefix.shape[1] > 0
+        return cls(values.permute(0, 2, 3, 1), prefix[:, 0] if has_token else None)  # type: ignore[index]
+
+    @classmethod
+    def of_tokens(cls, tokens: Tensor, size: Sequence[int], patch: int | None = None) -> "Depth":
+        """From [N, L, C], whose last tokens are the patches of an image of `size`."""
+        rows, columns = grid_shape(tokens.shape[1], size, patch)
+        extra = tokens.shape[1] - rows * columns
+        return cls(tokens[:, extra:].unflatten(1, (rows, columns)), tokens[:, 0] if extra else None)
+
+
+def grid_shape(count: int, size: Sequence[int], patch: int | None) -> tuple[int, int]:
+    """The finest grid over the image that `count` tokens can fill."""
+    height, width = size
+    stated = [patch] if patch else []
+    dividing = [side for side in range(1, min(size) + 1) if height % side == width % side == 0]
+    for side in stated + dividing:
+        cells = (height // side) * (width // side)
+        if count / 2 < cells <= count:
+            return height // side, width // side
+    raise ValueError(f"{count} tokens form no grid over {height} x {width} pixels.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which depths make each output. Empty for a network that shows none."""
+
+    layers: tuple[int, ...] = ()
+    patches: tuple[int, ...] = ()
+    pyramid: bool = False  # its grids shrink with depth, as a CNN's do
+    multiple: int = 1  # pixels across a cell of the coarsest grid
+
+    @classmethod
+    def of(cls, depths: Sequence[Depth], size: Sequence[int]) -> "Plan":
+        ends = sorted({depth.grid.shape[1:3]: i for i, depth in enumerate(depths)}.values())
+        if pyramid := len(ends) > 1:  # The last depth at each resolution ends a stage.
+            layers, patches = ends[:-1], ends[-3:-1]
+        else:
+            layers, patches = (
+                sorted({max(0, round(share * len(depths)) - 1) for share in shares})
+                for shares in (_LAYER_DEPTHS, _PATCH_DEPTHS)
+            )
+        stride = size[0] / depths[-1].grid.shape[1]
+        # Padded convolutions round a map's side up, and patch embeddings round it down.
+        multiple = 2 ** round(math.log2(stride)) if pyramid else int(stride)
+        return cls(tuple(layers), tuple(patches), pyramid, max(1, multiple))
+
+
+def join_layers(depths: Sequence[Depth], *, pyramid: bool) -> Tensor:
+    """Float32 [N, W]: each depth's class token, if any, then its mean patch, at unit length.
+
+    What `features` already holds is left out: a pyramid's last stage, or the last class token.
+    """
+    if not pyramid:
+        depths = [*depths[:-1], Depth(depths[-1].grid)]
+    parts = [p for depth in depths for p in (depth.token, depth.grid.mean((1, 2))) if p is not None]
+    return torch.cat([functional.normalize(part.float(), dim=1) for part in parts], dim=1)
+
+
+def join_patches(depths: Sequence[Depth]) -> Tensor:
+    """Float32 [N, h, w, C] on the coarsest grid. Stages are layer-normed, to weigh alike."""
+    grids = [depth.grid for depth in depths]
+    if grids[0].shape[1:] != grids[-1].shape[1:]:
+        rows, columns = grids[-1].shape[1:3]
+        maps = [grid.permute(0, 3, 1, 2).float() for grid in grids]
+        pooled = [functional.adaptive_avg_pool2d(each, (rows, columns)) for each in maps]
+        grids = [functional.layer_norm(p.permute(0, 2, 3, 1), p.shape[1:2]) for p in pooled]
+    return torch.cat(grids, dim=3).float()
