@@ -104,6 +104,31 @@ def choosing(
         int | None,
         typer.Option(min=8, max=2048, help="Input side in pixels.", rich_help_panel=_BACKBONE),
     ] = None,
+    resize: Annotated[
+        Literal["squash", "pad", "crop"] | None,
+        typer.Option(
+            help="squash and pad show the whole image; crop shows only its centre.",
+            show_default="squash",
+            rich_help_panel=_BACKBONE,
+        ),
+    ] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LOW,HIGH",
+            help="The values shown as black and white, in images of more than 8 bits.",
+            show_default="learned",
+            rich_help_panel=_BACKBONE,
+        ),
+    ] = None,
+    bands: Annotated[
+        str | None,
+        typer.Option(
+            metavar="3,2,1",
+            help="The one or three bands to show, counted from 1.",
+            rich_help_panel=_BACKBONE,
+        ),
+    ] = None,
     root: Root = None,
     seed: Seed = 0,
 ) -> None:

@@ -1,13 +1,22 @@
 """How a picture becomes a network's input. It is data, so it travels with the probe."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 from PIL import Image
 
 from tau_probe.core.errors import TauProbeError
+from tau_probe.data import images
+from tau_probe.data.images import Content, Result
+
+Resize = Literal["squash", "pad", "crop"]
 
 MAX_SIDE = 4096
+MAX_ASPECT = 16  # In mode `area`, a longer picture is squashed to this ratio.
+_MODES = ("shortest", "longest", "squash", "area")
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
     "bilinear": Image.Resampling.BILINEAR,
@@ -18,10 +27,28 @@ _FILTERS = {
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize to `resize`, take the centre `size`, then normalise. Sizes are (height, width).
+    """Resize to `resize`, take the centre `size`, then normalise.
 
-    `mode` says how the picture meets `resize`: by its `shortest` side, by its `longest` with
-    `fill` around it, or by a `squash` of both. The defaults are the usual ImageNet ones.
+    The defaults are the usual ImageNet ones. Sizes are (height, width), or one number for both.
+
+    Attributes:
+        size: The network's input.
+        resize: What the picture is resized to, before the centre `size` of it is taken.
+        mode: How the picture meets `resize`: by its `shortest` side, by its `longest` with `fill`
+            around it, or by a `squash` of both. With `area`, the whole picture keeps its shape
+            at about the area of `size`, so the output's shape varies.
+        interpolation: `nearest`, `bilinear`, `bicubic` or `lanczos`.
+        mean: Subtracted from each channel, on a scale of 0 to 1.
+        std: Then each channel is divided by this.
+        fill: The colour of padding, from 0 to 255.
+        multiple: In mode `area`, both sides are a multiple of this.
+        window: The values shown as black and white, in images of more than 8 bits.
+        bands: The one or three bands to show, counted from 1.
+
+    Example:
+        >>> from PIL import Image
+        >>> Preprocessing(224, 224, "squash")(Image.new("RGB", (640, 480))).shape
+        (224, 224, 3)
     """
 
     size: tuple[int, int] = (224, 224)
@@ -32,6 +59,9 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     fill: tuple[int, ...] = (0, 0, 0)
     round_crop: bool = True  # torchvision rounds an odd margin to even; transformers floors it
+    multiple: int = 1
+    window: tuple[float, float] | None = None
+    bands: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         for name, kind, count in (
@@ -43,10 +73,14 @@ class Preprocessing:
         ):
             values = np.broadcast_to(getattr(self, name), count)
             object.__setattr__(self, name, tuple(map(kind, values)))
-        if not all(1 <= side <= MAX_SIDE for side in (*self.size, *self.resize)):
+        if not all(1 <= side <= MAX_SIDE for side in (*self.size, *self.resize, self.multiple)):
             raise TauProbeError(f"Image sizes must be between 1 and {MAX_SIDE} pixels.")
-        if self.mode not in ("shortest", "longest", "squash") or self.interpolation not in _FILTERS:
+        if self.mode not in _MODES or self.interpolation not in _FILTERS:
             raise TauProbeError(f"Unsupported resizing: {self.mode}, {self.interpolation}.")
+        if self.window is not None:
+            object.__setattr__(self, "window", checked_window(self.window))
+        if self.bands is not None:
+            object.__setattr__(self, "bands", checked_bands(self.bands))
 
     def at(self, side: int | None) -> "Preprocessing":
         """The same crop fraction at another input size."""
@@ -54,6 +88,42 @@ class Preprocessing:
             return self
         height, width = (r * side // s for r, s in zip(self.resize, self.size, strict=True))
         return replace(self, size=(side, side), resize=(height, width))
+
+    def framed(self, resize: Resize) -> "Preprocessing":
+        """The same, but showing the network the whole picture squashed or padded, or its centre."""
+        if check_resize(resize) == "crop":
+            return replace(self, mode="shortest")
+        return replace(self, resize=self.size, mode="squash" if resize == "squash" else "longest")
+
+    @property
+    def framing(self) -> Resize:
+        """The word for `mode` that `framed` and --resize take."""
+        if self.mode == "shortest" or self.resize != self.size:
+            return "crop"
+        return "pad" if self.mode == "longest" else "squash"
+
+    def output_size(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width that a picture comes out at: `size`, except in mode `area`."""
+        if self.mode != "area":
+            return self.size
+        area = self.size[0] * self.size[1]
+        ratio = min(max(height / width, 1 / MAX_ASPECT), MAX_ASPECT)
+        sides = math.sqrt(area * ratio), math.sqrt(area / ratio)
+        tall, wide = (max(1, math.floor(side / self.multiple + 0.5)) for side in sides)
+        return tall * self.multiple, wide * self.multiple
+
+    def pixels(self, content: Content) -> np.ndarray:
+        """A file's bytes, or a PIL image, as uint8 [height, width, 3] for the network."""
+        return self.decode(content, self, max(self.resize))
+
+    def decode(
+        self, content: Content, shrink: Callable[[Image.Image], Result], side: int | None = None
+    ) -> Result:
+        """`shrink` of the RGB picture that `window` and `bands` give, before any resizing.
+
+        With `side`, a large photo may arrive reduced to no less than twice that each way.
+        """
+        return images.decode(content, shrink, side, window=self.window, bands=self.bands)
 
     @property
     def rounding(self) -> float:
@@ -66,22 +136,25 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """An RGB picture as uint8 [height, width, 3]."""
+        if self.mode == "area":
+            height, width = self.output_size(image.height, image.width)
+            return np.asarray(image.resize((width, height), self.filter))
         height, width = self._resized(image.height, image.width)
-        top, bottom, above = self._window(height, self.size[0])
-        left, right, beside = self._window(width, self.size[1])
-        # Resizing only the window that is kept bounds memory, however thin the picture is.
+        top, bottom, above = self._span(height, self.size[0])
+        left, right, beside = self._span(width, self.size[1])
+        # Resizing only the part that is kept bounds memory, however thin the picture is.
         box = (
             left * image.width / width,
             top * image.height / height,
             right * image.width / width,
             bottom * image.height / height,
         )
-        window = image.resize((right - left, bottom - top), self.filter, box)
-        if window.size != self.size[::-1]:
+        kept = image.resize((right - left, bottom - top), self.filter, box)
+        if kept.size != self.size[::-1]:
             canvas = Image.new("RGB", self.size[::-1], self.fill)
-            canvas.paste(window, (beside, above))
-            window = canvas
-        return np.asarray(window)
+            canvas.paste(kept, (beside, above))
+            kept = canvas
+        return np.asarray(kept)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if self.mode == "squash":
@@ -94,9 +167,40 @@ class Preprocessing:
             max(1, int(width * target / side + self.rounding)),
         )
 
-    def _window(self, length: int, wanted: int) -> tuple[int, int, int]:
+    def _span(self, length: int, wanted: int) -> tuple[int, int, int]:
         """Where the kept span starts and ends, and how much padding comes before it."""
         if length <= wanted:
             return 0, length, (wanted - length) // 2
         start = round((length - wanted) / 2) if self.round_crop else (length - wanted) // 2
         return start, start + wanted, 0
+
+
+def check_resize(resize: Resize) -> Resize:
+    if resize not in get_args(Resize):
+        raise TauProbeError(f"--resize must be squash, pad or crop, not {resize!r}.")
+    return resize
+
+
+def checked_window(window: object) -> tuple[float, float]:
+    ends = _numbers(window)
+    if len(ends) != 2 or not ends[0] < ends[1]:
+        raise TauProbeError(f"--window takes LOW,HIGH, such as 0,4095, not {window!r}.")
+    return ends[0], ends[1]
+
+
+def checked_bands(bands: object) -> tuple[int, ...]:
+    numbers = _numbers(bands)
+    if len(numbers) not in (1, 3) or not all(n >= 1 and n.is_integer() for n in numbers):
+        raise TauProbeError(
+            f"--bands takes one or three bands, counted from 1, such as 3,2,1, not {bands!r}."
+        )
+    return tuple(map(int, numbers))
+
+
+def _numbers(given: object) -> list[float]:
+    """From a sequence, one number, or text with commas. Empty if any is not a finite number."""
+    try:
+        values = np.array(given.split(",") if isinstance(given, str) else given, float).ravel()
+    except (TypeError, ValueError):
+        return []
+    return values.tolist() if np.isfinite(values).all() else []

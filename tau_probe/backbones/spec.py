@@ -27,6 +27,7 @@ class BackboneSpec:
     checkpoint_hash: str | None = None
     graph: str | None = None  # hash of the int8 graph, if features come from one
     trained: bool = False  # trained here, so that only a probe holds these weights
+    revision: str | None = None  # the hub commit that the weights came from
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(asdict(self)))
@@ -55,10 +56,14 @@ class BackboneSpec:
         return hashlib.sha256(json.dumps([parts, behaviour]).encode()).hexdigest()
 
     def differs_from(self, other: "BackboneSpec") -> str | None:
-        """What keeps the two backbones' features from being compared, if anything."""
+        """What keeps the two backbones' features from being compared, if anything.
+
+        How a picture is framed, and its window and bands, are no part of a backbone: see
+        `encode.comparable` for those.
+        """
         if self.weights != other.weights:
             return "other weights"
-        if self.preprocessing != other.preprocessing:
+        if _network_input(self.preprocessing) != _network_input(other.preprocessing):
             return "another image size or preprocessing"
         if self.graph != other.graph:
             return "other quantisation"
@@ -68,3 +73,7 @@ class BackboneSpec:
         ):
             return "other outputs, from the same weights,"
         return None
+
+
+def _network_input(preprocessing: Preprocessing) -> tuple[object, ...]:
+    return preprocessing.size, preprocessing.mean, preprocessing.std, preprocessing.interpolation

@@ -11,7 +11,9 @@ from .items import Item, is_archive
 HIDDEN = "hidden or system file"
 NOT_AN_IMAGE = "not an image"
 REVISITED = "link to a folder listed already"
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_SYSTEM_NAMES = {
+    *("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "dicomdir")
+}
 
 
 def is_hidden(name: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from tau_probe.core.errors import ImageError
+from .urls import SignedUrl, signed
 
 MEMBER = "::"  # joins an archive's path to a member's name or a row number
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip", ".parquet")
@@ -24,6 +24,8 @@ class Item:
     picked: str = ""
     content: bytes | Image.Image | None = None  # set when listing has already read the image
     error: str = ""  # set when listing already knows that it cannot be read
+    group: str = ""  # images of one group, such as a patient or a video, are not independent
+    hash: str = ""  # of the content that `label` was given to, if the table says
 
 
 def is_url(path: str) -> bool:
@@ -37,11 +39,16 @@ def is_archive(path: str) -> bool:
 def split_member(path: str) -> tuple[str, str]:
     """`shard.tar::a.jpg` as (`shard.tar`, `a.jpg`); an ordinary path has no member."""
     match = _MEMBER_PATH.fullmatch(path) if MEMBER in path else None
-    return (match[1], match[2]) if match else (path, "")
+    return (_like(path, match[1]), match[2]) if match else (path, "")
 
 
 def join_member(file: str, member: str) -> str:
-    return f"{file}{MEMBER}{member}" if member else file
+    return _like(file, f"{file}{MEMBER}{member}") if member else file
+
+
+def _like(original: str, path: str) -> str:
+    """A member's path keeps the signature that opens its archive."""
+    return signed(path, original.full) if isinstance(original, SignedUrl) else path
 
 
 def absolute(path: str) -> str:
@@ -49,6 +56,6 @@ def absolute(path: str) -> str:
     return path if is_url(path) or not path else join_member(os.path.abspath(file), member)
 
 
-def check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise ImageError(f"{size:,} bytes is over the limit of {MAX_FILE_BYTES >> 30} GiB a file")
+def size_error(size: int) -> str:
+    too_large = f"{size:,} bytes is over the limit of {MAX_FILE_BYTES >> 30} GiB a file"
+    return too_large if size > MAX_FILE_BYTES else ""

@@ -1,114 +1,172 @@
 """DATA and POOL: folders, tables, archives, URLs and in-memory images, as one stream of items."""
 
+import io
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from pathlib import Path
+from functools import cached_property
+from itertools import chain, groupby, islice
 from typing import Any
 
-from tau_probe.core.errors import TauProbeError, warn
-from tau_probe.core.files import PathLike
-from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.spellings import Spellings
 from . import public_sets
-from .archives import image_column, read_archive
-from .fetch import with_members
-from .folders import has_image_suffix, walk
+from .archives import read_archive
+from .collections import held_collection, is_collection
+from .fetch import fetched_ahead, with_members
+from .files import Files
+from .images import page_count
 from .items import Item, is_archive, is_url, split_member
-from .labels import check_class_folders
-from .memory import IN_MEMORY, memory_items
-from .remote import walk_url
-from .table_paths import locate
-from .table_reader import TABLE_SUFFIXES, read_table
-from .table_writer import holds_predictions
+from .layouts import UNLABELLED_FOLDERS, Layout
+from .listing import Listing
+from .memory import IN_MEMORY, Held, held_images
+from .remote import open_file
+from .table_items import is_table as is_table
+from .table_items import table_items as table_items
+from .urls import concealed
 
 _ROWS_PER_ARCHIVE_PASS = 1024
-_NOT_LABEL_COLUMNS = {"", "path", "picked", "error"}
+_ITEMS_SAMPLED_FROM = 5000  # where each must be read to be passed
+_HAS_ONE_PAGE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|avif|heic)$", re.IGNORECASE)
 
 
 class Source:
-    """The images that `data` names, in a stable order.
+    """The images that `data` names, in a stable order. It is listed once, when first needed.
 
     With `labelled`, items carry labels and mistakes in them are errors. Without it, folder names
     and label columns are never looked at.
     """
 
     def __init__(self, data: Any, *, labelled: bool, root: PathLike | None = None) -> None:
-        self._data = data
-        self._labelled = labelled
-        self._root = root
-        self.passed_over: Counter[str] = Counter()
+        self._data, self._labelled = data, labelled
+        self._root = None if root is None else expanded(root)
+        self._files = Files(labelled, self._root)
+        self._in_archives: Counter[str] = Counter()
+        self._begun: Iterator[Item] | None = None  # a pass that `sample` has looked into
+        self.is_rereadable = not isinstance(data, Iterator)
+
+    @property
+    def passed_over(self) -> Counter[str]:
+        return self._files.passed_over + self._in_archives
 
     def __iter__(self) -> Iterator[Item]:
-        self.passed_over = Counter()
-        for entry in entries(self._data):
-            for item in self._items(entry):
-                yield item if self._labelled or item.label is None else replace(item, label=None)
+        begun, self._begun = self._begun, None
+        return begun or self._items()
+
+    def stream(self) -> Iterator[Item]:
+        """The items for one pass that decodes them: read ahead, and with skipped pages reported."""
+        stacks, count = list[str](), 0
+        for item in fetched_ahead(self):
+            if (pages := _pages(item)) > 1:
+                count += 1
+                stacks += [f"{item.path or 'an image'} ({pages:,})"] * (count <= 3)
+            yield item
+        if stacks:
+            warn(
+                f"Only the first page or frame was read from {count:,} files that hold several, "
+                f"such as {some(stacks)}. The other pages were skipped: save each as its own file."
+            )
 
     def count(self) -> int | None:
         """How many items there are, if that is cheap to learn. It also finds mistakes early."""
-        if isinstance(self._data, Iterator):
+        if not self.is_rereadable:
             return None
-        total = 0
-        for entry in entries(self._data):
-            if not isinstance(entry, str):
-                total += len(entry) if getattr(entry, "ndim", 0) == 4 else 1
-            elif is_url(entry):
-                return None
+        counts = [
+            part.count if isinstance(part, Held) else None if part.has_archives else part.files
+            for part in self._parts
+        ]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+    def files(self) -> Iterator[Item]:
+        """The images and unopened archives, where `data` is paths."""
+        return (item for part in self._parts if isinstance(part, Listing) for item in part)
+
+    def sample(self, size: int, matters: Callable[[Item], bool]) -> list[Item]:
+        """About `size` items from all over the source. No later pass misses any.
+
+        Where passing over an item means reading it, they are the first ones, unless one of those
+        `matters`.
+        """
+        count = self.count()
+        if count is not None and all(isinstance(part, Listing) for part in self._parts):
+            return with_members(islice(self.files(), 0, None, max(1, count // size)))
+        items = iter(self)
+        head = list(islice(items, size))
+        self._begun = chain(head, items)
+        if len(head) < size or not any(map(matters, head)) or not self._can_restart():
+            return head
+        self._begun, kept, step = None, [], 1
+        for number, item in enumerate(islice(chain(head, items), _ITEMS_SAMPLED_FROM)):
+            kept += [item] * (number % step == 0)
+            if len(kept) == 2 * size:
+                kept, step = kept[::2], 2 * step
+        return kept
+
+    def _can_restart(self) -> bool:
+        unsized = (isinstance(part, Held) and part.count is None for part in self._parts)
+        return self.is_rereadable and not any(unsized)
+
+    @cached_property
+    def _parts(self) -> list[Listing | Held]:
+        if not self.is_rereadable:
+            return []
+        alone = isinstance(self._data, str | os.PathLike)
+        parts: list[Listing | Held] = []
+        for are_paths, group in groupby(entries(self._data), lambda entry: isinstance(entry, str)):
+            if are_paths:
+                parts.append(
+                    Listing(i for path in group for i in self._files.of(path, alone=alone))
+                )
             else:
-                for item in self.files(entry):
-                    if is_archive(item.path):
-                        return None
-                    total += 1
-        return total
+                parts += map(self._held, group)
+        return parts
 
-    def files(self, path: str) -> Iterator[Item]:
-        """The images and unopened archives that one path names."""
-        if is_url(path) and not split_member(path)[1]:
-            return self._checked(path, walk_url(path, self.passed_over))
-        if os.path.isdir(path):
-            return self._checked(path, walk(path, self.passed_over))
-        if not is_url(path) and not os.path.lexists(split_member(path)[0]):
-            # In a list of images, a missing one is a row like any other unreadable one.
-            alone = isinstance(self._data, str | os.PathLike)
-            if alone or not has_image_suffix(path):
-                raise TauProbeError(f"{path} does not exist.")
-        if is_table(path):
-            return table_items(path, labelled=self._labelled, root=self._root)
-        if path.lower().endswith((".xls", ".ods", ".numbers", ".json")):
-            raise TauProbeError(f"{path}: tables must be one of {', '.join(TABLE_SUFFIXES)}.")
-        return iter([Item(path)])
-
-    def _items(self, entry: Any) -> Iterator[Item]:
+    def _held(self, entry: Any) -> Held:
         if isinstance(entry, Item):
-            return self._opened(iter([entry]))
-        return self._opened(self.files(entry)) if isinstance(entry, str) else memory_items(entry)
+            return Held(None if is_archive(entry.path) else 1, lambda: iter([entry]))
+        if is_collection(entry):
+            return held_collection(entry, labelled=self._labelled, root=self._root)
+        return held_images(entry)
 
-    def _opened(self, files: Iterator[Item]) -> Iterator[Item]:
-        for item in files:
-            if is_archive(item.path) and item.content is None:
-                inside = read_archive(item.path, self.passed_over)
-                for member in self._checked(item.path, inside):
-                    yield replace(member, label=member.label or item.label)
-            elif item.content is None and split_member(item.path)[1]:
-                yield from with_members([item, *islice(files, _ROWS_PER_ARCHIVE_PASS)])
-            else:
-                yield item
+    def _items(self) -> Iterator[Item]:
+        self._in_archives = Counter()
+        if self.is_rereadable:
+            found = self._opened(chain.from_iterable(self._parts))
+        else:  # Nothing is asked of a live stream before its last item has been passed on.
+            parts = (
+                self._files.of(entry, alone=False) if isinstance(entry, str) else self._held(entry)
+                for entry in entries(self._data)
+            )
+            found = chain.from_iterable(map(self._opened, parts))
+        for item in found:
+            yield item if self._labelled or item.label is None else replace(item, label=None)
 
-    def _checked(self, folder: str, items: Iterator[Item]) -> Iterator[Item]:
-        if not self._labelled:
-            yield from items
-            return
-        spell, classes, loose = Spellings(), set(), None
-        for item in items:
-            label = spell(item.label, os.path.dirname(item.path))
-            if label:
-                classes.add(label)
-            elif not (is_archive(item.path) or item.error or split_member(item.path)[1]):
-                loose = loose or item.path
-            yield replace(item, label=label)
-        check_class_folders(folder, classes, loose)
+    def _opened(self, files: Iterable[Item]) -> Iterator[Item]:
+        for are_members, group in groupby(files, _points_into_archive):
+            while are_members and (members := list(islice(group, _ROWS_PER_ARCHIVE_PASS))):
+                yield from with_members(members)
+            for item in group:
+                if item.content is None and is_archive(item.path):
+                    yield from self._members(item)
+                else:
+                    yield item
+
+    def _members(self, archive: Item) -> Iterator[Item]:
+        inside = read_archive(archive.path, self._in_archives, labelled=self._labelled)
+        spell, layout = Spellings(), Layout(archive.path, joint=None)
+        for item in inside:
+            label = None
+            if self._labelled and not (item.error and item.path == archive.path):
+                layout.add_image(split_member(item.path)[1])
+                label = archive.label if item.label is None else item.label
+                label = None if label in UNLABELLED_FOLDERS else spell(label, archive.path)
+            yield replace(item, label=label, group=item.group or archive.group)
+        layout.check(by_last_folder=True)
 
 
 def entries(data: Any) -> Iterator[Any]:
@@ -116,68 +174,34 @@ def entries(data: Any) -> Iterator[Any]:
     if isinstance(data, str) and data.startswith(public_sets.SCHEME):
         yield public_sets.local_copy(data)
     elif isinstance(data, str | os.PathLike):
-        yield os.fspath(data)
+        path = os.fspath(data)
+        yield concealed(path) if is_url(path) else os.path.expanduser(path)
+    elif isinstance(data, (Item, Embeddings)) or is_collection(data):
+        yield data
     elif getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O"):  # an array of paths
         yield from entries(list(data))
-    elif isinstance(data, (*IN_MEMORY, Item)) or hasattr(data, "features"):
+    elif isinstance(data, IN_MEMORY):
         yield data
     elif isinstance(data, Iterable):
+        if isinstance(data, dict) and any(map(is_collection, data.values())):
+            raise TauProbeError(f"This holds several splits: {some(list(data))}. Pass one of them.")
         for entry in data:
             yield from entries(entry)
     else:
         raise TauProbeError(
-            f"Images must be paths, bytes, PIL images or uint8 arrays, not {type(data).__name__}."
+            "Images must be paths, bytes, PIL images, arrays, a DataFrame or a Dataset, not "
+            f"{type(data).__name__}."
         )
 
 
-def is_table(path: str) -> bool:
-    if not path.lower().endswith(".parquet"):
-        return path.lower().endswith(TABLE_SUFFIXES)
-    import pyarrow.parquet as pq
-
-    try:
-        return image_column(pq.read_schema(path)) is None
-    except (OSError, ValueError):
-        return True  # The table reader says what is wrong with it.
+def _points_into_archive(item: Item) -> bool:
+    return item.content is None and not item.error and bool(split_member(item.path)[1])
 
 
-def table_items(table: PathLike, *, labelled: bool, root: PathLike | None = None) -> Iterator[Item]:
-    folder = Path(table).parent if root is None else root
-    spell = Spellings()
-    labelled_at: dict[str, tuple[str, int]] = {}
-    for index, (line, row) in enumerate(read_table(table)):
-        where = f"{table}, line {line}"
-        if not row["path"].strip():
-            raise TauProbeError(f"{where}: the path is empty.")
-        path = locate(row["path"], folder)
-        if not is_text(path) and not os.path.lexists(split_member(path)[0]):
-            raise TauProbeError(f"{where} {SAVE_AS_UTF8}.")
-        if not labelled:
-            yield Item(path)
-            continue
-        if index == 0:
-            _warn_of_doubtful_labels(table, row)
-        if label := spell(row.get("label"), where):
-            first, first_line = labelled_at.setdefault(path, (label, line))
-            if first != label:
-                raise TauProbeError(
-                    f"{table}: {row['path']} is labelled {first!r} on line {first_line} and "
-                    f"{label!r} on line {line}. Keep one."
-                )
-            # A skipped row would drop a label, and the usual cause is a typo or a moved table.
-            if not is_url(path) and not os.path.lexists(split_member(path)[0]):
-                raise TauProbeError(
-                    f"{where}: {path} does not exist. Paths are relative to the table's folder, "
-                    "or to --root."
-                )
-        yield Item(path, label, row.get("picked", "").strip())
-
-
-def _warn_of_doubtful_labels(table: PathLike, row: dict[str, str]) -> None:
-    if holds_predictions(row):
-        warn(f"{table} is a table of scores: its labels are a probe's predictions.")
-    elif "label" not in row and (others := sorted(set(row) - _NOT_LABEL_COLUMNS)):
-        warn(
-            f"{table} has no `label` column, so its images count as unlabelled. If one of "
-            f"{', '.join(others)} holds the labels, rename it."
-        )
+def _pages(item: Item) -> int:
+    if isinstance(item.content, bytes):
+        return page_count(io.BytesIO(item.content))
+    if item.content is None and not item.error and not _HAS_ONE_PAGE.search(item.path):
+        with suppress(OSError, TauProbeError), open_file(item.path) as file:
+            return page_count(file)
+    return 1

@@ -3,11 +3,16 @@
 import functools
 import os
 import unicodedata
+from collections import defaultdict
+from contextlib import suppress
 from urllib.parse import quote, unquote
 
+from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
 from tau_probe.core.spellings import is_text
+from .folders import has_image_suffix
 from .items import is_url, join_member, split_member
+from .urls import concealed
 
 _ESCAPED = "bytes:"  # Parquet text must be UTF-8, so other file names are percent-encoded after it.
 
@@ -41,6 +46,32 @@ class PathWriter:
         return "" if relative == "." else relative.replace(os.sep, "/") + "/"
 
 
+class PathFinder:
+    """`locate` for the rows of one table, which may give an image's name without its extension."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self._folder = folder
+        self._images_in = functools.lru_cache(64)(_images_by_stem)
+
+    def __call__(self, cell: str, where: str) -> str:
+        path = locate(cell, self._folder)
+        if has_image_suffix(path) or is_url(path) or os.path.isfile(split_member(path)[0]):
+            return path
+        folder, stem = os.path.split(locate(cell.strip().replace("\\", "/"), self._folder))
+        names = self._images_in(folder).get(unicodedata.normalize("NFC", stem), [])
+        if len(names) > 1:
+            raise TauProbeError(f"{where}: {stem} could be {some(names)}. Give its extension.")
+        return os.path.join(folder, names[0]) if names else path
+
+
+def _images_by_stem(folder: str) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    with suppress(OSError, ValueError):
+        for name in sorted(filter(has_image_suffix, os.listdir(folder or "."))):
+            found[unicodedata.normalize("NFC", os.path.splitext(name)[0])].append(name)
+    return found
+
+
 def portable(path: str) -> str:
     return path if is_text(path) else _ESCAPED + quote(path, errors="surrogateescape")
 
@@ -54,9 +85,11 @@ def locate(cell: str, folder: PathLike, *, as_typed: bool = True) -> str:
     if cell.startswith(_ESCAPED):
         cell = unquote(cell.removeprefix(_ESCAPED), errors="surrogateescape")
     if is_url(cell.strip()):
-        return cell.strip()
+        return concealed(cell.strip())
     file, member = split_member(cell)
     path = _joined(folder, file)
+    if as_typed and file.startswith("~/") and not os.path.lexists(path):
+        path = os.path.expanduser(file)
     if as_typed and not os.path.lexists(path):
         tidy = file.strip().replace("\\", "/")
         forms = (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))

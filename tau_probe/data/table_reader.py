@@ -5,7 +5,7 @@ import datetime
 import json
 import re
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -27,18 +27,27 @@ Row = tuple[int, dict[str, str]]  # the line number, and the cells by lower-case
 _Cells = tuple[int, list[Any]]
 
 
-def read_table(path: PathLike, keys: Collection[str] = ("path",)) -> Iterator[Row]:
-    """Yield the rows that are not blank. The header is the first row with one of `keys`."""
-    path = Path(path)
+class NoHeaderError(TauProbeError):
+    """The table has none of the columns that were asked for."""
+
+
+def read_table(
+    path: PathLike, keys: Collection[str] = ("path",), headings: dict[str, str] | None = None
+) -> Iterator[Row]:
+    """Yield the rows that are not blank. The header is the first row with one of `keys`.
+
+    `headings`, if given, is filled with each lower-case heading's own spelling.
+    """
+    path, headings = Path(path), {} if headings is None else headings
     suffix = path.suffix.lower()
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise TauProbeError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB a table.")
         if suffix in (".jsonl", ".ndjson"):
-            yield from _json_rows(path, keys)
+            yield from _json_rows(path, keys, headings)
         else:
             read = {".xlsx": _xlsx_cells, ".parquet": _parquet_cells}.get(suffix, _text_cells)
-            yield from _under_header(path, read(path, keys), keys)
+            yield from _under_header(path, read(path, keys), keys, headings)
     except TauProbeError:
         raise
     except Exception as error:  # Each format's library has its own errors for a damaged file.
@@ -55,10 +64,12 @@ def _is_header(cells: list[Any], keys: Collection[str]) -> bool:
 
 def _no_header(path: Path, keys: Collection[str]) -> TauProbeError:
     names = " or ".join(f"`{key}`" for key in keys)
-    return TauProbeError(f"{path} has no {names} column. Add a header row that names it.")
+    return NoHeaderError(f"{path} has no {names} column. Add a header row that names it.")
 
 
-def _under_header(path: Path, rows: Iterator[_Cells], keys: Collection[str]) -> Iterator[Row]:
+def _under_header(
+    path: Path, rows: Iterator[_Cells], keys: Collection[str], headings: dict[str, str]
+) -> Iterator[Row]:
     for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
         if _is_header(cells, keys):
             header = [_heading(cell) for cell in cells]
@@ -67,8 +78,7 @@ def _under_header(path: Path, rows: Iterator[_Cells], keys: Collection[str]) -> 
             break
     else:
         raise _no_header(path, keys)
-    while not header[-1]:
-        header.pop()
+    headings.update((_heading(cell), str(cell).strip()) for cell in cells)
     for line, cells in rows:
         if any(map(_heading, cells[len(header) :])):
             raise TauProbeError(
@@ -76,17 +86,22 @@ def _under_header(path: Path, rows: Iterator[_Cells], keys: Collection[str]) -> 
                 "holds the separator, or name the extra column."
             )
         # Joining two tables end to end repeats the header.
-        if any(map(_heading, cells)) and list(map(_heading, cells[: len(header)])) != header:
-            yield line, _as_text(path, line, zip(header, chain(cells, [""] * len(header))))  # noqa: B905
+        if any(map(_heading, cells)) and not _repeats(header, cells):
+            named = zip(header, chain(cells, [""] * len(header)), strict=False)
+            yield line, cells_as_text(f"{path}, line {line}", named)
 
 
-def _as_text(path: Path, line: int, cells: Any) -> dict[str, str]:
+def _repeats(header: list[str], cells: list[Any]) -> bool:
+    return list(filter(None, map(_heading, cells))) == list(filter(None, header))
+
+
+def cells_as_text(where: str, cells: Iterable[tuple[str, Any]]) -> dict[str, str]:
     row = {}
     for name, value in cells:
         if name == "label" and isinstance(value, datetime.date | datetime.time | list | dict):
             kind = "list" if isinstance(value, list | dict) else "date"
             raise TauProbeError(
-                f"{path}, line {line}: the label is a {kind} ({value}). Store one label as text."
+                f"{where}: the label is a {kind} ({value}). Store one label as text."
             )
         if isinstance(value, bool):
             value = str(value).lower()
@@ -112,19 +127,22 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
         yield line
 
 
+def find_header(top: list[str], keys: Collection[str]) -> tuple[int, str]:
+    """How many of a text table's first lines lie above its header, and its delimiter."""
+    splits = (
+        (above, delimiter)
+        for above, line in enumerate(top)
+        for delimiter in _DELIMITERS
+        if _is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), keys)
+    )
+    return next(splits, (len(top), ","))
+
+
 def _text_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
     with _open_text(path) as file:
         lines = _lines(path, file)
         top = list(islice(lines, _HEADER_WITHIN_ROWS))
-        splits = (
-            (above, delimiter)
-            for above, line in enumerate(top)
-            for delimiter in _DELIMITERS
-            if _is_header(
-                next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), keys
-            )
-        )
-        above, delimiter = next(splits, (len(top), ","))
+        above, delimiter = find_header(top, keys)
         reader = csv.reader(
             chain(top[above:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
         )
@@ -169,7 +187,7 @@ def _parquet_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
         yield from enumerate((list(r) for batch in batches for r in zip(*batch, strict=True)), 1)
 
 
-def _json_rows(path: Path, keys: Collection[str]) -> Iterator[Row]:
+def _json_rows(path: Path, keys: Collection[str], headings: dict[str, str]) -> Iterator[Row]:
     with _open_text(path) as file:
         for line, text in enumerate(_lines(path, file), 1):
             if not text.strip():
@@ -179,7 +197,9 @@ def _json_rows(path: Path, keys: Collection[str]) -> Iterator[Row]:
             except ValueError as error:
                 raise TauProbeError(f"{path}, line {line}: not valid JSON.") from error
             if not isinstance(record, dict) or not _is_header(list(record), keys):
-                raise TauProbeError(
+                raise (TauProbeError if headings else NoHeaderError)(
                     f"{path}, line {line}: not an object with `{next(iter(keys))}`."
                 )
-            yield line, _as_text(path, line, ((_heading(k), v) for k, v in record.items()))
+            headings.update((_heading(name), name.strip()) for name in record)
+            named = ((_heading(name), value) for name, value in record.items())
+            yield line, cells_as_text(f"{path}, line {line}", named)

@@ -71,7 +71,7 @@ def write_table(
         write(scratch, columns, rows)
 
 
-def _text_cell(value: Any) -> str:
+def text_cell(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -90,7 +90,7 @@ def _write_text(path: Path, columns: Columns, rows: Iterable[Record]) -> None:
         quoted = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL)
         plain.writerow(columns)
         for row in rows:
-            cells = [_text_cell(value) for value in row.values()]
+            cells = [text_cell(value) for value in row.values()]
             # Unquoted, a spreadsheet set to semicolons would start a cell, or a formula, at one.
             risky = any(cell[:1] == " " or ";" in cell or "\r" in cell for cell in cells)
             (quoted if risky else plain).writerow(cells)

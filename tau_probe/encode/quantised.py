@@ -12,7 +12,6 @@ from tau_probe.backbones.backbone import Backbone
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.data.fetch import content_hash, read_content
-from tau_probe.data.images import decode
 from tau_probe.data.items import Item
 from .encoder import CacheChoice, Encoder
 
@@ -29,7 +28,7 @@ def quantised_encoder(
     images = []
     for item in sample:
         with suppress(ImageError):  # The embedding pass reports it.
-            images.append(decode(read_content(item), preprocessing, max(preprocessing.resize)))
+            images.append(preprocessing.pixels(read_content(item)))
     if not images:
         raise TauProbeError("int8 is set up from images, so give a folder, table or list of them.")
     graph = int8.quantise(backbone, images)

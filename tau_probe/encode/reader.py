@@ -7,15 +7,20 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from tau_probe.backbones.spec import BackboneSpec
+import numpy as np
+from torch import Tensor
+
 from tau_probe.core import progress
-from tau_probe.core.embeddings import SCRAMBLED, VIEWS, Embeddings
+from tau_probe.core.embeddings import SCRAMBLED, VIEWS, Embeddings, as_embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
+from .comparable import check_same_backbone as check_same_backbone
 from .pipeline import Chunk, Pipeline, Request
-from .stored import StoredEmbeddings, open_stored
+from .stored import InMemory, StoredEmbeddings, one_label_a_row
+from .stored_npz import NpzEmbeddings
+from .stored_parquet import ParquetEmbeddings, embedding_files
 
 if TYPE_CHECKING:
     from .encoder import Encoder
@@ -28,9 +33,11 @@ class Reader:
         self, data: Any, *, labelled: bool, root: PathLike | None = None, strict: bool = False
     ) -> None:
         self._strict, self._labelled = strict, labelled
-        self._rereadable = not isinstance(data, Iterator)
         self._parts: list[Source | StoredEmbeddings] = []
-        self._name = str(data) if isinstance(data, str | os.PathLike) else "the data"
+        self._name = "the data"
+        self._is_bare_array = _is_features(data)
+        if self._is_bare_array:
+            data = as_embeddings(data)
         if isinstance(data, Iterator):  # It can be read only once, so it is not looked at yet.
             self._parts.append(Source(data, labelled=labelled, root=root))
         else:
@@ -39,7 +46,8 @@ class Reader:
                 self._name = ", ".join(entry for entry, _ in listed)
             for is_images, group in groupby(listed, key=lambda pair: pair[1] is None):
                 if is_images:
-                    images = data if isinstance(data, str | os.PathLike) else [e for e, _ in group]
+                    found = [entry for entry, _ in group]
+                    images = found[0] if isinstance(data, str | os.PathLike) else found
                     self._parts.append(Source(images, labelled=labelled, root=root))
                 else:
                     self._parts += [stored for _, stored in group if stored is not None]
@@ -58,7 +66,7 @@ class Reader:
 
     def items(self) -> Iterator[Item]:
         """A preview of the images. An iterator's are left alone, as it can be read only once."""
-        return (item for source in self.sources() if self._rereadable for item in source)
+        return (item for source in self.sources() if source.is_rereadable for item in source)
 
     def require_images(self) -> "Reader":
         if self.total == 0:
@@ -78,6 +86,11 @@ class Reader:
         return dict(counts + Counter(unreadable=len(self.unreadable)))
 
     def chunks(self, encoder: "Encoder | None", request: Request) -> Iterator[Chunk]:
+        if self._is_bare_array and encoder and encoder.spec.preprocessing.window:
+            raise TauProbeError(
+                "A 2-D array of floats could be features or one frame. Pass a frame in a list, or "
+                "features as Embeddings."
+            )
         with progress.task("Embedding" if self.sources() else "Reading", self.total) as advance:
             for part in self._parts:
                 if isinstance(part, StoredEmbeddings):
@@ -93,7 +106,7 @@ class Reader:
                         "features instead, or fit on images."
                     )
                 else:
-                    yield from Pipeline(encoder, request).run(part, advance)
+                    yield from Pipeline(encoder, request).run(part.stream(), advance)
 
     def check_errors(self, paths: list[str], errors: list[str]) -> None:
         if self._strict and any(errors):
@@ -116,23 +129,29 @@ class Reader:
         if not len(embeddings):
             raise self.nothing_found()
         if labels is not None:
-            given = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+            given = one_label_a_row(labels)
             if len(given) != len(errors):
                 raise TauProbeError(f"There are {len(errors):,} images but {len(given):,} labels.")
             embeddings = embeddings.labelled(v for v, e in zip(given, errors, strict=True) if not e)
         return embeddings
 
 
-def check_same_backbone(
-    expected: BackboneSpec | None, described: dict[str, Any] | None, what: str
-) -> None:
-    if expected is not None and described:
-        other = BackboneSpec.from_json(described)
-        if difference := expected.differs_from(other):
-            raise TauProbeError(
-                f"{what} came from {other.title}, with {difference} than this backbone, "
-                f"{expected.title}. Embed the images again with this one."
-            )
+def open_stored(entry: Any) -> StoredEmbeddings | None:
+    """None if the entry is not stored embeddings, and so is images."""
+    if isinstance(entry, Embeddings):
+        return InMemory(entry)
+    if not isinstance(entry, str):
+        return None
+    if entry.lower().endswith(".npz"):
+        return NpzEmbeddings(entry)
+    files = embedding_files(entry) if os.path.exists(entry) else []
+    return ParquetEmbeddings(entry, files) if files else None
+
+
+def _is_features(data: Any) -> bool:
+    if isinstance(data, Tensor):
+        return data.ndim == 2 and data.is_floating_point()
+    return isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "f"
 
 
 def _output_names(request: Request) -> set[str]:

@@ -1,9 +1,10 @@
 """Embeddings that already exist: in memory, in an .npz file, or in Parquet files."""
 
 import json
-import os
 from collections.abc import Collection, Iterator
 from typing import Any
+
+import numpy as np
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
@@ -11,6 +12,14 @@ from .pipeline import Chunk
 
 FORMAT, VERSION = "tau-probe-embeddings", 1
 ROWS_A_READ = 2048
+# Each stored column of text, and its field in Embeddings.
+TEXT_COLUMNS = {
+    "path": "paths",
+    "label": "labels",
+    "hash": "hashes",
+    "picked": "picked",
+    "group": "groups",
+}
 
 
 class StoredEmbeddings:
@@ -33,7 +42,7 @@ class StoredEmbeddings:
         self.backbone, self.label_problem = stored.get("backbone"), stored.get("label_problem")
 
 
-class _InMemory(StoredEmbeddings):
+class InMemory(StoredEmbeddings):
     def __init__(self, embeddings: Embeddings) -> None:
         self._embeddings, self.backbone = embeddings, embeddings.backbone
 
@@ -47,22 +56,17 @@ class _InMemory(StoredEmbeddings):
             yield Chunk.of(part)
 
 
+def one_label_a_row(labels: Any) -> list[Any]:
+    """From a list, or an array shaped [N] or [N, 1]."""
+    shape = tuple(getattr(labels, "shape", ()))
+    if shape[1:] not in ((), (1,)):
+        raise TauProbeError(
+            f"The labels are shaped {list(shape)}, but an image has one class. For one-hot rows, "
+            "pass `labels.argmax(1)`."
+        )
+    return (labels if len(shape) == 1 else np.ravel(labels)).tolist() if shape else list(labels)
+
+
 def describe(backbone: dict[str, Any] | None, label_problem: str | None) -> str:
     about = {"format": FORMAT, "version": VERSION, "backbone": backbone}
     return json.dumps(about | {"label_problem": label_problem})
-
-
-def open_stored(entry: Any) -> StoredEmbeddings | None:
-    """None if the entry is not stored embeddings, and so is images."""
-    if isinstance(entry, Embeddings):
-        return _InMemory(entry)
-    if not isinstance(entry, str):
-        return None
-    if entry.lower().endswith(".npz"):
-        from .stored_npz import NpzEmbeddings
-
-        return NpzEmbeddings(entry)
-    from .stored_parquet import ParquetEmbeddings, embedding_files
-
-    files = embedding_files(entry) if os.path.exists(entry) else []
-    return ParquetEmbeddings(entry, files) if files else None

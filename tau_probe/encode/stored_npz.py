@@ -20,9 +20,8 @@ from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
 from tau_probe.data.table_paths import PathWriter, locate
 from .pipeline import Chunk
-from .stored import ROWS_A_READ, StoredEmbeddings
+from .stored import ROWS_A_READ, TEXT_COLUMNS, StoredEmbeddings, one_label_a_row
 
-_TEXT_COLUMNS = ("path", "label", "hash", "picked")
 _UNREADABLE = ("unreadable_path", "unreadable_error")
 
 
@@ -63,7 +62,11 @@ class NpzEmbeddings(StoredEmbeddings):
     def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
         folder = os.path.dirname(self.name)
         with self._opened() as (archive, names):
-            arrays = {n: _Array(archive, n) for n in names if n in outputs or n in _TEXT_COLUMNS}
+            # A user's own file may name a column as Embeddings does: `paths`, `labels`, `groups`.
+            fields = {n: field for name, field in TEXT_COLUMNS.items() for n in (name, field)}
+            members = {fields.get(n, n): n for n in names if n in outputs or n in fields}
+            members |= {field: name for name, field in TEXT_COLUMNS.items() if name in names}
+            arrays = {field: _Array(archive, name) for field, name in members.items()}
             if uneven := [
                 name for name, array in arrays.items() if array.shape[:1] != (self._rows,)
             ]:
@@ -72,14 +75,15 @@ class NpzEmbeddings(StoredEmbeddings):
                 part: dict[str, Any] = {
                     name: array.take(ROWS_A_READ) for name, array in arrays.items()
                 }
-                texts = {n: part.pop(n).tolist() for n in _TEXT_COLUMNS if n in part}
-                paths, labels, hashes, picked = (texts.get(n) or list[Any]() for n in _TEXT_COLUMNS)
-                paths = [path and locate(str(path), folder, as_typed=False) for path in paths]
+                texts = {
+                    n: one_label_a_row(part.pop(n)) for n in TEXT_COLUMNS.values() if n in part
+                }
+                spelled = map(str, texts.pop("paths", []))
+                paths = [path and locate(path, folder, as_typed=False) for path in spelled]
                 features = part.pop("features")
-                embeddings = Embeddings(
-                    features, paths, labels, hashes, picked, part, self.backbone
+                yield Chunk.of(
+                    Embeddings(features, paths, extras=part, backbone=self.backbone, **texts)
                 )
-                yield Chunk.of(embeddings)
             if self._failed:
                 paths, errors = (
                     _Array(archive, n).take(self._failed).tolist() for n in _UNREADABLE
@@ -104,13 +108,13 @@ def write_npz(path: PathLike, chunks: Iterable[Chunk], about: str) -> None:
         def spool() -> IO[bytes]:
             return stack.enter_context(tempfile.TemporaryFile(dir=scratch.parent))
 
-        texts = {name: spool() for name in (*_TEXT_COLUMNS, *_UNREADABLE)}
+        texts = {name: spool() for name in (*TEXT_COLUMNS, *_UNREADABLE)}
         numbers: dict[str, tuple[IO[bytes], tuple[int, ...]]] = {}
         for chunk in chunks:
             part = chunk.embeddings
             failed = chunk.failures()
             columns: tuple[Iterable[str | None], ...] = (
-                *(map(relative, part.paths), part.labels, part.hashes, part.picked),
+                *(map(relative, part.paths), part.labels, part.hashes, part.picked, part.groups),
                 *([relative(path) for path, _ in failed], [error for _, error in failed]),
             )
             for file, column in zip(texts.values(), columns, strict=True):

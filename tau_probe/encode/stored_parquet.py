@@ -14,10 +14,9 @@ from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
 from tau_probe.data.table_paths import PathWriter, locate, portable
 from .pipeline import Chunk
-from .stored import ROWS_A_READ, StoredEmbeddings
+from .stored import ROWS_A_READ, TEXT_COLUMNS, StoredEmbeddings
 
 _ABOUT, _SHAPES = b"tau_probe", b"tau_probe_shapes"
-_TEXT_COLUMNS = ("path", "label", "hash", "picked", "error")
 JOB_FILE = "_job.json"  # marks a folder of parts
 
 
@@ -69,22 +68,29 @@ class ParquetEmbeddings(StoredEmbeddings):
                 with pq.ParquetFile(file, pre_buffer=False) as table:
                     stored = json.loads(table.schema_arrow.metadata[_SHAPES])
                     shapes = {name: shape for name, shape in stored.items() if name in outputs}
-                    for batch in table.iter_batches(ROWS_A_READ, columns=[*_TEXT_COLUMNS, *shapes]):
+                    texts = [name for name in TEXT_COLUMNS if name in table.schema_arrow.names]
+                    for batch in table.iter_batches(
+                        ROWS_A_READ, columns=[*texts, "error", *shapes]
+                    ):
                         yield self._chunk(batch, shapes, os.path.dirname(file))
             except (OSError, ValueError, KeyError) as error:
                 raise TauProbeError(f"Cannot read {file}: {brief(error)}.") from error
 
     def _chunk(self, batch: Any, shapes: dict[str, list[int]], folder: str) -> Chunk:
-        texts = {name: batch[name].to_pylist() for name in _TEXT_COLUMNS}
+        texts = {name: batch[name].to_pylist() for name in batch.schema.names if name not in shapes}
         texts["path"] = [path and locate(path, folder, as_typed=False) for path in texts["path"]]
         good = [row for row, error in enumerate(texts["error"]) if not error]
         numbers = {
             name: batch[name].flatten().to_numpy().reshape(-1, *shape)
             for name, shape in shapes.items()
         }
-        paths, labels, hashes, picked = ([texts[n][row] for row in good] for n in _TEXT_COLUMNS[:4])
+        columns = {
+            field: [texts[name][row] for row in good]
+            for name, field in TEXT_COLUMNS.items()
+            if name in texts
+        }
         features = numbers.pop("features")
-        embeddings = Embeddings(features, paths, labels, hashes, picked, numbers, self.backbone)
+        embeddings = Embeddings(features, extras=numbers, backbone=self.backbone, **columns)
         return Chunk(texts["path"], texts["error"], embeddings)
 
 
@@ -104,6 +110,7 @@ def write_parquet(path: PathLike, chunks: Iterable[Chunk], about: str) -> None:
                 "label": part.labels,
                 "hash": part.hashes,
                 "picked": part.picked,
+                "group": part.groups,
             }
             for name, values in texts.items():
                 remaining = iter(values)

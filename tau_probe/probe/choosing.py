@@ -1,23 +1,28 @@
 """From the options that name a backbone and say how to run it, to an Encoder."""
 
 import os
-from typing import TypedDict, Unpack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
 
 from torch import nn
 
 from tau_probe.backbones import loading
-from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.preprocessing import Preprocessing, Resize
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.backbones.transforms import restated
 from tau_probe.core.catalogue import aliases
-from tau_probe.core.errors import require
+from tau_probe.core.errors import require, warn
 from tau_probe.core.files import PathLike
+from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.encode.encoder import CacheChoice, Encoder
 from tau_probe.encode.quantised import quantised_encoder
 from tau_probe.encode.reader import Reader
 from . import storage
 
 BackboneLike = PathLike | nn.Module
+_PICTURE_OPTIONS = {"resize", "window", "bands"}  # They change no weights, so suit any backbone.
 
 
 class LoadOptions(TypedDict, total=False):
@@ -46,12 +51,21 @@ class EncoderOptions(LoadOptions, total=False):
     Attributes:
         image_size: The input's side in pixels, if not the backbone's own.
         layer: The name of the sub-module whose output is the features, for a module.
-        preprocessing: How a picture becomes the input, for a module.
+        preprocessing: How a picture becomes the input, for a module: a `Preprocessing`, or a
+            torchvision transform that resizes, crops the centre and normalises.
+        resize: `squash` (the default) and `pad` show the network the whole image; `crop`, only
+            its centre. A `preprocessing` or a probe as the backbone keeps its own by default.
+        window: The values shown as black and white, in images of more than 8 bits. By default
+            it is learned from the images.
+        bands: The one or three bands to show, counted from 1.
     """
 
     image_size: int | None
     layer: str | None
-    preprocessing: Preprocessing | None
+    preprocessing: Preprocessing | Callable[..., object] | None
+    resize: Resize | None
+    window: tuple[float, float] | str | None
+    bands: Sequence[int] | str | None
 
 
 def running(options: LoadOptions, known: type = EncoderOptions) -> tuple[Runtime, CacheChoice]:
@@ -70,22 +84,76 @@ def shaping(options: EncoderOptions) -> set[str]:
 def choose_encoder(reader: Reader | None, **options: Unpack[EncoderOptions]) -> Encoder | None:
     """Stored embeddings bring their own backbone, or none, unless one is named."""
     runtime, cache = running(options)
-    if reader and reader.stored() and not shaping(options):
-        described = next(filter(None, (part.backbone for part in reader.stored())), None)
-        return Encoder(BackboneSpec.from_json(described), runtime, cache) if described else None
+    stored = reader.stored() if reader else []
+    described = next(filter(None, (part.backbone for part in stored)), None)
+    of_features = BackboneSpec.from_json(described) if described else None
+    if stored and not shaping(options) - _PICTURE_OPTIONS:
+        require(
+            of_features or not shaping(options),
+            "--resize, --window and --bands apply to images, not to features.",
+        )
+        return of_features and Encoder(_as_asked(of_features, options), runtime, cache)
     if (folder := probe_folder(options.get("backbone"))) is not None:
         saved = storage.read_backbone(folder)
         require(saved, f"The probe at {folder} was fitted on features: it has no backbone.")
         require(
-            shaping(options) == {"backbone"},
+            shaping(options) - _PICTURE_OPTIONS == {"backbone"},
             "A probe as the backbone keeps its own weights and image size.",
         )
         assert saved is not None
-        return Encoder(saved.spec, runtime, cache, bundle=saved.bundle, graph=saved.graph)
+        spec = _as_asked(saved.spec, options)
+        if spec.preprocessing.window is None and (window := _window(reader, spec.preprocessing)):
+            warn(
+                f"The probe at {folder} has no intensity window, so each image of more than 8 bits "
+                f"is scaled by its own range. For a new probe, pass "
+                f"--window {window[0]:g},{window[1]:g}."
+            )
+        return Encoder(spec, runtime, cache, bundle=saved.bundle, graph=saved.graph)
+    _as_asked_of(Preprocessing(), options)  # A mistake in these is found before a download.
     backbone = _load(options)
+    backbone.spec = _for_new_probe(backbone.spec, of_features, reader, options)
     if runtime.precision == "int8":
         return quantised_encoder(backbone, reader.items() if reader else [], runtime, cache)
     return Encoder(backbone.spec, runtime, cache, backbone=backbone)
+
+
+def _for_new_probe(
+    spec: BackboneSpec,
+    of_features: BackboneSpec | None,
+    reader: Reader | None,
+    options: EncoderOptions,
+) -> BackboneSpec:
+    if options.get("preprocessing") is not None:
+        settings = spec.preprocessing
+    elif of_features is not None and not spec.differs_from(of_features):
+        settings = of_features.preprocessing  # New images must be seen as the stored ones were.
+    else:
+        settings = spec.preprocessing.framed(options.get("resize") or "squash")
+    settings = _as_asked_of(settings, options)
+    if settings.window is None and of_features is None:
+        settings = replace(settings, window=_window(reader, settings))
+    elif (
+        options.get("window") is not None
+        and reader
+        and not (of_features or deep_sample(reader.sources()))
+    ):
+        warn("--window applies to images of more than 8 bits, and a sample of these holds none.")
+    return replace(spec, preprocessing=settings)
+
+
+def _window(reader: Reader | None, settings: Preprocessing) -> tuple[float, float] | None:
+    return learn_window(deep_sample(reader.sources()), settings.bands) if reader else None
+
+
+def _as_asked(spec: BackboneSpec, options: EncoderOptions) -> BackboneSpec:
+    return replace(spec, preprocessing=_as_asked_of(spec.preprocessing, options))
+
+
+def _as_asked_of(settings: Preprocessing, options: EncoderOptions) -> Preprocessing:
+    if (resize := options.get("resize")) is not None and resize != settings.framing:
+        settings = settings.framed(resize)
+    given: dict[str, Any] = {"window": options.get("window"), "bands": options.get("bands")}
+    return replace(settings, **{name: value for name, value in given.items() if value is not None})
 
 
 def probe_folder(backbone: BackboneLike | None) -> str | None:
@@ -100,7 +168,8 @@ def _load(options: EncoderOptions) -> loading.Backbone:
     size, layer, own = options.get("image_size"), options.get("layer"), options.get("preprocessing")
     if isinstance(backbone, nn.Module):
         require(checkpoint is None, "Load the checkpoint into the module yourself, then pass it.")
-        return loading.from_module(backbone, size, layer, own)
+        settings = own if own is None or isinstance(own, Preprocessing) else restated(own)
+        return loading.from_module(backbone, size, layer, settings)
     require(
         not (layer or own), "`layer` and `preprocessing` apply to a module, not a named backbone."
     )

@@ -107,9 +107,10 @@ def test_a_thin_image():
 def test_every_form_in_memory_scores_alike(probe):
     array = np.array(PHOTO)
     forms = [PHOTO, encoded(PHOTO), array, torch.from_numpy(array).permute(2, 0, 1), array[None]]
-    assert probe.score(forms).score == pytest.approx([probe.score(PHOTO).score[0]] * 5, abs=1e-2)
-    with pytest.raises(TauProbeError, match="uint8"):
-        probe.score(array / 255)
+    forms += [array / 255, array.astype(np.int64), array.astype(np.uint16) * 257]
+    assert probe.score(forms).score == pytest.approx([probe.score(PHOTO).score[0]] * 8, abs=1e-2)
+    with pytest.raises(TauProbeError, match="look normalised"):
+        probe.score((array / 255 - 0.45) / 0.22)
 
 
 def test_odd_names_get_distinct_rows_that_open(probe):

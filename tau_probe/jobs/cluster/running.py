@@ -9,10 +9,9 @@ from typing import Any
 from tau_probe.core import progress
 from tau_probe.core.errors import TauProbeError, brief, import_extra
 from tau_probe.core.files import PathLike
-from tau_probe.data.fetch import with_members
+from tau_probe.data.listing import from_json
 from tau_probe.data.sources import Source, entries
-from tau_probe.encode.reader import Reader
-from tau_probe.encode.stored import open_stored
+from tau_probe.encode.reader import Reader, open_stored
 from . import shards
 from .jobs import EmbedJob, ScoreJob
 
@@ -23,7 +22,7 @@ class _Worker:
 
     def __call__(self, shard: dict[str, str]) -> dict[str, str]:
         try:
-            items = with_members(shards.items_of(shard["items"]))
+            items = from_json(shard["items"])
             reader = Reader(items, labelled=self._job.labelled, strict=self._strict)
             self._job.write(reader, self._out / shard["part"])
         except TauProbeError as error:  # As text, or Ray would wrap it in a traceback.
@@ -46,10 +45,10 @@ def run_on_ray(
         raise TauProbeError("--ray takes image files, tables, archives and URLs.")
     shards.check_folder(folder, key)
     source = Source(pool, labelled=job.labelled, root=root)
-    planned = list(shards.shards(source, paths, shards.IMAGES_A_SHARD))
+    planned = list(shards.shards(source, shards.IMAGES_A_SHARD))
     if not planned:
         raise TauProbeError(f"There are no readable images in {', '.join(paths)}.")
-    if remaining := [shard for shard in planned if not (folder / shard["part"]).exists()]:
+    if remaining := [shard for shard in planned if not shards.is_finished(folder / shard["part"])]:
         with _connected(ray, address), progress.task("Shards", len(remaining), "shards") as advance:
             shards.mark(folder, key, complete=False)
             for result in _results(ray, remaining, (job, folder, strict)):
@@ -70,12 +69,14 @@ def _results(
     resources = ray.cluster_resources()
     gpus = int(resources.get("GPU", 0))
     actors = max(1, min(gpus or int(resources.get("CPU", 1)), len(remaining)))
+    # No cap at today's size: Ray adds actors while shards wait and the cluster has room or grows.
+    pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=actors, max_size=len(remaining))
     dataset = ray.data.from_items(remaining, override_num_blocks=len(remaining))
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     return dataset.map(
         _Worker,
         fn_constructor_args=arguments,
-        compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=actors, max_size=actors),
+        compute=pool,
         **({"num_gpus": 1} if gpus else {"num_cpus": 1}),
     ).iter_rows()
 

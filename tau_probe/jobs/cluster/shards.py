@@ -5,12 +5,14 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import check_writable, write_text
 from tau_probe.data.items import Item, absolute, is_archive, is_url, split_member
+from tau_probe.data.listing import to_json
 from tau_probe.data.sources import Source
 from tau_probe.encode.stored_parquet import JOB_FILE, read_job
 from tau_probe.encode.threads import batched
@@ -18,24 +20,31 @@ from tau_probe.encode.threads import batched
 IMAGES_A_SHARD = 1024
 
 
-def shards(source: Source, paths: list[str], size: int) -> Iterator[dict[str, str]]:
+def shards(source: Source, size: int) -> Iterator[dict[str, str]]:
     """Each archive is a shard. A part's name follows from its files, so a changed one is redone."""
 
     def groups() -> Iterator[list[Item]]:
-        files = (item for path in paths for item in source.files(path))
-        for archives, items in groupby(files, lambda item: is_archive(item.path)):
+        for archives, items in groupby(source.files(), lambda item: is_archive(item.path)):
             yield from batched(items, 1 if archives else size)
 
     for number, group in enumerate(groups()):
-        listed = json.dumps([(absolute(i.path), i.label, i.picked, i.error) for i in group])
-        digest = hashlib.sha256(f"{listed}{[_stamp(i.path) for i in group]}".encode()).hexdigest()
-        yield {"part": f"part-{number:07d}-{digest[:16]}.parquet", "items": listed}
+        group = [replace(item, path=absolute(item.path)) for item in group]
+        # Without signatures, so that a rerun with fresh links keeps the finished parts.
+        named = json.dumps(
+            [(i.path, i.label, i.picked, i.error, *filter(None, (i.group, i.hash))) for i in group]
+        )
+        digest = hashlib.sha256(f"{named}{[_stamp(i.path) for i in group]}".encode()).hexdigest()
+        yield {"part": f"part-{number:07d}-{digest[:16]}.parquet", "items": to_json(group)}
 
 
-def items_of(shard: str) -> list[Item]:
-    return [
-        Item(path, label, picked, None, error) for path, label, picked, error in json.loads(shard)
-    ]
+def is_finished(part: Path) -> bool:
+    """A part with a read that failed is done again: the store may have been down."""
+    import pyarrow.parquet as pq
+
+    if not part.exists():
+        return False
+    errors = pq.read_table(part, columns=["error"])["error"].to_pylist()
+    return not any(error and error.startswith("cannot read") for error in errors)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

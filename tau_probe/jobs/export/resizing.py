@@ -9,11 +9,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.preprocessing import MAX_ASPECT, Preprocessing
 
 
 class Resize(nn.Module):
-    """uint8 [N, H, W, 3] to float32 [N, *size, 3], with whole values from 0 to 255."""
+    """[N, H, W, 3] to float32 [N, height, width, 3], with whole values from 0 to 255.
+
+    The input is uint8. If there is a window it is float32 instead: the values of the chosen bands.
+    """
 
     fill: Tensor
 
@@ -23,18 +26,35 @@ class Resize(nn.Module):
         self.register_buffer("fill", torch.tensor(preprocessing.fill).float())
 
     def forward(self, image: Tensor) -> Tensor:
+        if self.settings.window is not None:
+            low, high = self.settings.window
+            image = ((image - low) * (255 / (high - low))).nan_to_num().round().clamp(0, 255)
+        size = self._size(image.shape[1], image.shape[2])
         # Sizes are tensors, not Python numbers, so that no branch is frozen into the graph.
         rows, columns = torch.arange(image.shape[1]), torch.arange(image.shape[2])
-        height, width = self._resized(rows.max() + 1, columns.max() + 1)
-        down, rows_inside = self._weights(rows, height, self.settings.size[0])
-        across, columns_inside = self._weights(columns, width, self.settings.size[1])
+        height, width = self._resized(rows.max() + 1, columns.max() + 1, size)
+        down, rows_inside = self._weights(rows, height, size[0])
+        across, columns_inside = self._weights(columns, width, size[1])
         planes = _to_levels(image.permute(0, 3, 1, 2).float() @ across.T)
         resized = _to_levels(down @ planes).permute(0, 2, 3, 1)
         return torch.where((rows_inside[:, None] & columns_inside)[..., None], resized, self.fill)
 
-    def _resized(self, height: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
-        tall, wide = self.settings.resize
-        if self.settings.mode == "squash":
+    def _size(self, height: int, width: int) -> tuple[int, int]:
+        """`Preprocessing.output_size`, in operations that a trace keeps symbolic."""
+        settings = self.settings
+        if settings.mode != "area":
+            return settings.size
+        area = settings.size[0] * settings.size[1]
+        ratio = torch.sym_min(torch.sym_max(height / width, 1 / MAX_ASPECT), float(MAX_ASPECT))
+        sides = (area * ratio) ** 0.5, (area / ratio) ** 0.5
+        tall, wide = (torch.sym_max(1, math.trunc(s / settings.multiple + 0.5)) for s in sides)
+        return tall * settings.multiple, wide * settings.multiple
+
+    def _resized(
+        self, height: Tensor, width: Tensor, size: tuple[int, int]
+    ) -> tuple[Tensor, Tensor]:
+        tall, wide = size if self.settings.mode == "area" else self.settings.resize
+        if self.settings.mode in ("squash", "area"):
             return 0 * height + tall, 0 * width + wide
         is_wide = height * wide <= width * tall
         by_height = is_wide if self.settings.mode == "shortest" else ~is_wide

@@ -1,0 +1,88 @@
+"""Learning one intensity window from a sample of images."""
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tau_probe.core.errors import ImageError
+from .fetch import fetched_ahead, read_content
+from .images import may_be_deep, measure
+from .items import Item
+from .raster import Bands, Raster, Window
+from .sources import Source
+
+_IMAGES_SAMPLED = 64
+_ALWAYS_8_BITS = re.compile(r"\.(jpe?g|webp|gif|bmp)$", re.IGNORECASE)
+_PIXELS_AN_IMAGE = 1 << 18
+_PIXEL_TAIL = 0.002  # hot and dead pixels
+_IMAGE_TAIL = 0.05  # stray frames
+_FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
+    declares_window: bool
+
+
+def deep_sample(sources: Iterable[Source]) -> list[Item]:
+    """Those of a sample of each source that may have more than 8 bits."""
+    sample = (item for source in sources for item in source.sample(_IMAGES_SAMPLED, _may_be_deep))
+    undecided = (item for item in sample if not _ALWAYS_8_BITS.search(item.path))
+    return list(filter(_may_be_deep, fetched_ahead(undecided)))
+
+
+def _may_be_deep(item: Item) -> bool:
+    with suppress(ImageError):
+        return may_be_deep(read_content(item))
+    return False
+
+
+def learn_window(items: Iterable[Item], bands: Bands | None) -> Window | None:
+    """None if no image has more than 8 bits, or if most such images declare their own window."""
+    ranges = []
+    for item in items:
+        with suppress(ImageError):  # The embedding pass reports it.
+            ranges.append(measure(read_content(item), lambda raster: _range(raster, bands)))
+    found = [each for each in ranges if each is not None]
+    if 2 * sum(each.declares_window for each in found) >= len(found):
+        return None
+    low = np.quantile([each.low for each in found], _IMAGE_TAIL, method="nearest")
+    high = np.quantile([each.high for each in found], 1 - _IMAGE_TAIL, method="nearest")
+    return _rounded(float(low), float(high))
+
+
+def _range(raster: Raster, bands: Bands | None) -> _Range | None:
+    values = raster.chosen(bands)
+    step = math.ceil(math.sqrt(values[..., 0].size / _PIXELS_AN_IMAGE))
+    values = values[::step, ::step]
+    known = np.sort(values[raster.measured(values)].astype(np.float64), axis=None)
+    if not len(known):
+        return None
+    # An undeclared no-data value is one constant, far from everything that was measured.
+    inner = known[(known > known[0]) & (known < known[-1])]
+    if len(inner) > len(known) / 10:
+        low, high = _ends(inner)
+        near = known[(known >= low - (high - low)) & (known <= high + (high - low))]
+        known = near if high > low else known
+    return _Range(*_ends(known), raster.own_window is not None)
+
+
+def _ends(ordered: np.ndarray) -> Window:
+    tail = min(math.ceil(_PIXEL_TAIL * len(ordered)), (len(ordered) - 1) // 2)
+    return float(ordered[tail]), float(ordered[-1 - tail])
+
+
+def _rounded(low: float, high: float) -> Window:
+    """With room at both ends, and coarse, so that two samples of one source tend to agree."""
+    for scale in _FULL_SCALES:
+        if low >= -0.05 * scale and high <= 1.05 * scale and high - low > scale / 2:
+            return 0.0, float(scale)
+    margin = ((high - low) or abs(high) or 1) / 8
+    grid = 2.0 ** math.floor(math.log2(margin))
+    bottom = math.floor((low - margin) / grid) * grid
+    return max(bottom, 0.0) if low >= 0 else bottom, math.ceil((high + margin) / grid) * grid

@@ -1,0 +1,136 @@
+"""Folder layouts whose first level is not a list of classes."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tau_probe.core.errors import TauProbeError, warn
+
+UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
+_SPLIT = re.compile(
+    r"(train)(?:ing)?|(val)(?:id(?:ation)?)?|(test)(?:ing)?|(dev)|(eval)(?:uation)?"
+)
+_IMAGES = re.compile(r"(jpeg|png)?(images?|imgs?)")
+_MASKS = re.compile(r"masks?|labels?|annotations?|ann|gt|ground_?truth|seg(mentation.*|s)?")
+_DEEPEST_LEVEL, _MOST_FOLDERS = 5, 50_000
+_USE_A_TABLE = "If they are classes, list the images in a table."
+
+Parts = tuple[str, ...]
+
+
+class Layout:
+    """Collects where the images of one folder, prefix or archive lie, and then judges that.
+
+    `joint` goes between `root` and a folder below it, in advice. It is None where such a folder
+    cannot be passed, as in an archive.
+    """
+
+    def __init__(self, root: str, joint: str | None = "/") -> None:
+        self._root, self._joint = root.rstrip("/") or root, joint
+        self._children: dict[Parts, set[str]] = defaultdict(set)
+        self._shard_names: dict[Parts, set[str]] = defaultdict(set)
+        self._seen = 0
+        self._loose: str | None = None
+
+    def add_image(self, relative: str) -> None:
+        folders = self._add(relative)
+        if not folders:
+            self._loose = self._loose or relative
+
+    def add_archive(self, relative: str) -> None:
+        """A hub names its shards after their split, as in `train-00000-of-00002.parquet`."""
+        name = re.sub(r"(-?\d+(-of-.*)?)?\..*", "", os.path.basename(relative))
+        self._shard_names[self._add(relative)].add(name)
+
+    def check(self, *, by_last_folder: bool = False) -> None:
+        self.check_splits()
+        self._check_masks()
+        top = self._children[()]
+        if top and self._loose and not by_last_folder:
+            raise TauProbeError(
+                f"{self._root} has loose images beside its class folders, such as "
+                f"{self._root}/{self._loose}. Move them into a class, or list the images in a "
+                "table, where a label may be empty."
+            )
+        nested = [name for name in sorted(top) if len(self._children.get((name,), ())) > 1]
+        if nested and (len(top) > 1 or not by_last_folder):
+            outer, inner = nested[0], min(self._children[nested[0],])
+            level, label = ("innermost", inner) if by_last_folder else ("first", outer)
+            warn(
+                f"{self._root} has folders within folders. The labels come from the {level} level, "
+                f"so {outer}/{inner} is of the class {label!r}. For another level, use a table."
+            )
+
+    def check_splits(self) -> None:
+        for parent, names in sorted(self._shard_names.items()):
+            if splits := _splits(names):
+                train = next((name for name in splits if "train" in name.lower()), splits[0])
+                raise TauProbeError(
+                    f"{self._path(parent)} holds the shards of several splits: "
+                    f"{' and '.join(splits)}. Pass those of one, such as "
+                    f"{self._path((*parent, train))}*."
+                )
+        for parent in sorted(self._children, key=lambda parts: (len(parts), parts)):
+            if splits := _splits(self._children[parent]):
+                raise TauProbeError(
+                    f"{self._root} looks like a data set root: "
+                    f"{' and '.join('/'.join((*parent, name)) for name in splits)} are its splits, "
+                    f"not classes. {self._advice(parent, splits)} {_USE_A_TABLE}"
+                )
+
+    def _add(self, relative: str) -> Parts:
+        folders = tuple(p for p in relative.split("/")[:-1] if p not in ("", "."))[:_DEEPEST_LEVEL]
+        for depth, name in enumerate(folders):
+            if self._seen < _MOST_FOLDERS and name not in self._children[folders[:depth]]:
+                self._children[folders[:depth]].add(name)
+                self._seen += 1
+        return folders
+
+    def _advice(self, parent: Parts, splits: list[str]) -> str:
+        train = next((name for name in splits if "train" in name.lower()), None)
+        if train is None:
+            return "Pass one of them. None is for training, so keep any test images out of a fit."
+        below: Parts = (*parent, train)
+        while len(inner := self._children.get(below, set())) == 1 or _pictures_folder(inner):
+            name = _pictures_folder(inner) or min(inner)
+            if not (_IMAGES.fullmatch(name.lower()) or name == below[-1]):
+                break
+            below = (*below, name)
+        if self._joint is None:
+            return f"Unpack it, and fit on its folder {'/'.join(below)}."
+        return f"Fit on {self._path(below)}, and keep the others for `eval`."
+
+    def _check_masks(self) -> None:
+        for parent, names in sorted(self._children.items()):
+            on_disk = not parent and os.path.isdir(self._root)  # YOLO's labels/ holds only text.
+            beside = {*names, *os.listdir(self._root)} if on_disk else names
+            if pictures := _pictures_folder(beside):
+                masks = min(name for name in beside if _MASKS.fullmatch(name.lower()))
+                raise TauProbeError(
+                    f"{self._path(parent)} has {pictures}/ beside {masks}/, which are not classes. "
+                    f"{'Pass' if self._joint else 'Unpack it, and pass'} "
+                    f"{self._path((*parent, pictures))}. {_USE_A_TABLE}"
+                )
+
+    def _path(self, parts: Parts) -> str:
+        return (self._joint or "::").join(filter(None, [self._root, "/".join(parts)]))
+
+
+def _splits(names: Iterable[str]) -> list[str]:
+    """Names that differ only in a word for a split: `train` and `val`, `seg_train`, `seg_test`.
+
+    One such name among others may be a real class, as `train` is beside `bus` and `car`.
+    """
+    alike: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in sorted(names):
+        if found := _SPLIT.search(lower := name.lower()):
+            alike[lower.replace(found[0], "", 1)].setdefault(found[found.lastindex or 0], name)
+    return next((list(roles.values()) for roles in alike.values() if len(roles) > 1), [])
+
+
+def _pictures_folder(names: set[str]) -> str | None:
+    """`images`, if `masks` or its like is beside it."""
+    if not any(_MASKS.fullmatch(name.lower()) for name in names):
+        return None
+    return min((name for name in names if _IMAGES.fullmatch(name.lower())), default=None)
