@@ -66,7 +66,7 @@ class EncoderNetwork(Network):
     def survey(self, pixels: Tensor) -> dict[str, Tensor]:
         outputs = super().survey(pixels)
         if self.config.trunk is not None:
-            self.model.plan, self.model.surveyed = self.plan, True
+            self.model.plan = self.plan
         return outputs
 
     def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:

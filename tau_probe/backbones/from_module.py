@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,11 @@ class ModuleNetwork(Network):
             self.head = linears[-1][0]
             self.gives_probabilities = torch.allclose(own, linears[-1][1].softmax(1))
         return super().survey(pixels)
+
+    def adopt_survey(self, surveyed: Self) -> None:
+        super().adopt_survey(surveyed)
+        self.head, self.taps = surveyed.head, surveyed.taps
+        self.gives_probabilities = surveyed.gives_probabilities
 
     def run(self, pixels: Tensor, indices: Indices) -> Pass:
         if self.reads_head and self.head is None:

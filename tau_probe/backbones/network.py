@@ -40,7 +40,6 @@ class Network(nn.Module):
         super().__init__()
         self.model: Any = model
         self.plan = Plan()
-        self.surveyed = False
 
     def run(self, pixels: Tensor, indices: Indices) -> Pass:
         """One pass through the model, keeping the depths at `indices`."""
@@ -57,8 +56,7 @@ class Network(nn.Module):
         Not every family shows its depths, or gives the same features when it does: those go
         without.
         """
-        self.plan, self.surveyed = Plan(), True
-        outputs = self.run(pixels, ()).outputs
+        self.plan, outputs = Plan(), self.run(pixels, ()).outputs
         with suppress(Exception):  # Each family fails in its own way.
             _, again, depths = self.run(pixels, None)
             if depths and torch.allclose(again["features"], outputs["features"], 1e-3, 1e-5):
@@ -72,8 +70,6 @@ class Network(nn.Module):
         self.plan = surveyed.plan
 
     def forward(self, pixels: Tensor, wanted: Wanted = None) -> tuple[Any, dict[str, Tensor]]:
-        if not self.surveyed:
-            self.survey(pixels[:1])
         layers = self.plan.layers if wanted is None or "layers" in wanted else ()
         patches = self.patch_depths() if wanted and "patches" in wanted else ()
         if set(wanted or ()) == {"patches"}:

@@ -23,9 +23,10 @@ class Attached:
 
     def __init__(self, encoder: Encoder, detector: Detector, model: nn.Module) -> None:
         spec = encoder.spec
-        encoder.verified(loading.from_module(model, None, spec.layer, spec.preprocessing))
+        copy = encoder.verified(loading.from_module(model, None, spec.layer, spec.preprocessing))
         self._detector, self._preprocessing = detector, spec.preprocessing
         self._network = loading.adapt(model, spec.layer)
+        self._network.adopt_survey(copy.network)
 
     def preprocess(self, images: Images) -> Tensor:
         """Images as the float32 [N, 3, H, W] that the probe was fitted on."""
