@@ -91,6 +91,8 @@ class Reader:
                 "A 2-D array of floats could be features or one frame. Pass a frame in a list, or "
                 "features as Embeddings."
             )
+        if encoder and self.sources():
+            encoder.expect(self.total)
         with progress.task("Embedding" if self.sources() else "Reading", self.total) as advance:
             for part in self._parts:
                 if isinstance(part, StoredEmbeddings):

@@ -70,7 +70,7 @@ def test_paths_are_relative_to_the_table_or_the_root():
 AMBIGUOUS = {
     "UTF-8": CLEAN.encode("cp1252"),
     "CSV UTF-8": CLEAN.encode("utf-16"),
-    "no `path` column": CLEAN.replace("path", "file").encode(),
+    "no `path` column": CLEAN.replace("path", "picture").encode(),
     "differ only in case": CLEAN.replace("café", "na").encode(),
     "on line 2 and 'dog' on line 6": (CLEAN + "img/a.png,dog\n").encode(),
     "line 3: more cells": CLEAN.replace("01", "a,b").encode(),

@@ -6,6 +6,7 @@ axis is resampled by a matrix that holds Pillow's weights, with its rounding bet
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -79,6 +80,14 @@ class Resize(nn.Module):
             weights = _kernel(self.settings.interpolation, distance)
         total = weights.sum(1, keepdim=True).clamp(min=1e-6)
         return weights / total, (places >= 0) & (places < length)
+
+
+def graph_input(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """The input that `Resize` takes to these uint8 pixels: with a window, its values for them."""
+    if preprocessing.window is None:
+        return pixels
+    low, high = preprocessing.window
+    return (low + pixels * ((high - low) / 255)).astype(np.float32)
 
 
 def _kernel(name: str, x: Tensor) -> Tensor:
