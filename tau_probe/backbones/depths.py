@@ -11,7 +11,7 @@ from torch.nn import functional
 
 # Fractions of a plain transformer's blocks.
 _LAYER_DEPTHS = (4 / 12, 8 / 12, 1)
-_PATCH_DEPTHS = (4 / 12, 6 / 12, 8 / 12)
+_PATCH_DEPTHS = (3 / 12, 7 / 12, 10 / 12)
 
 
 class Depth(NamedTuple):

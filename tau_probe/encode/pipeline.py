@@ -11,8 +11,9 @@ from PIL import Image
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
+from tau_probe.core.patches import PATCHES, Patches, Size
 from tau_probe.data.fetch import content_hash, read_content
-from tau_probe.data.images import DECODER_VERSION, decode
+from tau_probe.data.images import DECODER_VERSION
 from tau_probe.data.items import Item
 from .cache import FeatureCache, entry_key
 from .threads import batched, ordered_map
@@ -22,16 +23,20 @@ if TYPE_CHECKING:
     from .encoder import Encoder
 
 VIEW_COUNT = 2
-_ROWS_A_CHUNK = 256
+_ROWS_A_CHUNK, _ROWS_WITH_PATCHES = 256, 16
 
 
 @dataclass(frozen=True)
 class Request:
-    """The outputs wanted beside `features`, and whether altered views of them are too."""
+    """The outputs wanted beside `features`, and whether altered views of them are too.
+
+    With `sampled`, a reader that holds every row may keep the patches of only some.
+    """
 
     outputs: frozenset[str] = frozenset()
     views: bool = False
     seed: int = 0
+    sampled: bool = False
 
 
 @dataclass
@@ -56,13 +61,16 @@ class _Row:
     content: str = ""
     error: str = ""
     vectors: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)  # by view and output
+    patches: torch.Tensor | None = None
+    size: Size = (0, 0)
 
 
 @dataclass
-class _Batch:
-    rows: list[_Row]
+class _Stack:
+    """Pictures of one shape."""
+
     missing: list[tuple[_Row, str]]  # the row and view of each entry of `pixels`
-    pixels: torch.Tensor | None
+    pixels: torch.Tensor
 
 
 class Pipeline:
@@ -74,6 +82,8 @@ class Pipeline:
         self._outputs = ["features", *sorted(request.outputs & widths.keys() - {"features"})]
         # Kept even when not wanted now, since a probe fitted later will probably want them.
         self._cached = [name for name in widths if name in self._outputs or name != "logits"]
+        # Patches are too large to cache, and the pass that makes them makes the rest.
+        self._with_patches = PATCHES in request.outputs
         self._augmented = augmented_names(request.seed, VIEW_COUNT) if request.views else []
         self._views = [PLAIN, *self._augmented, SCRAMBLED] if request.views else [PLAIN]
         self._batch_size = encoder.runtime.batch_for(encoder.spec.preprocessing)
@@ -83,7 +93,7 @@ class Pipeline:
 
     def run(self, items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Chunk]:
         spec, precision = self._encoder.spec, self._encoder.runtime.resolved_precision()
-        if self._encoder.cache_folder is not None:
+        if self._encoder.cache_folder is not None and not self._with_patches:
             self._cache = FeatureCache(
                 self._encoder.cache_folder,
                 f"{spec.fingerprint}/{precision}/{DECODER_VERSION}/{Image.__version__}",
@@ -92,11 +102,12 @@ class Pipeline:
         rows: list[_Row] = []
         groups = batched(items, max(1, self._batch_size // len(self._views)))
         try:
-            for batch in ordered_map(self._prepare, groups):
-                self._compute(batch)
-                advance(len(batch.rows))
-                rows += batch.rows
-                if len(rows) >= _ROWS_A_CHUNK:
+            for prepared, stacks in ordered_map(self._prepare, groups):
+                for stack in stacks:
+                    self._compute(stack)
+                advance(len(prepared))
+                rows += prepared
+                if len(rows) >= (_ROWS_WITH_PATCHES if self._with_patches else _ROWS_A_CHUNK):
                     yield self._chunk(rows)
                     rows = []
             if rows:
@@ -108,8 +119,9 @@ class Pipeline:
     def empty_chunk(self) -> Chunk:
         return self._chunk([])
 
-    def _prepare(self, items: list[Item]) -> _Batch:
-        rows, missing, pixels = [], [], []
+    def _prepare(self, items: list[Item]) -> tuple[list[_Row], list[_Stack]]:
+        rows = []
+        by_shape: dict[tuple[int, ...], list[tuple[_Row, str, np.ndarray]]] = {}
         for item in items:
             row = _Row(replace(item, content=None) if item.content is not None else item)
             rows.append(row)
@@ -117,12 +129,16 @@ class Pipeline:
                 content = read_content(item)
                 row.content = content_hash(content)
                 if views := self._fill_from_cache(row):
-                    pixels += self._render(content, row.content, views)
-                    missing += [(row, view) for view in views]
+                    for view, pixels in zip(views, self._render(content, row, views), strict=True):
+                        by_shape.setdefault(pixels.shape, []).append((row, view, pixels))
             except ImageError as error:
                 row.error = str(error)
-        batch = torch.from_numpy(np.stack(pixels)) if pixels else None
-        return _Batch(rows, missing, batch.pin_memory() if pixels and self._pinned else batch)  # type: ignore[union-attr]
+        return rows, [self._stack(alike) for alike in by_shape.values()]
+
+    def _stack(self, alike: list[tuple[_Row, str, np.ndarray]]) -> _Stack:
+        pixels = torch.from_numpy(np.stack([each for _, _, each in alike]))
+        missing = [(row, view) for row, view, _ in alike]
+        return _Stack(missing, pixels.pin_memory() if self._pinned else pixels)
 
     def _fill_from_cache(self, row: _Row) -> list[str]:
         """Return the views that must still be computed."""
@@ -134,26 +150,31 @@ class Pipeline:
         return list(dict.fromkeys(view for key, (view, _) in keys.items() if key not in found))
 
     def _render(
-        self, content: bytes | Image.Image, name: str, views: list[str]
+        self, content: bytes | Image.Image, row: _Row, views: list[str]
     ) -> list[np.ndarray]:
         preprocessing = self._encoder.spec.preprocessing
-        return decode(
-            content,
-            lambda image: [render(image, view, name, preprocessing) for view in views],
-            side=max(preprocessing.resize),
-        )
 
-    def _compute(self, batch: _Batch) -> None:
-        if batch.pixels is None:
-            return
-        outputs = {name: v.numpy() for name, v in self._encoder.runner()(batch.pixels).items()}
-        for index, (row, view) in enumerate(batch.missing):
+        def rendered(image: Image.Image) -> list[np.ndarray]:
+            row.size = image.height, image.width
+            return [render(image, view, row.content, preprocessing) for view in views]
+
+        # A map is in the image's own pixels, so its true size must be seen.
+        side = None if self._with_patches else max(preprocessing.resize)
+        return preprocessing.decode(content, rendered, side)
+
+    def _compute(self, stack: _Stack) -> None:
+        names = self._outputs if self._cache is None else self._cached
+        found = self._encoder.runner()(stack.pixels, {*names, *[PATCHES] * self._with_patches})
+        outputs = {name: found[name].numpy() for name in names}
+        for index, (row, view) in enumerate(stack.missing):
             row.vectors |= {(view, name): outputs[name][index] for name in self._outputs}
+            if self._with_patches and view == PLAIN:
+                row.patches = found[PATCHES][index].half()
         if self._cache is not None:
             self._cache.put(
                 {
                     entry_key(row.content, view, name): outputs[name][index]
-                    for index, (row, view) in enumerate(batch.missing)
+                    for index, (row, view) in enumerate(stack.missing)
                     for name in self._cached
                 }
             )
@@ -170,12 +191,16 @@ class Pipeline:
         for name in self._outputs if self._augmented else []:
             outputs[VIEWS + name] = torch.stack([stacked(v, name) for v in self._augmented], dim=1)
             outputs[SCRAMBLED_PREFIX + name] = stacked(SCRAMBLED, name)
+        if self._with_patches and good:
+            grids, sizes = [row.patches for row in good], [row.size for row in good]
+            outputs[PATCHES] = Patches.of(grids, sizes).as_output()
         embeddings = Embeddings(
             outputs.pop("features"),
             paths=[row.item.path for row in good],
             labels=[row.item.label for row in good],
             hashes=[row.content for row in good],
             picked=[row.item.picked for row in good],
+            groups=[row.item.group for row in good],
             extras=outputs,
             backbone=self._description,
         )

@@ -9,7 +9,7 @@ from tau_probe.encode.pipeline import Chunk
 from tau_probe.probe.probe import Probe
 from . import plots, pool
 from .digest import PoolDigest
-from .page import Block, Page
+from .page import Block
 from .tables import classification_table, detection_table
 
 
@@ -41,4 +41,4 @@ def write_evaluation_report(
         Block(title, header=head, rows=rows) for title, (head, rows) in tables.items() if rows
     ]
     blocks += [Block("Plots", plots=charts), *pool.galleries(probe, digest, probe.alpha)]
-    Page("Evaluation", pool.subtitle(probe), blocks=blocks + pool.unreadable(digest)).write(path)
+    pool.page_on(probe, "Evaluation", {}, blocks + pool.unreadable(digest)).write(path)

@@ -9,10 +9,10 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
 from tau_probe.core.files import PathLike, write_text
 from tau_probe.data.fetch import content_hash, read_content, with_members
-from tau_probe.data.images import decode
 from tau_probe.data.items import Item, is_url
 
 _THUMBNAIL_SIDE = 112
@@ -49,11 +49,14 @@ class Page:
     subtitle: str
     figures: dict[str, str] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)
+    preprocessing: Preprocessing | None = None  # the probe's, whose window and bands pictures use
 
     def write(self, path: PathLike) -> None:
         import jinja2
 
-        _add_thumbnails(list(self._cards())[:_MAX_THUMBNAILS])
+        _add_thumbnails(
+            list(self._cards())[:_MAX_THUMBNAILS], self.preprocessing or Preprocessing()
+        )
         loader = jinja2.PackageLoader(__package__, "")
         environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shortened)
         environment.filters |= {"name": os.path.basename, "png": lambda b: _data_url("png", b)}
@@ -75,14 +78,15 @@ def _data_url(kind: str, content: bytes) -> str:
     return Markup(f"data:image/{kind};base64,{base64.b64encode(content).decode()}")
 
 
-def _add_thumbnails(cards: list[Card]) -> None:
+def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
     # A probe may name local files only, and only with a hash to hold them to.
     cards = [c for c in cards if c.path and not (c.from_probe and (is_url(c.path) or not c.hash))]
     for card, item in zip(cards, with_members(Item(card.path) for card in cards), strict=True):
         try:
             content = read_content(item)
             if card.hash in ("", content_hash(content)):
-                card.source = _data_url("jpeg", decode(content, _thumbnail, _THUMBNAIL_SIDE))
+                jpeg = preprocessing.decode(content, _thumbnail, _THUMBNAIL_SIDE)
+                card.source = _data_url("jpeg", jpeg)
         except ImageError:
             continue  # The card shows that its picture is unavailable.
 

@@ -32,7 +32,12 @@ def write_pool_report(
         threshold = probe.detector.threshold(alpha)
         charts = [plots.histogram(scores, threshold), pool_map(probe, digest, alpha)]
         blocks = [Block("The pool at a glance", plots=charts), *galleries(probe, digest, alpha)]
-    Page("Unfamiliar images", subtitle(probe), figures, blocks + unreadable(digest)).write(path)
+    page_on(probe, "Unfamiliar images", figures, blocks + unreadable(digest)).write(path)
+
+
+def page_on(probe: Probe, title: str, figures: dict[str, str], blocks: list[Block]) -> Page:
+    preprocessing = probe.encoder.spec.preprocessing if probe.encoder else None
+    return Page(title, subtitle(probe), figures, blocks, preprocessing)
 
 
 def subtitle(probe: Probe) -> str:
