@@ -1,8 +1,9 @@
-"""CVAT: a label list and optional suggestions out; "CVAT for images 1.1" back."""
+"""CVAT: a label list and optional suggestions out; "CVAT for images" or ImageNet back."""
 
 import json
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 from xml.etree import ElementTree as ET
@@ -10,6 +11,7 @@ from xml.etree import ElementTree as ET
 from .records import Answer, ToolBatch
 
 ANNOTATIONS = "annotations.xml"
+SYNSETS = "synsets.txt"  # the classes of an ImageNet export that has no images
 
 
 def write(folder: Path, batch: ToolBatch) -> None:
@@ -34,3 +36,12 @@ def write(folder: Path, batch: ToolBatch) -> None:
 def read(file: IO[bytes]) -> Iterator[Answer]:
     for image in ET.parse(file).iter("image"):
         yield Answer(image.attrib["name"], tuple(tag.attrib["label"] for tag in image.iter("tag")))
+
+
+def read_imagenet(synsets: str, subsets: Iterable[str]) -> Iterator[Answer]:
+    """Each line of a subset is a name, in quotes if it has spaces, and then class numbers."""
+    classes = [line.strip() for line in synsets.splitlines() if line.strip()]
+    for line in filter(None, (line.strip() for text in subsets for line in text.splitlines())):
+        name = re.sub(r"(\s+\d+)+$", "", line)
+        labels = tuple(classes[int(number)] for number in line[len(name) :].split())
+        yield Answer(name.replace('"', ""), labels)

@@ -15,18 +15,18 @@ from tau_probe.data.table_paths import locate
 from tau_probe.data.table_reader import TABLE_SUFFIXES, read_table
 from tau_probe.data.table_writer import holds_predictions
 from . import cvat, fiftyone, imagefolder, label_studio
-from .records import Answer
+from .records import Answer, recorded_hash
 
 MAX_EXPORT_BYTES = 1 << 30
 _UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
 
 
 def read_export(path: PathLike, root: PathLike | None = None) -> list[Answer]:
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.exists():
         raise TauProbeError(f"{path} does not exist.")
     if path.is_dir():
-        names = (fiftyone.LABELS, cvat.ANNOTATIONS, *imagefolder.METADATA)
+        names = (fiftyone.LABELS, cvat.ANNOTATIONS, cvat.SYNSETS, *imagefolder.METADATA)
         path = next((path / name for name in names if (path / name).is_file()), path)
     try:
         return list(_answers(path, root))
@@ -46,6 +46,10 @@ def _answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
         for item in walk(str(path), Counter()):
             parts = Path(item.path).relative_to(path).parts
             yield _in_class_folder(item.label, "/".join(parts[1:] or parts), item.path)
+    elif suffix == ".txt" and path.with_name(cvat.SYNSETS).is_file():
+        files = sorted(path.parent.glob("*.txt"))
+        _check_size(path, sum(file.stat().st_size for file in files))
+        yield from _imagenet_answers({file.name: file.read_bytes() for file in files})
     elif suffix in TABLE_SUFFIXES:
         yield from _table_answers(path, root)
     elif suffix == ".zip":
@@ -68,7 +72,13 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _in_class_folder(label: str | None, name: str, path: str = "") -> Answer:
-    return Answer(name, (label,) if label and label not in _UNLABELLED_FOLDERS else (), path=path)
+    labels = (label,) if label and label not in _UNLABELLED_FOLDERS else ()
+    return Answer(name, labels, path=path, in_class_folder=True)
+
+
+def _imagenet_answers(files: dict[str, bytes]) -> Iterator[Answer]:
+    texts = {name: content.decode("utf-8-sig") for name, content in files.items()}
+    return cvat.read_imagenet(texts.pop(cvat.SYNSETS), texts.values())
 
 
 def _zip_answers(path: Path) -> Iterator[Answer]:
@@ -78,9 +88,20 @@ def _zip_answers(path: Path) -> Iterator[Answer]:
             with archive.open(cvat.ANNOTATIONS) as file:
                 yield from cvat.read(file)
             return
+        if cvat.SYNSETS in archive.namelist():
+            texts = [file for file in archive.infolist() if file.filename.endswith(".txt")]
+            _check_size(path, sum(file.file_size for file in texts))
+            yield from _imagenet_answers({file.filename: archive.read(file) for file in texts})
+            return
         images = [name.split("/") for name in archive.namelist() if not reason_to_pass_over(name)]
     # Zipping a folder puts its own name above the classes.
     if len({parts[0] for parts in images}) == 1 and any(len(parts) > 2 for parts in images):
+        top, inner = images[0][0], {parts[1] for parts in images}
+        if len(inner) == 1 and top != path.stem:
+            raise TauProbeError(
+                f"{path} holds only {top}/{inner.pop()}/, and either could be the class. Unpack "
+                "it, and give the folder that holds the class folder."
+            )
         images = [parts[1:] for parts in images]
     for parts in images:
         yield _in_class_folder(parts[0] if parts[1:] else None, "/".join(parts[1:] or parts))
@@ -98,6 +119,5 @@ def _table_answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
             raise TauProbeError(f"{path}, line {line}: there is no `label` column.")
         labels = (row["label"],) if row["label"].strip() else ()
         located = locate(name, path.parent if root is None else root)
-        yield Answer(
-            name, labels, row.get("picked", "").strip(), row.get("hash", "").strip(), located
-        )
+        picked, content = row.get("picked", "").strip(), recorded_hash(row.get("hash", ""))
+        yield Answer(name, labels, picked, content, located)

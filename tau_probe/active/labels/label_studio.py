@@ -1,6 +1,7 @@
 """Label Studio: tasks with predictions and a labelling config out; JSON, JSON-MIN or CSV back."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,10 @@ from .records import Answer, ToolBatch
 _LOCAL = "/data/local-files/?d="
 _MODEL_VERSION = "tau-probe"  # Label Studio hides the predictions of any other version.
 _CONTROLS = ("label", "choice")
+_UPLOAD = re.compile(r"(?:^|/)(?:data/upload(?:/\d+)?|upload/\d+)/([^/]+)$")
+_UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")
+# Seven random letters and digits, added when a name is taken. A word or a number is the file's own.
+_UPLOAD_SUFFIX = re.compile(r"_(?![a-z]{7}|\d{7})[A-Za-z0-9]{7}(?=\.|$)")
 _BOOKKEEPING = {
     *("id", "image", "reason", "annotator", "annotation_id"),
     *("created_at", "updated_at", "lead_time"),
@@ -73,3 +78,15 @@ def flat_answer(row: Mapping[str, Any]) -> Answer:
 
 def _name(data: Mapping[str, Any]) -> str:
     return unquote(str(data["image"]).removeprefix(_LOCAL))
+
+
+def as_uploaded(name: str) -> str:
+    """A file's name as Django stores it: spaces become underscores, and punctuation goes."""
+    return re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))
+
+
+def names_before_upload(path: str) -> list[str]:
+    """An upload's name with and without what Label Studio may have added; none if it is not one."""
+    found = _UPLOAD.search(path)
+    names = [found[1], _UPLOAD_PREFIX.sub("", found[1])] if found else []
+    return names + [_UPLOAD_SUFFIX.sub("", name) for name in names]

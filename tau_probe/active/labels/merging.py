@@ -1,29 +1,36 @@
-"""Merging a tool's labels into the label table. An earlier label is never dropped or changed."""
+"""Merging a tool's labels into the label table. No earlier label is dropped or changed unasked."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
-from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.fetch import hash_or_empty, with_members
-from tau_probe.data.items import Item, absolute
+from tau_probe.data.items import Item
+from tau_probe.data.labels import Spellings
 from tau_probe.data.sources import Source
-from tau_probe.data.table_paths import locate
-from tau_probe.data.table_reader import read_table
-from tau_probe.data.table_writer import check_table_output, holds_predictions, write_table
-from .incoming import read_export
-from .matching import Match, match
 
-_COLUMNS = ("path", "label", "picked", "hash")
+from .incoming import read_export
+from .matching import Match, by_content, match
+from .table import LabelTable, Row, row_of
+
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass
 class Merge:
-    """Each list holds one line of text for each image that was not taken."""
+    """What `merge_labels` did. Each list holds one line of text an image.
+
+    Attributes:
+        added: Images that had no label.
+        unchanged: Images that had this label already.
+        total: Labels in the table now.
+        conflicts: Not taken, as the image has another label, or two in the export.
+        skipped: Not labelled in the export.
+        unmatched: Not taken, as no single image in the pool fits.
+        changed: Paths that hold another image than when they were labelled.
+        corrected: Earlier labels that `overwrite` replaced.
+    """
 
     added: int = 0
     unchanged: int = 0
@@ -31,94 +38,113 @@ class Merge:
     conflicts: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    corrected: list[str] = field(default_factory=list)
 
 
 def merge_labels(
-    export: PathLike, pool: Any, out: PathLike = "labels.csv", *, root: PathLike | None = None
+    export: PathLike,
+    pool: object,
+    out: PathLike = "labels.csv",
+    *,
+    root: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Merge:
-    """Add the labels in `export` to the table `out`, with each image's path in `pool`."""
-    out = Path(out)
-    check_table_output(out, may_hold_labels=True)
+    """Add the labels in a tool's export to a label table, with each image's path in the pool.
+
+    Args:
+        export: A filled-in table, a labelling tool's export, or class folders.
+        pool: The images that the export is about.
+        out: The label table. It is made if it is missing.
+        root: The folder that the tables' paths start from, if not their own.
+        overwrite: Let the export correct an earlier label.
+
+    Returns:
+        What was added, and what was not.
+    """
+    table = LabelTable(out, root)
     answers = read_export(export, root)
     if not answers:
         raise TauProbeError(f"{export} names no images.")
-    matches = match(answers, Source(pool, labelled=False, root=root))
+    source = Source(pool, labelled=False, root=root)
+    matches = match(answers, source)
     if not any(found.paths for found in matches):
-        names = some([answer.name for answer in answers])
+        names = some([_why_unmatched(found) for found in matches])
         raise TauProbeError(f"None of the images in {export} is in the pool: {names}.")
-    with _one_at_a_time(out):
-        spell = Spellings()
-        rows = _earlier_rows(out, root, spell)
-        merge = _merge(rows, matches, spell, str(export))
-        if merge.added:
-            columns = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row)], str)
-            write_table(out, columns, rows, root)
+    spell = Spellings()
+    with table.editing(spell) as rows:
+        merge = Merge(changed=follow_content(rows, source))
+        _take(_labels_given(matches, spell, str(export), merge), rows, overwrite, merge)
+        merge.total = sum(bool(row.label) for row in rows)
     return merge
 
 
-@contextmanager
-def _one_at_a_time(out: Path) -> Iterator[None]:
-    """Two merges at once would each rewrite the table without the other's labels."""
-    from filelock import FileLock
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(out.with_name(f".{out.name}.lock")):
-        yield
-
-
-def _earlier_rows(out: Path, root: PathLike | None, spell: Spellings) -> list[dict[str, str]]:
-    rows = []
-    for line, row in read_table(out) if out.exists() and out.stat().st_size else []:
-        if holds_predictions(row):
-            raise TauProbeError(f"{out} is a table of scores, not labels. Choose another --out.")
-        if not all(is_text(cell) for name, cell in row.items() if name != "path"):
-            raise TauProbeError(f"{out}, line {line} {SAVE_AS_UTF8}.")
-        if not row["path"].strip():
-            raise TauProbeError(f"{out}, line {line}: the path is empty.")
-        spell(row.get("label"), f"{out}, line {line}")
-        rows.append({**row, "path": absolute(locate(row["path"], root or out.parent))})
-    unhashed = [row for row in rows if not row.get("hash")]
-    for row, item in zip(
-        unhashed, with_members(Item(row["path"]) for row in unhashed), strict=True
-    ):
-        row["hash"] = hash_or_empty(item)
-    return rows
+def follow_content(rows: list[Row], pool: Source) -> list[str]:
+    """Give each row a hash, and the path where that content is now. Say which paths changed."""
+    now: list[str] = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        items = with_members(Item(row.path) for row in rows[start : start + _ROWS_AT_ONCE])
+        now += map(hash_or_empty, items)
+    for row, content in zip(rows, now, strict=True):
+        row.hash = row.hash or content
+    stale = [(row, new) for row, new in zip(rows, now, strict=True) if row.hash != new]
+    moved = by_content(pool, {row.hash for row, _ in stale})
+    lines = []
+    for row, content in stale:
+        if row.hash in moved:
+            lines.append(f"{row.path}: its row now names {moved[row.hash][0]}")
+            row.path = moved[row.hash][0]
+        elif content:
+            lines.append(f"{row.path}: the image that was labelled is no longer in the pool")
+    return lines
 
 
-def _merge(
-    rows: list[dict[str, str]], matches: list[Match], spell: Spellings, export: str
-) -> Merge:
-    merge = Merge()
+def _why_unmatched(found: Match) -> str:
+    if found.path_changed:
+        return f"{found.answer.name} (its content has changed)"
+    return found.answer.name + (f" (could be {some(found.paths)})" if found.paths else "")
+
+
+def _labels_given(
+    matches: list[Match], spell: Spellings, export: str, merge: Merge
+) -> list[tuple[Match, list[str]]]:
     given: dict[str, tuple[Match, list[str]]] = {}
     for found in matches:
-        name = found.answer.name
         labels = list(filter(None, (spell(label, export) for label in found.answer.labels)))
         if not labels:
-            merge.skipped.append(name)
+            merge.skipped.append(found.answer.name)
         elif len(found.paths) != 1:
-            merge.unmatched.append(
-                name + (f" (could be {some(found.paths)})" if found.paths else "")
-            )
+            merge.unmatched.append(_why_unmatched(found))
         else:
+            if found.path_changed:
+                merge.changed.append(f"{found.answer.name}: its label went to {found.paths[0]}")
             given.setdefault(found.hash or found.paths[0], (found, []))[1].extend(labels)
-    # A labelled row wins over an unlabelled one for the same image.
-    ordered = sorted(rows, key=lambda row: bool(row.get("label", "").strip()))
-    earlier = {key: row for row in ordered for key in (row["path"], row["hash"]) if key}
-    for found, labels in given.values():
-        path = found.paths[0]
-        known = [earlier[key] for key in (path, found.hash) if key in earlier]
-        before = next(filter(None, (spell(row.get("label"), export) for row in known)), None)
+    return list(given.values())
+
+
+def _take(
+    given: list[tuple[Match, list[str]]], rows: list[Row], overwrite: bool, merge: Merge
+) -> None:
+    earlier: dict[str, list[Row]] = defaultdict(list)
+    for each in rows:
+        for key in filter(None, (each.path, each.hash)):
+            earlier[key].append(each)
+    for found, labels in given:
+        path, label = found.paths[0], labels[0]
+        row = row_of(earlier[path] + earlier[found.hash], path, found.hash)
         if len(set(labels)) > 1:
             merge.conflicts.append(f"{path}: the export says {' and '.join(sorted(set(labels)))}")
-        elif before == labels[0]:
-            merge.unchanged += 1
-        elif before:
-            merge.conflicts.append(f"{path}: kept {before}; the export says {labels[0]}")
-        else:
-            if not known:
-                rows.append({"path": path, "hash": found.hash})
-            row = known[0] if known else rows[-1]
-            row.update(label=labels[0], picked=row.get("picked") or found.answer.picked)
+        elif row is None:
+            rows.append(Row(path, label, found.answer.picked, found.hash))
             merge.added += 1
-    merge.total = sum(bool(row.get("label", "").strip()) for row in rows)
-    return merge
+        elif not row.label:
+            row.label, row.picked = label, row.picked or found.answer.picked
+            merge.added += 1
+        elif row.label == label:
+            merge.unchanged += 1
+        elif overwrite:
+            merge.corrected.append(f"{path}: {row.label} is now {label}")
+            for copy in (row, *earlier[found.hash]):
+                copy.label = copy.label and label
+        else:
+            merge.conflicts.append(f"{path}: kept {row.label}; the export says {label}")

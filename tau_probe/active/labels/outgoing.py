@@ -69,7 +69,9 @@ def write_batch(
 ) -> None:
     check_batch_output(out, format)
     if format == "csv":
-        write_table(out, COLUMNS, map(asdict, picks), root)
+        # Bare features have no path, so only their place in the pool says which row is meant.
+        columns = COLUMNS if all(pick.path for pick in picks) else COLUMNS | {"index": int}
+        write_table(out, columns, map(asdict, picks), root)
         return
     layout = _LAYOUTS[format]
     with replacing(out) as scratch:

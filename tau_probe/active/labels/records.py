@@ -6,8 +6,12 @@ from dataclasses import dataclass
 
 from tau_probe.data.items import split_member
 
-_HASH_DIGITS = 16
-_COPY_NAME = re.compile(rf"\d+_([a-z-]+)_([0-9a-f]{{{_HASH_DIGITS}}})_([\w-]*)", re.ASCII)
+HASH_DIGITS = 16
+_COPY_NAME = re.compile(rf"\d+_([a-z-]+)_([0-9a-f]{{{HASH_DIGITS}}})_([\w-]*)", re.ASCII)
+# Hugging Face's `datasets` takes a file with such a word for a split, and drops the others.
+_SPLIT_WORD = re.compile(
+    "(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Selected:
 
     def copy_stem(self) -> str:
         """Tools drop folders and extra fields but keep a file's name, so that carries them."""
-        return f"{self.rank:05d}_{self.picked}_{self.hash[:_HASH_DIGITS]}_{plain_stem(self.path)}"
+        return f"{self.rank:05d}_{self.picked}_{self.hash[:HASH_DIGITS]}_{plain_stem(self.path)}"
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,19 @@ class Answer:
     picked: str = ""
     hash: str = ""  # the content hash, or its start
     path: str = ""  # where the name leads, if it is a path from the export's folder
+    in_class_folder: bool = False
 
 
 def plain_stem(path: str) -> str:
     file, member = split_member(path)
     stem = os.path.splitext(os.path.basename(member or file))[0]
-    return re.sub(r"[^A-Za-z0-9-]+", "-", stem)[:40]
+    return _SPLIT_WORD.sub(r"\g<0>x", re.sub(r"[^A-Za-z0-9-]+", "-", stem)[:40])
+
+
+def recorded_hash(cell: str) -> str:
+    """Empty unless the cell still holds a hash: a spreadsheet may have made it a number."""
+    cell = cell.strip().lower()
+    return cell if re.fullmatch("[0-9a-f]{64}", cell) else ""
 
 
 def parse_copy_name(name: str) -> tuple[str, str, str] | None:
