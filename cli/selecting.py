@@ -11,6 +11,7 @@ from . import options as o
 from .terminal import print_table, say, say_counts
 
 _LISTED = 50
+_LABELS = Path("labels.csv")
 
 
 @o.shared(o.choosing, o.loading)
@@ -29,6 +30,14 @@ def select(
     ] = "auto",
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="TABLE", help="Images never to offer. Repeatable.")
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TABLE",
+            help="Labels so far, whose images are not offered.",
+            show_default="labels.csv, if there is one",
+        ),
     ] = None,
     explore: Annotated[
         float | None,
@@ -62,6 +71,7 @@ def select(
         say("Starting cold, with no probe.")
     else:
         loaded = tau_probe.Probe.load(probe, **{n: options.pop(n) for n in o.names(o.loading)})
+    labels = labels or _labels_here(options["root"])
     out = out or Path("selected.csv" if format == "csv" else "selected")
     selection = tau_probe.select(
         pool,
@@ -69,6 +79,7 @@ def select(
         probe=loaded,
         strategy=strategy,
         exclude=exclude,
+        labels=labels,
         explore=explore,
         random_share=random_share,
         out=out,
@@ -94,6 +105,20 @@ def select(
         say(f"Wrote {report}.")
 
 
+def _labels_here(root: Path | None) -> Path | None:
+    """Another program's labels.csv may lie here, which is no reason to stop."""
+    from tau_probe.active.labels.table import LabelTable
+
+    try:
+        count = sum(bool(row.label) for row in LabelTable(_LABELS, root).rows())
+    except tau_probe.TauProbeError as error:
+        say(f"Warning: the images in {_LABELS} may be offered again. {error}", "yellow")
+        return None
+    if count:
+        say(f"The {count:,} images that have a label in {_LABELS} are not offered.")
+    return _LABELS if count else None
+
+
 def labels(
     export: Annotated[
         Path, typer.Argument(help="A filled-in table, a tool's export, or class folders.")
@@ -101,17 +126,22 @@ def labels(
     pool: Annotated[
         list[str], typer.Option("--pool", metavar="POOL", help="Where the images came from.")
     ],
-    out: Annotated[Path, typer.Option(help="The label table to merge into.")] = Path("labels.csv"),
+    out: Annotated[Path, typer.Option(help="The label table to merge into.")] = _LABELS,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Let the export correct earlier labels.")
+    ] = False,
     root: o.Root = None,
 ) -> None:
     """Merge labels from a labelling tool into your label table."""
-    merge = tau_probe.merge_labels(export, pool, out, root=root)
+    merge = tau_probe.merge_labels(export, pool, out, root=root, overwrite=overwrite)
     say(
         f"Added {merge.added:,} labels, and {merge.unchanged:,} were there already. "
         f"{out} holds {merge.total:,}."
     )
     for title, lines in (
-        ("conflict, and were not taken", merge.conflicts),
+        ("were corrected", merge.corrected),
+        ("paths no longer hold the image that was labelled", merge.changed),
+        ("conflict, and were not taken (--overwrite corrects an earlier label)", merge.conflicts),
         ("were skipped or have no label", merge.skipped),
         ("match no single image in the pool", merge.unmatched),
     ):

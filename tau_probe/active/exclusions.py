@@ -1,17 +1,20 @@
-"""The images that `--exclude` lists, by path and by content."""
+"""The images that `--exclude` lists: by content where that is known, else by path."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from tau_probe.core.embeddings import JUNK
-from tau_probe.core.errors import some, warn
+from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.fetch import hash_or_empty
-from tau_probe.data.items import absolute
+from tau_probe.data.items import Item, absolute
+from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source, entries, is_table
 from tau_probe.data.table_paths import locate
 from tau_probe.data.table_reader import read_table
+from .labels.records import recorded_hash
+from .labels.table import Row
 
 
 @dataclass
@@ -20,33 +23,40 @@ class Exclusions:
 
     paths: dict[str, str | None] = field(default_factory=dict)
     hashes: dict[str, str | None] = field(default_factory=dict)
+    names: dict[str, str | None] = field(default_factory=dict)  # for a pool that has no hashes
     unidentified: set[str] = field(default_factory=set)  # paths whose content is unknown
 
     @classmethod
-    def read(cls, listed: Any, root: PathLike | None) -> "Exclusions":
+    def read(cls, listed: Images | None, root: PathLike | None) -> "Exclusions":
         found = cls()
         for entry in entries([] if listed is None else listed):
-            items = list(Source(entry, labelled=False, root=root))
-            rows = {}
             if isinstance(entry, str) and os.path.isfile(entry) and is_table(entry):
-                folder = os.path.dirname(entry) if root is None else root
-                rows = {locate(row["path"], folder): row for _, row in read_table(entry)}
-            for item in items:
-                row, path = rows.get(item.path, {}), absolute(item.path)
-                label = JUNK if row.get("label", "").strip() == JUNK else None
-                hashes = list(filter(None, (hash_or_empty(item), row.get("hash", "").strip())))
-                for table, keys in ((found.paths, filter(None, [path])), (found.hashes, hashes)):
-                    table.update({key: table.get(key) or label for key in keys})
-                if not hashes:
-                    found.unidentified.add(path)
+                found.add(_rows(entry, os.path.dirname(entry) if root is None else root))
+            else:
+                for item in Source(entry, labelled=False, root=root):
+                    found._note(absolute(item.path), hash_or_empty(item), None)
         return found
 
-    def match(self, path: str, content: str) -> tuple[bool, str | None]:
+    def add(self, rows: Iterable[Row]) -> None:
+        """A recorded hash decides: after a renumbering, the row's path is another image's."""
+        unhashed = {}
+        for row in rows:
+            label = JUNK if row.label == JUNK else None
+            if row.hash:
+                self.hashes[row.hash] = self.hashes.get(row.hash) or label
+                self.names[row.path] = self.names.get(row.path) or label
+            else:
+                unhashed[row.path] = unhashed.get(row.path) or label
+        for item in Source(map(Item, unhashed), labelled=False):
+            self._note(item.path, hash_or_empty(item), unhashed.get(item.path))
+
+    def match(self, path: str, identity: str, *, hashed: bool) -> tuple[bool, str | None]:
         """Whether the image is excluded, and its label if it is junk."""
-        path = absolute(path) if self.paths else ""
+        path = absolute(path) if self.paths or self.names else ""
         self.unidentified.discard(path)
-        is_listed = path in self.paths or content in self.hashes
-        return is_listed, self.paths.get(path) or self.hashes.get(content)
+        keys = [(self.hashes, identity), (self.paths, path), ({} if hashed else self.names, path)]
+        labels = [table[key] for table, key in keys if key and key in table]
+        return bool(labels), JUNK if JUNK in labels else None
 
     def warn_of_unmatched(self) -> None:
         if self.unidentified:
@@ -54,3 +64,18 @@ class Exclusions:
                 f"{len(self.unidentified):,} excluded images are missing and have no `hash`, so a "
                 f"renamed copy could be offered: {some(sorted(self.unidentified))}."
             )
+
+    def _note(self, path: str, content: str, label: str | None) -> None:
+        for table, key in ((self.paths, path), (self.hashes, content)):
+            if key:
+                table[key] = table.get(key) or label
+        if not content:
+            self.unidentified.add(path)
+
+
+def _rows(table: str, folder: PathLike) -> Iterable[Row]:
+    for line, cells in read_table(table):
+        name, content = cells["path"], recorded_hash(cells.get("hash", ""))
+        require(name.strip() or content, f"{table}, line {line}: the path is empty.")
+        path = absolute(locate(name, folder)) if name.strip() else ""
+        yield Row(path, cells.get("label", "").strip(), hash=content)

@@ -107,7 +107,7 @@ class Query:
         picks = [(pick, self.name) for pick in chosen] + [(pick, "random") for pick in drawn]
         features = pool.features[[pick.row for pick, _ in picks]]
         selected = [
-            Selected(pool.paths[row], rank, *guess, reason, picked, pool.hashes[row], row)
+            Selected(pool.paths[row], rank, *guess, reason, picked, _hash_of(pool, row), row)
             for rank, (((row, reason), picked), guess) in enumerate(
                 zip(picks, self.predict(features), strict=True), 1
             )
@@ -169,6 +169,11 @@ class Query:
         unfamiliar = candidates.signal > detector.held_out.quantile(_UNFAMILIAR_ABOVE)
         unseen = min(_unseen_share(self._detector), float(unfamiliar.float().mean()))
         return replace(candidates, unfamiliar=unfamiliar, unseen=unseen)
+
+
+def _hash_of(pool: Embeddings, row: int) -> str:
+    """Bare features have no file, so a hash of their values lets `--exclude` find them again."""
+    return pool.hashes[row] or ("" if pool.paths[row] else pool[[row]].identities()[0])
 
 
 def _unseen_share(detector: Detector) -> float:

@@ -13,12 +13,19 @@ from tau_probe.active.bald import encoder_for
 from tau_probe.active.exclusions import Exclusions
 from tau_probe.active.labels.outgoing import check_batch_output, write_batch
 from tau_probe.active.labels.records import Selected
+from tau_probe.active.labels.table import LabelTable
 from tau_probe.active.query import Query
 from tau_probe.active.reservoir import Reservoir
 from tau_probe.active.strategies import STRATEGIES, StrategyChoice
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
-from tau_probe.core.files import PathLike, check_not_an_input, check_report_output
+from tau_probe.core.files import (
+    PathLike,
+    check_apart,
+    check_not_an_input,
+    check_report_output,
+    expanded,
+)
 from tau_probe.core.seeding import seeded
 from tau_probe.data.kinds import Images
 from tau_probe.detect.scores import NOT_FINITE
@@ -49,6 +56,7 @@ def select(
     probe: Probe | None = None,
     strategy: StrategyChoice = "auto",
     exclude: Images | None = None,
+    labels: PathLike | None = None,
     explore: float | None = None,
     random_share: float = 0.0,
     seed: int = 0,
@@ -68,6 +76,7 @@ def select(
         probe: What is known so far. Without one, this is a cold start.
         strategy: A name such as `"herding:dimensions=32"`, or a `Strategy`.
         exclude: Images never to offer.
+        labels: A label table. Its labelled images are not offered; its blank rows are.
         explore: `auto`'s share for unfamiliar clusters; 0.05 by default.
         random_share: The share drawn at random, to calibrate on.
         seed: The source of every random choice.
@@ -95,8 +104,9 @@ def select(
         raise TauProbeError("A probe brings its own backbone. Give one or the other.")
     if out is not None:
         check_batch_output(out, format)
-        check_not_an_input(out, [pool, exclude])
+        check_not_an_input(out, [pool, exclude, labels])
     check_report_output(report)
+    check_apart(out, report)
     wanted = copy.copy(STRATEGIES.build(strategy))
     if explore is not None and wanted.explore is not None:
         wanted.explore = explore
@@ -105,6 +115,9 @@ def select(
         warn(f"{strategy} needs a probe with labels, so this batch is random. `auto` needs none.")
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
     exclusions = Exclusions.read(exclude, root)
+    if labels is not None:
+        require(expanded(labels).is_file(), f"{labels} does not exist.")
+        exclusions.add(row for row in LabelTable(labels, root).rows() if row.label)
     if probe is None:
         encoder = choose_encoder(reader, **options)
     else:
@@ -189,7 +202,7 @@ class _Gathered:
         identities = part.identities()
         offered, excluded, labels = [], [], []
         for row, (path, identity) in enumerate(zip(part.paths, identities, strict=True)):
-            listed, label = self._exclusions.match(path, identity)
+            listed, label = self._exclusions.match(path, identity, hashed=bool(part.hashes[row]))
             if identity in self._fitted:
                 self.left_out["fitted on"] += 1
             elif listed:

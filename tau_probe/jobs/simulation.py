@@ -14,7 +14,7 @@ from tau_probe.active.strategies import STRATEGIES, Strategy, StrategyChoice
 from tau_probe.core import metrics, progress
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, TauProbeWarning, require, some
-from tau_probe.core.files import PathLike, check_not_an_input, check_report_output
+from tau_probe.core.files import PathLike, check_apart, check_not_an_input, check_report_output
 from tau_probe.core.registry import split_names
 from tau_probe.data.kinds import Images
 from tau_probe.data.table_writer import check_table_output, write_table
@@ -83,6 +83,7 @@ def simulate(
         check_table_output(out, own_columns=_COLUMNS)
         check_not_an_input(out, [data, test])
     check_report_output(report)
+    check_apart(out, report)
     readers = [Reader(each, labelled=True, root=root).require_images() for each in (data, test)]
     encoder = choose_encoder(readers[0], **options)
     pool, held = (reader.read(encoder, fitting_request(Detector(seed=seed))) for reader in readers)

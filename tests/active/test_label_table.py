@@ -168,3 +168,29 @@ def test_an_image_folder_loads_in_datasets_whatever_the_names(pool, probe):
 def test_rows_of_bare_features_are_identified():
     picks = select(Embeddings(clusters(10, seed=0).features), 5, out="selected.csv").picks
     assert [int(row["index"]) for row in rows("selected.csv")] == [pick.index for pick in picks]
+    features = Embeddings(clusters(10, seed=0).features)
+    again = select(features, 25, exclude="selected.csv").picks
+    assert {pick.index for pick in [*picks, *again]} == set(range(30))
+
+
+def test_select_leaves_out_what_the_label_table_holds(cli, pool, probe_folder):
+    paths = pool("0.png", "1.png", "2.png")
+    table = [
+        {"path": p, "label": c, "hash": file_hash(p)}
+        for p, c in zip(paths, ["a", ""], strict=False)
+    ]
+    write_rows("labels.csv", table)
+    os.rename("pool/0.png", "pool/3.png")
+    os.rename("pool/2.png", "pool/0.png")
+    cli("select pool --budget 3 --probe", probe_folder)
+    assert {row["path"] for row in rows("selected.csv")} == {"pool/0.png", "pool/1.png"}
+
+
+@pytest.mark.parametrize("option", ["--out", "--report"])
+@pytest.mark.parametrize(
+    "command", ["select --budget 1", "simulate --budget 1 --rounds 1 --test x"]
+)
+def test_no_output_replaces_labels(command, option, cli, data):
+    Path("mine.csv").write_text("path,label\na.png,cat\n")
+    assert "mine.csv" in cli(command, data.pool, option, "mine.csv", code=1).err
+    assert rows("mine.csv") == [{"path": "a.png", "label": "cat"}]

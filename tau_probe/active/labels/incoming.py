@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
 from tau_probe.core.errors import TauProbeError, brief
-from tau_probe.core.files import PathLike
+from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.spellings import SAVE_AS_UTF8
 from tau_probe.data.folders import reason_to_pass_over, walk
 from tau_probe.data.table_paths import locate
@@ -22,7 +22,7 @@ _UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
 
 
 def read_export(path: PathLike, root: PathLike | None = None) -> list[Answer]:
-    path = Path(path).expanduser()
+    path = expanded(path)
     if not path.exists():
         raise TauProbeError(f"{path} does not exist.")
     if path.is_dir():

@@ -12,7 +12,6 @@ from itertools import takewhile
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.items import absolute, split_member
 from tau_probe.data.sources import Source
-
 from .label_studio import as_uploaded, names_before_upload
 from .records import HASH_DIGITS, Answer, parse_copy_name, plain_stem
 

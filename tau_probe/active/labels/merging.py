@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
+from tau_probe.core.spellings import Spellings
 from tau_probe.data.fetch import hash_or_empty, with_members
 from tau_probe.data.items import Item
-from tau_probe.data.labels import Spellings
+from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source
-
 from .incoming import read_export
 from .matching import Match, by_content, match
 from .table import LabelTable, Row, row_of
@@ -44,7 +44,7 @@ class Merge:
 
 def merge_labels(
     export: PathLike,
-    pool: object,
+    pool: Images,
     out: PathLike = "labels.csv",
     *,
     root: PathLike | None = None,
@@ -61,8 +61,13 @@ def merge_labels(
 
     Returns:
         What was added, and what was not.
+
+    Example:
+        >>> merge_labels("test/", "test/", "labels.csv").added
+        30
     """
     table = LabelTable(out, root)
+    table.check_writable()
     answers = read_export(export, root)
     if not answers:
         raise TauProbeError(f"{export} names no images.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import ImageError, TauProbeError
-from tau_probe.core.files import PathLike, check_writable, replacing
+from tau_probe.core.files import PathLike, check_writable, expanded, replacing
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.folders import has_image_suffix
 from tau_probe.data.images import open_image
@@ -54,7 +54,7 @@ def check_batch_output(out: PathLike, format: str) -> None:
         check_table_output(out)
         return
     check_writable(out, folder=True)
-    if Path(out).exists() and any(Path(out).iterdir()):
+    if expanded(out).exists() and any(expanded(out).iterdir()):
         raise TauProbeError(f"{out} is not empty and may hold labels. Choose another --out.")
 
 
@@ -82,7 +82,7 @@ def write_batch(
             for copy in _copy(picks[start : start + _COPIES_AT_ONCE], scratch / layout.images)
         ]
         if layout.describe is not None:
-            name = Path(out).absolute().name
+            name = expanded(out).absolute().name
             layout.describe(scratch, ToolBatch(name, copies, [*classes, JUNK], suggest))
 
 

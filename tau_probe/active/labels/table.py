@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 from tau_probe.core.errors import TauProbeError
-from tau_probe.core.files import PathLike, replacing
+from tau_probe.core.files import PathLike, expanded, replacing
+from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.items import absolute
-from tau_probe.data.labels import Spellings
 from tau_probe.data.table_paths import PathWriter, locate
-from tau_probe.data.table_reader import SAVE_AS_UTF8, is_text, read_table
+from tau_probe.data.table_reader import read_table
 from tau_probe.data.table_writer import check_table_output, holds_predictions, write_table
-
 from .patching import Cells, Patch, patcher_for
 from .records import recorded_hash
 
@@ -35,9 +33,11 @@ class LabelTable:
     """Columns other than `path`, `label`, `picked` and `hash` are the user's, and stay as is."""
 
     def __init__(self, path: PathLike, root: PathLike | None = None) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expanded(path)
+        self._folder = self.path.parent if root is None else expanded(root)
+
+    def check_writable(self) -> None:
         check_table_output(self.path, may_hold_labels=True)
-        self._folder = self.path.parent if root is None else root
 
     def rows(self, spell: Spellings | None = None) -> list[Row]:
         spell, rows = spell or Spellings(), []
