@@ -1,6 +1,5 @@
 """The built-in strategies, and what it takes to write another."""
 
-# ruff: noqa: F401
 from .active.strategies import (
     Auto,
     Badge,
@@ -18,3 +17,22 @@ from .active.strategies import (
     register,
 )
 from .active.strategies.base import Candidates, Pick
+
+__all__ = [
+    "Auto",
+    "Badge",
+    "Bald",
+    "Candidates",
+    "CoreSet",
+    "Entropy",
+    "FeatureSimilarity",
+    "Herding",
+    "LearningLoss",
+    "Margin",
+    "Pick",
+    "Random",
+    "ReconstructionError",
+    "Strategy",
+    "Tau",
+    "register",
+]

@@ -85,6 +85,7 @@ class Query:
         """`pool` comes from `assess`. `random` of the picks are drawn first, so they stay fair."""
         known, junk = self._covered(pool, excluded)
         everything = self._candidates(pool, torch.cat([known, junk]))
+        everything = replace(everything, known=self._covered(pool, None)[0], junk=junk)
         trained = self._detector and "training" in self._detector.details
         within = TRAINED_COPY_WITHIN if trained else COPY_WITHIN
         random = budget if self.name == "random" else random

@@ -140,7 +140,8 @@ def select(
     if len(picks) < budget:
         warn(f"The budget is {budget:,}, but the pool has only {len(picks):,} images to offer.")
     if out is not None:
-        write_batch(picks, probe.classes if probe else [], out, format, suggest=suggest, root=root)
+        classes, reading = probe.classes if probe else [], encoder and encoder.spec.preprocessing
+        write_batch(picks, classes, out, format, suggest=suggest, root=root, reading=reading)
     if report is not None:
         from .report.batch import write_batch_report
 

@@ -6,9 +6,11 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from samples import clusters, files, rows, write_rows
 
 from tau_probe import Embeddings, TauProbeError, merge_labels, select
@@ -194,3 +196,13 @@ def test_no_output_replaces_labels(command, option, cli, data):
     Path("mine.csv").write_text("path,label\na.png,cat\n")
     assert "mine.csv" in cli(command, data.pool, option, "mine.csv", code=1).err
     assert rows("mine.csv") == [{"path": "a.png", "label": "cat"}]
+
+
+def test_a_deep_image_goes_out_as_a_png_and_its_label_comes_back(probe):
+    Path("pool").mkdir()
+    Image.fromarray(np.arange(1600, dtype=np.uint16).reshape(40, 40)).save("pool/frame.tif")
+    select("pool", 1, probe=probe, out="batch/cat", format="folder")
+    (copy,) = Path("batch/cat").iterdir()
+    assert (copy.suffix, Image.open(copy).mode) == (".png", "RGB")
+    merge_labels("batch", "pool")
+    assert labels_now() == {"pool/frame.tif": "cat"}

@@ -99,6 +99,22 @@ def test_auto_explores_a_little_and_learns_what_junk_is(feature_probe):
         assert classes_of(select(pool, 40, probe=wiser, strategy=name))[7] == 0
 
 
+def test_an_unlabelled_class_is_found_among_junk():
+    pool = Embeddings.concatenate(
+        [clusters(60, seed=1, classes=range(4)), clusters(400, seed=2, classes=(7,))]
+    )
+    pool = pool.labelled([label.replace("c7", "_junk") for label in pool.labels])
+    labelled, rounds = clusters(50, seed=0), []
+    for _ in range(2):
+        picks = select(pool, 20, probe=Probe.fit_features(labelled)).picks
+        answered = pool[[pick.index for pick in picks]]
+        labelled = Embeddings.concatenate([labelled, answered])
+        rounds.append(Counter(answered.labels))
+    assert (rounds[0]["c3"], rounds[0]["_junk"]) == (2, 2)
+    assert rounds[1]["c3"] >= 8
+    assert rounds[1]["_junk"] == 0
+
+
 def test_a_pool_beyond_the_limit_is_sampled_throughout(monkeypatch):
     monkeypatch.setattr(selecting, "_MAX_CANDIDATES", 300)
     pool = replace(clusters(2000, seed=1), labels=[])

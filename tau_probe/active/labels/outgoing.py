@@ -1,15 +1,20 @@
 """Writing a batch as a table, or as a folder that a labelling tool imports."""
 
+import io
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from PIL import Image
+
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.core.files import PathLike, check_writable, expanded, replacing
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.folders import has_image_suffix
-from tau_probe.data.images import open_image
+from tau_probe.data.images import decode, may_be_deep, open_image
 from tau_probe.data.items import Item
 from tau_probe.data.table_writer import check_table_output, write_table
 from . import cvat, fiftyone, imagefolder, label_studio
@@ -25,6 +30,7 @@ COLUMNS = {
     "hash": str,
 }
 _COPIES_AT_ONCE = 256
+_VIEWABLE = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF")
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ def write_batch(
     *,
     suggest: bool,
     root: PathLike | None,
+    reading: Preprocessing | None = None,
 ) -> None:
     check_batch_output(out, format)
     if format == "csv":
@@ -75,28 +82,40 @@ def write_batch(
         return
     layout = _LAYOUTS[format]
     with replacing(out) as scratch:
-        (scratch / layout.images).mkdir(parents=True)
+        (images := scratch / layout.images).mkdir(parents=True)
         copies = [
             copy
             for start in range(0, len(picks), _COPIES_AT_ONCE)
-            for copy in _copy(picks[start : start + _COPIES_AT_ONCE], scratch / layout.images)
+            for copy in _copy(picks[start : start + _COPIES_AT_ONCE], images, reading)
         ]
         if layout.describe is not None:
             name = expanded(out).absolute().name
             layout.describe(scratch, ToolBatch(name, copies, [*classes, JUNK], suggest))
 
 
-def _copy(picks: list[Selected], folder: Path) -> list[Copy]:
+def _copy(picks: list[Selected], folder: Path, reading: Preprocessing | None) -> list[Copy]:
     copies = []
     for pick, item in zip(picks, with_members(Item(pick.path) for pick in picks), strict=True):
         try:
             content = read_content(item)
+            assert isinstance(content, bytes)
+            shown, kind, size = _viewable(content, reading)
         except ImageError as error:
             raise TauProbeError(f"Cannot copy {pick.path or 'an image'}: {error}.") from error
-        assert isinstance(content, bytes)
-        image = open_image(content)
-        suffix = Path(pick.path).suffix if has_image_suffix(pick.path) else f".{image.format}"
+        is_named = shown is content and has_image_suffix(pick.path)
+        suffix = Path(pick.path).suffix if is_named else f".{kind}"
         copy = replace(pick, hash=pick.hash or content_hash(content))
-        copies.append(Copy(copy, copy.copy_stem() + suffix.lower(), image.size))
-        (folder / copies[-1].name).write_bytes(content)
+        copies.append(Copy(copy, copy.copy_stem() + suffix.lower(), size))
+        (folder / copies[-1].name).write_bytes(shown)
     return copies
+
+
+def _viewable(content: bytes, reading: Preprocessing | None) -> tuple[bytes, str, tuple[int, int]]:
+    """The file itself if a browser shows it as the backbone saw it, and a PNG if not."""
+    with suppress(ImageError):
+        image = open_image(content)
+        if image.format in _VIEWABLE and not (may_be_deep(content) or (reading and reading.bands)):
+            return content, image.format, image.size
+    image = (reading.decode if reading else decode)(content, Image.Image.copy)
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue(), "PNG", image.size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tau_probe.data.items import split_member
 
 HASH_DIGITS = 16
-_COPY_NAME = re.compile(rf"\d+_([a-z-]+)_([0-9a-f]{{{HASH_DIGITS}}})_([\w-]*)", re.ASCII)
+_COPY_NAME = re.compile(rf"\d+_([\w-]+?)_([0-9a-f]{{{HASH_DIGITS}}})_([\w-]*)", re.ASCII)
 # Hugging Face's `datasets` takes a file with such a word for a split, and drops the others.
 _SPLIT_WORD = re.compile(
     "(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE

@@ -1,7 +1,7 @@
 """What every strategy sees and returns. It never sees a candidate's label."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ class Candidates:
     signal: Tensor | None = None  # [N]: the scorer or backbone output that the strategy names
     unfamiliar: Tensor | None = None  # [N] bool: beyond nearly every held-out known image
     unseen: float = 0.0  # the estimated share of the pool whose classes have no label yet
+    known: Tensor = field(default_factory=lambda: torch.empty(0))  # [_, D]: fitted on, as a class
+    junk: Tensor = field(default_factory=lambda: torch.empty(0))  # [_, D]: labelled as junk
 
     def __len__(self) -> int:
         return len(self.features)
