@@ -41,3 +41,21 @@ def serving(command, port, **environment):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextmanager
+def seaweed_s3():
+    """SeaweedFS in the working folder. Yields the variables that point a client at it alone."""
+    services = ("s3", "master", "volume", "filer")
+    names = [f"{service}.port{grpc}" for service in services for grpc in ("", ".grpc")]
+    ports = free_ports(len(names))
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-only"}
+    keys["AWS_EC2_METADATA_DISABLED"] = "true"
+    command = "weed server -s3 -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false"
+    options = ["-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"]
+    options += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
+    with serving([*command.split(), *options], ports[0], **keys):
+        yield keys | {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }

@@ -4,16 +4,22 @@ import io
 import json
 import shutil
 import tarfile
+import threading
 from pathlib import Path
+from typing import ClassVar
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from samples import files, fill_in, rows
-from servers import free_ports, serving, wait_for
+from servers import seaweed_s3, wait_for
 
-from tau_probe import Probe, score_pool, select
+from tau_probe import Probe, embed_pool, score_pool, select
+from tau_probe.data.sources import Source
+from tau_probe.data.urls import full_url
 
 
 def webdataset(folder):
@@ -77,26 +83,9 @@ def test_a_cut_shard_keeps_its_first_images(probe, data):
 def s3(monkeypatch):
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS (`weed`) on the PATH")
-    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-only"}
-    names = [
-        f"{part}.port{grpc}"
-        for part in ("s3", "master", "volume", "filer")
-        for grpc in ("", ".grpc")
-    ]
-    ports = free_ports(len(names))
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in (keys | settings | {"AWS_DEFAULT_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(name, value)
-    command = "weed server -s3 -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false"
-    options = [
-        "-master.volumeSizeLimitMB=8",
-        "-s3.port.iceberg=0",
-        *(f"-{n}={p}" for n, p in zip(names, ports, strict=True)),
-    ]
-    with serving([*command.split(), *options], ports[0]):
+    with seaweed_s3() as environment:
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
         filesystem = fsspec.filesystem("s3")
         filesystem.mkdir("pool")
         wait_for(lambda: filesystem.exists("pool"))
@@ -117,3 +106,94 @@ def test_s3(s3, probe, data):
     assert [float(row["score"]) for row in table] == pytest.approx(expected, abs=1e-2)
     select("s3://pool/shards/*.tar", 2, probe=probe, out="batch", format="folder")
     assert len(files("batch")) == 2
+
+    check_globs_and_fresh_listings(s3, data)
+    check_presigned_urls(s3, probe, data)
+
+
+def check_globs_and_fresh_listings(s3, data):
+    for path in files(data.test)[::10]:
+        s3.put_file(str(path), f"pool/train/{path.parent.name}/{path.name}")
+    for url in ("s3://pool/train/*/*.png", "s3://pool/train"):
+        assert [item.label for item in Source(url, labelled=True)] == ["blue", "green", "red"]
+    s3.pipe_file("pool/train/red/empty.png", b"")
+    assert [item.error for item in Source("s3://pool/train", labelled=True)][2] == "empty file"
+
+
+def check_presigned_urls(s3, probe, data):
+    s3.put_file(str(files(data.test)[0]), "pool/a b+c.png")
+    signer = fsspec.filesystem("s3", config_kwargs={"signature_version": "s3v4"})
+    urls = [signer.sign(f"pool/{key}") for key in ("a b+c.png", "shards/0.tar", "gone.png")]
+    urls.append(urls[0].replace("Signature=", "Signature=0"))
+    Path("urls.csv").write_text("\n".join(["path", *urls]))
+    Path("out").mkdir()
+    score_pool(probe, "urls.csv", "out/scores.csv", report="out/report.html")
+    select(urls[1], 2, probe=probe, out="out/batch", format="folder")
+    embed_pool(urls, "out/features.npz", backbone=probe.encoder.spec.name)
+    table = rows("out/scores.csv")
+    assert table[0]["path"] == urls[0].partition("?")[0]
+    assert float(table[0]["score"]) == pytest.approx(float(table[1]["score"]), abs=1e-3)
+    assert [bool(row["error"]) for row in table] == [False] * 31 + [True] * 2
+    assert len(files("out/batch")) == 2
+    written = [path.read_bytes() for path in Path("out").rglob("*.*")]
+    written += [str(dict(np.load("out/features.npz"))).encode()]
+    assert not any(b"Signature" in content or b"Expires" in content for content in written)
+
+
+@pytest.mark.parametrize(
+    ("url", "public"),
+    [
+        ("https://h/a.jpg?sv=2024&sp=r&sig=x", "https://h/a.jpg"),
+        ("https://h/image?id=17&token=x", "https://h/image?id=17"),
+        ("https://me:x@h/a.jpg", "https://h/a.jpg"),
+        ("https://h/a.jpg?w=200", "https://h/a.jpg?w=200"),
+    ],
+)
+def test_what_an_output_holds_of_a_url(url, public):
+    (item,) = Source(url, labelled=False)
+    assert (item.path, full_url(item.path)) == (public, url)
+
+
+class Unreliable(MemoryFileSystem):
+    """Fails each file's first read, an archive's halfway, and counts the reads in progress."""
+
+    protocol = "unreliable"
+    failed: ClassVar = set()
+    together = threading.Barrier(1)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("unreliable://"))
+
+    def cat_file(self, path, **options):
+        self.together.wait(10)
+        self.fail_once(path)
+        return super().cat_file(path, **options)
+
+    def _open(self, path, *arguments, **options):
+        filesystem, content = self, super()._open(path, *arguments, **options).getvalue()
+
+        class File(io.BytesIO):
+            def read(self, size=-1):
+                if self.tell():
+                    filesystem.fail_once(path)
+                return super().read(size)
+
+        return File(content)
+
+    def fail_once(self, path):
+        if path not in self.failed:
+            self.failed.add(path)
+            raise ConnectionResetError
+
+
+def test_reads_run_together_and_are_retried(data, monkeypatch):
+    fsspec.register_implementation("unreliable", Unreliable, clobber=True)
+    monkeypatch.setattr(Unreliable, "together", threading.Barrier(8))
+    originals = [path.read_bytes() for path in files(data.test)]
+    memory = fsspec.filesystem("memory")
+    memory.pipe({f"/pool/{number}.png": originals[number] for number in range(8)})
+    memory.put_file(webdataset(data.test), "/shards/0.tar")
+    source = Source(["unreliable:///pool", "unreliable:///shards"], labelled=False)
+    assert [item.content for item in source.stream()] == originals[:8] + originals
+    assert len(Unreliable.failed) == 9

@@ -14,6 +14,7 @@ from ..raster import MAX_PIXELS, Raster, Undecoded
 # Pillow's other formats include some that start outside programs, such as Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
+_FEWEST_LEVELS = 32
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # bit depth and colour type
 _PNG_COMPRESSED_NOTES = (b"iCCP", b"zTXt", b"iTXt")
@@ -43,7 +44,7 @@ def undecoded(data: bytes, side: int | None) -> Undecoded:
     """A large JPEG is decoded at a reduced size that leaves twice `side` pixels each way."""
     image = open_image(data)
     if data.startswith(_PNG) and data[24:26] in _PNG_DEEP_COLOUR:
-        return Undecoded(*image.size, lambda: _deep_colour_png(data, orientation_of(image)))
+        return Undecoded(*image.size, lambda: _deep_colour_png(data, image))
     if side and image.width * image.height <= MAX_PIXELS:
         image.draft(None, (2 * side, 2 * side))
     return of_image(image)
@@ -64,15 +65,23 @@ def orientation_of(image: Image.Image) -> int:
         return 1
 
 
-def _deep_colour_png(data: bytes, orientation: int) -> Raster:
-    """Pillow would keep only the high byte of each value."""
-    import torch
-    from torchvision.io import decode_png
+def from_high_bytes(image: Image.Image) -> Raster:
+    """Pillow's reading of 16-bit colour, which serves only if the image uses the high byte."""
+    levels = np.asarray(image)
+    if np.ptp(levels[..., :3]) < _FEWEST_LEVELS:
+        raise ImageError("this 16-bit colour image needs the `tiff` extra: install tau-probe[tiff]")
+    return Raster.of(levels.astype(np.uint16) * 257)
 
-    bare = bytearray().join(_without_notes(data))
-    planes = decode_png(torch.frombuffer(bare, dtype=torch.uint8)).numpy()
-    raster = Raster.of(np.moveaxis(planes, 0, 2))
-    raster.orientation = orientation
+
+def _deep_colour_png(data: bytes, image: Image.Image) -> Raster:
+    if importlib.util.find_spec("imagecodecs"):
+        import imagecodecs
+
+        raster = Raster.of(imagecodecs.png_decode(b"".join(_without_notes(data))))
+    else:
+        raster = from_high_bytes(image)
+    # Pillow's getexif would decode the pixels again, to look for metadata after them.
+    raster.orientation = orientation_of(image) if b"eXIf" in data else 1
     return raster
 
 

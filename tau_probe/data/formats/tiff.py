@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from tau_probe.core.errors import ImageError
@@ -57,7 +56,9 @@ def undecoded(data: bytes, side: int | None) -> Undecoded:
         return _through_tifffile(data, tags)
     if samples == 1 and (bits, kind) in _PILLOWS_GREYS:
         grey = common.open_image(data)
-        return Undecoded(*grey.size, lambda: Raster(_array(grey), (1,), no_data=_no_data(tags)))
+        return Undecoded(
+            *grey.size, lambda: Raster(np.atleast_3d(grey), (1,), no_data=_no_data(tags))
+        )
     with_alpha = tags.get(_EXTRA_SAMPLES, (2,)) in _ALPHA
     plain = samples == (3 if model == _RGB else 1) or (
         with_alpha and samples == (4 if model == _RGB else 2)
@@ -66,7 +67,7 @@ def undecoded(data: bytes, side: int | None) -> Undecoded:
         return common.undecoded(data, side)
     if plain and (bits, model) == (16, _RGB) and not importlib.util.find_spec("tifffile"):
         colour = common.open_image(data)
-        return Undecoded(*colour.size, lambda: _from_high_bytes(colour))
+        return Undecoded(*colour.size, lambda: common.from_high_bytes(colour))
     return _through_tifffile(data, tags)
 
 
@@ -99,18 +100,6 @@ def _channel_pages(tags: ImageFileDirectory_v2) -> int:
 def _no_data(tags: ImageFileDirectory_v2) -> float | None:
     declared = str(tags.get(_GDAL_NODATA, "")).strip("\0 ")
     return float(declared.replace(",", ".")) if declared else None
-
-
-def _array(image: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(image))
-
-
-def _from_high_bytes(image: Image.Image) -> Raster:
-    """Pillow's reading of 16-bit colour, which serves if the image uses the high byte."""
-    levels = _array(image)
-    if np.ptp(levels[..., :3]) < 32:
-        raise ImageError("this 16-bit colour TIFF needs the `tiff` extra: install tau-probe[tiff]")
-    return Raster.of(levels.astype(np.uint16) * 257)
 
 
 def _through_tifffile(data: bytes, tags: ImageFileDirectory_v2) -> Undecoded:

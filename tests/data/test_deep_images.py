@@ -1,0 +1,256 @@
+"""What laboratories, satellites and cameras produce, written by each format's own library."""
+
+import io
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import png
+import pydicom
+import pytest
+import tifffile
+import torch
+from PIL import Image, ImageOps
+from samples import encoded, picture
+
+from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
+from tau_probe.core.errors import ImageError
+from tau_probe.data.images import decode
+from tau_probe.data.intensity import deep_sample, learn_window
+from tau_probe.data.sources import Source
+from tau_probe.jobs.export.resizing import Resize
+
+COLOUR = np.asarray(picture("red", np.random.default_rng(0), (60, 44)))
+GREY = np.asarray(ImageOps.autocontrast(Image.fromarray(COLOUR).convert("L")))
+TWELVE_BITS = np.round(COLOUR * (4095 / 255)).astype(np.uint16)
+BANDS = np.dstack([TWELVE_BITS[..., ::-1], *[np.full_like(TWELVE_BITS, 9)] * 2])
+
+
+def tiff(values, **options):
+    tifffile.imwrite(buffer := io.BytesIO(), values, **options)
+    return buffer.getvalue()
+
+
+def deep_png(values):
+    height, width, _ = values.shape
+    writer = png.Writer(width, height, greyscale=False, bitdepth=16)
+    writer.write(buffer := io.BytesIO(), values.reshape(height, -1))
+    return buffer.getvalue()
+
+
+def dicom(values, model="MONOCHROME2", bits=12, compress=None, **tags):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    dataset.set_pixel_data(values, model, bits)
+    dataset.update(tags)
+    if compress:
+        dataset.compress(compress)
+    dataset.save_as(buffer := io.BytesIO(), enforce_file_format=True)
+    return buffer.getvalue()
+
+
+def dng():
+    """A grey thumbnail first, then a sensor that saw red on its left and blue on its right."""
+    sensor = np.zeros((64, 96), np.uint16)
+    sensor[::2, :48:2] = sensor[1::2, 49::2] = 3000
+    with tifffile.TiffWriter(buffer := io.BytesIO()) as writer:
+        about = [(50706, "B", 4, (1, 4, 0, 0)), (271, "s", 0, "Test"), (272, "s", 0, "Camera")]
+        writer.write(np.full((8, 12, 3), 128, np.uint8), subfiletype=1, subifds=1, extratags=about)
+        mosaic = [(33421, "H", 2, (2, 2)), (33422, "B", 4, (0, 1, 1, 2)), (50717, "H", 1, 4095)]
+        writer.write(sensor, photometric="cfa", subfiletype=0, extratags=mosaic)
+    return buffer.getvalue()
+
+
+def shown(content, **options):
+    return decode(content, np.asarray, **options).astype(int)
+
+
+GREY_12 = np.round(GREY * (4095 / 255)).astype(np.uint16)
+CT = {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": 56, "WindowWidth": 511}
+SAME = {  # how it is stored, the options, and what it shows
+    "12-bit colour PNG": (lambda: deep_png(TWELVE_BITS), {}, COLOUR),
+    "12-bit colour TIFF": (lambda: tiff(TWELVE_BITS, compression="lzw"), {}, COLOUR),
+    "float colour TIFF": (lambda: tiff(COLOUR / 255, photometric="rgb"), {}, COLOUR),
+    "big-endian": (lambda: tiff(GREY_12, byteorder=">"), {}, GREY),
+    "BigTIFF": (lambda: tiff(TWELVE_BITS, bigtiff=True), {}, COLOUR),
+    "turned": (
+        lambda: tiff(np.rot90(TWELVE_BITS), extratags=[(274, "H", 1, 6)]),
+        {},
+        COLOUR,
+    ),
+    "thermal": (lambda: tiff(29000 + 8 * GREY.astype(np.uint16)), {"window": (29000, 31040)}, GREY),
+    "9 bands": (
+        lambda: tiff(BANDS, photometric="minisblack", planarconfig="contig"),
+        {"bands": (3, 2, 1)},
+        COLOUR,
+    ),
+    "9 planes": (
+        lambda: tiff(BANDS.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate"),
+        {"bands": (3, 2, 1)},
+        COLOUR,
+    ),
+    "OME channels": (
+        lambda: tiff(BANDS.transpose(2, 0, 1), ome=True, metadata={"axes": "CYX"}),
+        {"bands": (3, 2, 1)},
+        COLOUR,
+    ),
+    "ImageJ channels": (
+        lambda: tiff(np.stack([0 * GREY_12, GREY_12]), imagej=True, metadata={"axes": "CYX"}),
+        {"bands": (2,)},
+        GREY,
+    ),
+    "RGB and infrared": (
+        lambda: tiff(np.dstack([COLOUR, GREY]), photometric="rgb", extrasamples=["unspecified"]),
+        {},
+        COLOUR,
+    ),
+    "infrared called alpha": (lambda: tiff(np.dstack([COLOUR, GREY])), {"bands": (4,)}, GREY),
+    "DICOM": (lambda: dicom(GREY_12), {}, GREY),
+    "MONOCHROME1": (lambda: dicom(4095 - GREY_12, "MONOCHROME1"), {}, GREY),
+    "rescale and window": (lambda: dicom(400 + GREY.astype(np.uint16), **CT), {}, GREY),
+    "MONOCHROME1 with a window": (
+        lambda: dicom(655 - GREY.astype(np.uint16), "MONOCHROME1", **CT),
+        {},
+        GREY,
+    ),
+    "RLE": (lambda: dicom(GREY_12, compress=pydicom.uid.RLELossless), {}, GREY),
+    "JPEG 2000": (lambda: dicom(GREY_12, compress=pydicom.uid.JPEG2000Lossless), {}, GREY),
+    "colour DICOM": (lambda: dicom(COLOUR, "RGB", 8), {}, COLOUR),
+    "large ICC profile": (
+        lambda: encoded(Image.fromarray(COLOUR), icc_profile=bytes(3 << 20)),
+        {},
+        COLOUR,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SAME)
+def test_it_shows_the_8_bit_picture(case):
+    stored, options, expected = SAME[case]
+    assert np.abs(shown(stored(), **options) - np.atleast_3d(expected)).max() <= 1
+
+
+def test_raw_is_developed_not_its_thumbnail():
+    developed = shown(dng())
+    assert developed.shape == (64, 96, 3)
+    assert [developed[32, column].argmax() for column in (20, 76)] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("module", "stored", "extra"),
+    [
+        ("rawpy", dng, "raw"),
+        ("pydicom", lambda: dicom(GREY_12), "dicom"),
+        ("imagecodecs", lambda: deep_png(TWELVE_BITS), "tiff"),
+        ("tifffile", lambda: tiff(TWELVE_BITS), "tiff"),
+    ],
+)
+def test_a_missing_extra_is_named(module, stored, extra, monkeypatch):
+    content, full_range = stored(), tiff(COLOUR.astype(np.uint16) * 257)
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImageError, match=rf"tau-probe\[{extra}\]"):
+        shown(content)
+    assert (shown(full_range) == COLOUR).all()
+
+
+@pytest.mark.parametrize("count", [4, 9])
+def test_undeclared_bands_must_be_chosen(count):
+    content = tiff(np.dstack([GREY] * count), photometric="minisblack", planarconfig="contig")
+    with pytest.raises(ImageError, match=f"{count} bands.*--bands"):
+        shown(content)
+    with pytest.raises(ImageError, match=f"band 13, but the image has {count}"):
+        shown(content, bands=(13,))
+
+
+@pytest.mark.parametrize(
+    "options", [{"window": "9,1"}, {"window": "a,b"}, {"bands": "0,1,2"}, {"bands": [1, 2]}]
+)
+def test_bad_options(options):
+    with pytest.raises(TauProbeError, match=f"--{next(iter(options))} takes"):
+        Preprocessing(**options)
+
+
+def test_skipped_pages_are_reported():
+    Path("one.tif").write_bytes(tiff(BANDS.transpose(2, 0, 1), ome=True, metadata={"axes": "CYX"}))
+    with tifffile.TiffWriter("overviews.tif") as writer:
+        writer.write(GREY)
+        writer.write(GREY[::2, ::2], subfiletype=1)
+    Path("photo.dng").write_bytes(dng())
+    with warnings.catch_warnings(action="error"):
+        assert len(list(Source(".", labelled=False).stream())) == 3
+    Path("IM0001").write_bytes(dicom(np.stack([GREY_12] * 2)))
+    Path("stack.tif").write_bytes(tiff(np.stack([GREY] * 5), photometric="minisblack"))
+    with pytest.warns(TauProbeWarning, match=r"2 files.*IM0001 \(2\).*stack.tif \(5\)"):
+        assert len(list(Source(".", labelled=False).stream())) == 5
+
+
+def frames(count, seed):
+    random = np.random.default_rng(seed)
+    coarse = random.uniform(29000, 31000, (count, 5, 6)).astype(np.float32)
+    bilinear = Image.Resampling.BILINEAR
+    return np.stack([np.array(Image.fromarray(each).resize((48, 40), bilinear)) for each in coarse])
+
+
+def window_of(images):
+    return learn_window(deep_sample([Source(images, labelled=False)]), None)
+
+
+def with_border(values, fill):
+    return np.pad(values, [(0, 0), (8, 8), (8, 8)], constant_values=fill)
+
+
+def test_the_window_ignores_what_was_not_measured():
+    clean = frames(20, seed=0)
+    assert (expected := window_of(list(clean))) == (28672, 31232)
+    hot = clean.copy()
+    hot[:, 3, 3], hot[0] = 65535, hot[0] - 20000
+    declared = [(42113, "s", 0, "28000")]
+    assert window_of(list(hot)) == expected
+    assert window_of(list(with_border(clean, np.nan))) == expected
+    assert window_of(list(with_border(clean, 0).astype(np.uint16))) == expected
+    assert window_of([tiff(v, extratags=declared) for v in with_border(clean, 28000)]) == expected
+
+
+def test_when_the_window_is_a_usual_one_or_none():
+    assert window_of([deep_png(TWELVE_BITS)]) == (0, 4095)
+    assert window_of([encoded(Image.fromarray(COLOUR))]) is None
+    assert window_of([dicom(GREY_12, **CT)]) is None
+
+
+def test_no_data_is_filled_from_the_picture():
+    bordered = with_border(GREY[None].astype(np.float32), -9999)[0]
+    found = shown(tiff(bordered, extratags=[(42113, "s", 0, "-9999")]), window=(0, 255))
+    assert (found[..., 0] == np.pad(GREY, 8, "reflect")).all()
+
+
+def test_a_probe_learns_one_window_and_keeps_it(cli, backbone):
+    Path("train").mkdir()
+    for number, frame in enumerate(frames(40, seed=0).astype(np.uint16)):
+        tifffile.imwrite(f"train/{number}.tif", frame)
+    cli("fit train --precision fp32 --backbone", backbone)
+    probe = Probe.load("probe", precision="fp32")
+    assert probe.encoder.spec.preprocessing.window == (28672, 31232)
+    new = frames(20, seed=1).astype(np.uint16)
+    windowed = np.round((new - 28672.0) * (255 / 2560)).astype(np.uint8)
+    assert probe.score(list(new)).score == pytest.approx(
+        probe.score(list(windowed)).score, abs=0.05
+    )
+    with pytest.raises(TauProbeError, match="another window"):
+        probe.score(embed(list(new + 2000), backbone=backbone))
+    with pytest.raises(TauProbeError, match="features or one frame"):
+        probe.score(new[0].astype(np.float32))
+    cli("fit train --out own --window 0,40000 --backbone", backbone)
+    assert Probe.load("own").encoder.spec.preprocessing.window == (0, 40000)
+
+
+def test_looking_for_a_window_loses_nothing_from_a_stream(backbone):
+    probe = Probe.fit(iter(frames(80, seed=0)), backbone=backbone)
+    assert (probe.info()["images"], probe.encoder.spec.preprocessing.window) == (80, (28672, 31232))
+
+
+def test_the_exported_resize_applies_the_window():
+    settings = Preprocessing(32, 32, "squash", window=(29500, 30500))
+    frame = frames(1, seed=0)[0]
+    found = Resize(settings)(torch.from_numpy(np.dstack([frame] * 3))[None])[0].numpy()
+    assert np.abs(found - settings.pixels(tiff(frame))).max() <= 1
