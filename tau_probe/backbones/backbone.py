@@ -84,6 +84,7 @@ class Backbone(PixelsToOutputs):
         layer: str | None = None,
         checkpoint: str | None = None,
         checkpoint_hash: str | None = None,
+        revision: str | None = None,
     ) -> None:
         super().__init__(network.to("cpu", torch.float32).requires_grad_(False), preprocessing)
         outputs = network.survey(self.normalise(test_pattern(preprocessing)))
@@ -102,6 +103,7 @@ class Backbone(PixelsToOutputs):
             layer=layer,
             checkpoint=checkpoint,
             checkpoint_hash=checkpoint_hash,
+            revision=revision,
         )
 
     @property

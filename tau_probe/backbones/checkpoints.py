@@ -1,7 +1,9 @@
 """Loading a user's weights, as training frameworks save them, with no key left unmatched."""
 
+import argparse
 import re
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -12,18 +14,25 @@ from tau_probe.core.errors import TauProbeError, some
 State = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "net")
+_AVERAGED_CONTAINERS = ("state_dict_ema", "model_ema")  # timm loads these first too
 _AVERAGED_COPY = re.compile(r"momentum|teacher|target|encoder_k|(^|[._])ema[._]")
 
 
+class Checkpoint(NamedTuple):
+    path: str
+    state: State
+    arguments: dict[str, Any]  # of the training script, if it stored its argparse namespace
+
+
 def load_checkpoint(
-    model: nn.Module, path: str, adapt: Callable[[State], None] | None = None
+    model: nn.Module, checkpoint: Checkpoint, adapt: Callable[[State], None] | None = None
 ) -> None:
     """Fill `model` from the part of the checkpoint that holds it.
 
     Siblings of that part, such as a projection head or a momentum copy, are left out. `adapt`
     may first reshape the model's classifier to suit the weights.
     """
-    state = _find_model(_read(path), model)
+    path, state = checkpoint.path, _find_model(checkpoint.state, model)
     if adapt is not None:
         adapt(state)
     expected = model.state_dict()
@@ -40,20 +49,24 @@ def load_checkpoint(
     model.load_state_dict(expected | state)
 
 
-def _read(path: str) -> State:
+def read_checkpoint(path: str, *, averaged: bool) -> Checkpoint:
+    containers = _AVERAGED_CONTAINERS + _CONTAINERS if averaged else _CONTAINERS
     try:
         if path.endswith(".safetensors"):
-            return load_file(path)
+            return Checkpoint(path, load_file(path), {})
         # weights_only admits tensors and plain containers, and runs nothing from the file.
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-        while inner := next((k for k in _CONTAINERS if isinstance(stored.get(k), dict)), None):
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+        arguments = stored.get("args")
+        while inner := next((k for k in containers if isinstance(stored.get(k), dict)), None):
             stored = stored[inner]
     except Exception as error:
         raise TauProbeError(
             f"{path} is damaged, or holds Python objects besides weights, which are never "
             "loaded. Save the model's state_dict alone, or as safetensors."
         ) from error
-    return {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
+    state = {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
+    return Checkpoint(path, state, vars(arguments) if type(arguments) is argparse.Namespace else {})
 
 
 def _find_model(state: State, model: nn.Module) -> State:

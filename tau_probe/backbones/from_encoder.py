@@ -3,7 +3,7 @@
 import importlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tau_probe.core.errors import TauProbeError
 from .depths import Depth
 from .network import Indices, Network, Pass, Size, twin
+from .origin import Loaded, Origin
 from .preprocessing import Preprocessing
 from .resnet import ResNet18
 
@@ -92,6 +93,9 @@ class EncoderNetwork(Network):
             return projected[:, :-1], projected[:, -1]
         return projected, None
 
+    def preprocessing(self, image_size: int | None) -> Preprocessing:
+        return scratch_preprocessing(self.config.image_size)
+
     def set_precision(self, dtype: torch.dtype) -> None:
         for part in filter(None, (self.model, self.loss_head)):
             part.to(dtype)
@@ -110,7 +114,7 @@ class EncoderNetwork(Network):
             outputs["predicted_loss"] = self.loss_head(pooled).float()
         return Pass(outputs["features"], outputs, depths)
 
-    def save(self, folder: Path) -> None:
+    def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         (folder / "config.json").write_text(json.dumps(asdict(self.config)))
         if self.config.trunk is not None:
@@ -137,9 +141,8 @@ class LossHead(nn.Module):
         return self.output(torch.cat(parts, dim=1))
 
 
-def load(
-    name: str, checkpoint: str | None, image_size: int | None
-) -> tuple[Network, str, Preprocessing]:
+def load(origin: Origin) -> Loaded:
+    name = origin.name
     if not name.startswith("local-dir:"):
         raise TauProbeError("A trained encoder's weights live in its probe: name that folder.")
     folder = Path(name.removeprefix("local-dir:"))
@@ -147,13 +150,13 @@ def load(
     trunk = None
     if config.trunk in _TRUNKS:
         adapter = importlib.import_module(f".from_{config.trunk}", __package__)
-        trunk = adapter.load(f"local-dir:{folder / 'trunk'}", None, image_size)[0]
+        trunk = adapter.load(replace(origin, name=f"local-dir:{folder / 'trunk'}")).network
     network = EncoderNetwork(config, trunk)
     stored = load_file(folder / "model.safetensors")
     if stored.keys() != network.own_state().keys():
         raise TauProbeError(f"The weights in {folder} do not fit their encoder.")
     network.load_state_dict(stored, strict=False)
-    return network, name, scratch_preprocessing(config.image_size)
+    return Loaded(network, name)
 
 
 def scratch_preprocessing(side: int) -> Preprocessing:

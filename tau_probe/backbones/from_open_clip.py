@@ -1,7 +1,7 @@
 """open_clip models as backbones."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, warn
-from .checkpoints import load_checkpoint
+from .checkpoints import load_checkpoint, read_checkpoint
 from .depths import Depth
 from .from_timm import has_prefix_tokens, pool_stage, timm_stage
 from .network import Indices, Network, Pass, Size, find_stage, pool, tapped, twin
+from .origin import Loaded, Origin
 from .preprocessing import Preprocessing
 
 _RESNET_STRIDE = 32
@@ -76,6 +77,21 @@ class OpenClipNetwork(Network):
         holder.positional_embedding = nn.Parameter(positions[0], requires_grad=False)
         return sized
 
+    def preprocessing(self, image_size: int | None) -> Preprocessing:
+        config = self.model.visual.preprocess_cfg
+        return Preprocessing(
+            size=config["size"],
+            resize=config["size"],
+            mode=config["resize_mode"],
+            interpolation="bilinear" if config["interpolation"] == "bilinear" else "bicubic",
+            mean=config["mean"],
+            std=config["std"],
+            fill=config["fill_color"],
+        ).at(image_size)
+
+    def image_parameters(self) -> Iterator[Tensor]:
+        return self.model.visual.parameters()
+
     def encode_text(self, texts: list[str]) -> tuple[Tensor, float]:
         import open_clip
 
@@ -85,11 +101,11 @@ class OpenClipNetwork(Network):
             embedded = self.model.encode_text(open_clip.get_tokenizer(self.name)(texts))
             return embedded.float(), float(self.model.logit_scale.exp())
 
-    def save(self, folder: Path) -> None:
+    def write(self, folder: Path) -> None:
         from safetensors.torch import save_model
 
         if self.config is None:
-            super().save(folder)
+            super().write(folder)
         folder.mkdir(parents=True)
         stored = {"model_cfg": self.config, "preprocess_cfg": self.model.visual.preprocess_cfg}
         (folder / "open_clip_config.json").write_text(json.dumps(stored))
@@ -102,11 +118,10 @@ def _depths(found: dict[str, Any]) -> list[Depth]:
     return [Depth.of_map(*pair) for pair in zip(maps, prefixes, strict=True)]
 
 
-def load(
-    name: str, checkpoint: str | None, image_size: int | None
-) -> tuple[Network, str, Preprocessing]:
+def load(origin: Origin) -> Loaded:
     import open_clip
 
+    name, checkpoint, image_size = origin.name, origin.checkpoint, origin.image_size
     has_source = name.startswith(("hf-hub:", "local-dir:"))
     architecture, _, tag = (name, "", "") if has_source else name.partition(".")
     config = open_clip.get_model_config(architecture)
@@ -130,21 +145,8 @@ def load(
         force_preprocess_cfg=tagged,
     )
     if checkpoint is not None:
-        load_checkpoint(model, checkpoint)
-    return OpenClipNetwork(model, architecture, config), name, preprocessing_of(model, None)
-
-
-def preprocessing_of(model: Any, image_size: int | None) -> Preprocessing:
-    config = model.visual.preprocess_cfg
-    return Preprocessing(
-        size=config["size"],
-        resize=config["size"],
-        mode=config["resize_mode"],
-        interpolation="bilinear" if config["interpolation"] == "bilinear" else "bicubic",
-        mean=config["mean"],
-        std=config["std"],
-        fill=config["fill_color"],
-    ).at(image_size)
+        load_checkpoint(model, read_checkpoint(checkpoint, averaged=origin.averaged))
+    return Loaded(OpenClipNetwork(model, architecture, config), name)
 
 
 def _tag_config(architecture: str, tag: str, checkpoint: str | None) -> dict[str, Any]:

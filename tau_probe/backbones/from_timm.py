@@ -10,17 +10,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
-from .checkpoints import load_checkpoint
+from .checkpoints import Checkpoint, load_checkpoint, read_checkpoint
 from .depths import Depth
 from .network import Indices, Network, Pass, Size, pool, real_names, stage_index, tapped, twin
+from .origin import Loaded, Origin, cached_revision
 from .preprocessing import Preprocessing
+
+_HUB = ("hf-hub:", "hf_hub:")
+# The options of timm's training script that say how its images were prepared.
+_DATA_OPTIONS = ("img_size", "input_size", "mean", "std", "crop_pct", "interpolation")
 
 
 class TimmNetwork(Network):
     library = "timm"
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, data_options: dict[str, Any] | None = None) -> None:
         super().__init__(model)
+        self.data_options = data_options or {}
         self.stage = timm_stage(model)
 
     def run(self, pixels: Tensor, indices: Indices) -> Pass:
@@ -61,10 +67,34 @@ class TimmNetwork(Network):
             names = [names[key] for key in sorted(names, key=int)]
         return real_names(names, self.model.num_classes)
 
-    def save(self, folder: Path) -> None:
+    def preprocessing(self, image_size: int | None) -> Preprocessing:
+        from timm.data import resolve_input_data_config
+
+        config = resolve_input_data_config(self.model, _with_size(self.data_options, image_size))
+        channels, height, width = config["input_size"]
+        if channels != 3:
+            raise TauProbeError(f"The backbone takes {channels} channels; only RGB is supported.")
+        fraction = config["crop_pct"]
+        return Preprocessing(
+            size=(height, width),
+            resize=(math.floor(height / fraction), math.floor(width / fraction)),
+            mode={"squash": "squash", "border": "longest"}.get(config["crop_mode"], "shortest"),
+            interpolation=config["interpolation"],
+            mean=config["mean"],
+            std=config["std"],
+            fill=tuple(round(255 * value) for value in config["mean"]),
+        )
+
+    def write(self, folder: Path) -> None:
         from timm.models import save_for_hf
 
-        save_for_hf(self.model, str(folder), safe_serialization=True)
+        def unshare(module: nn.Module, state: dict[str, Tensor], *_: object) -> None:
+            # safetensors refuses tied weights, and those that are laid out channels-last.
+            state.update({key: value.contiguous().clone() for key, value in state.items()})
+
+        model = twin(self.model)
+        model.register_state_dict_post_hook(unshare)
+        save_for_hf(model, str(folder), safe_serialization=True)
 
 
 def _depths(intermediates: Sequence[Any]) -> list[Depth]:
@@ -92,38 +122,57 @@ def pool_stage(model: Any, output: Any) -> Tensor:
     return pool(output, channels_last=unstated or getattr(model, "output_fmt", None) == "NHWC")
 
 
-def load(
-    name: str, checkpoint: str | None, image_size: int | None
-) -> tuple[Network, str, Preprocessing]:
+def load(origin: Origin) -> Loaded:
     import timm
 
-    if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
-        name = _resolve_name(name, need_weights=checkpoint is None)
-    request = {"img_size": image_size} if image_size else {}
-    arguments = timm.models.resolve_model_input_args(name, request)
+    name, revision = origin.name, origin.revision
+    if not origin.stored:
+        name = _quickgelu_name(name)
+    if not name.startswith((*_HUB, "local-dir:")):
+        name = _resolve_name(name, need_weights=origin.checkpoint is None)
+    checkpoint, options = None, {}
+    if origin.checkpoint is not None:
+        checkpoint = read_checkpoint(origin.checkpoint, averaged=origin.averaged)
+        options = {key: value for key in _DATA_OPTIONS if (value := checkpoint.arguments.get(key))}
+    source, repository = name, _repository(name)
+    pinned = repository and revision and f"{repository.partition('@')[0]}@{revision}"
+    if pinned and name.startswith(_HUB):
+        source = f"hf-hub:{pinned}"
+    arguments = timm.models.resolve_model_input_args(source, _with_size(options, origin.image_size))
+    if pinned and not name.startswith(_HUB):
+        arguments["pretrained_cfg_overlay"] = {"hf_hub_id": pinned}
+    if checkpoint is not None and checkpoint.arguments.get("gp"):
+        arguments["global_pool"] = checkpoint.arguments["gp"]
     model = timm.create_model(**arguments, pretrained=checkpoint is None)
     if checkpoint is not None:
         _load_own_weights(model, checkpoint)
-    return TimmNetwork(model), name, preprocessing_of(model, image_size)
+    elif repository and not revision:
+        revision = cached_revision(repository, "model.safetensors")
+    return Loaded(TimmNetwork(model, options), name, revision)
 
 
-def preprocessing_of(model: nn.Module, image_size: int | None) -> Preprocessing:
-    from timm.data import resolve_input_data_config
+def _with_size(options: dict[str, Any], image_size: int | None) -> dict[str, Any]:
+    if not image_size:
+        return options
+    return {key: options[key] for key in options.keys() - {"input_size"}} | {"img_size": image_size}
 
-    config = resolve_input_data_config(model, {"img_size": image_size} if image_size else {})
-    channels, height, width = config["input_size"]
-    if channels != 3:
-        raise TauProbeError(f"The backbone takes {channels} channels; only RGB is supported.")
-    fraction = config["crop_pct"]
-    return Preprocessing(
-        size=(height, width),
-        resize=(math.floor(height / fraction), math.floor(width / fraction)),
-        mode={"squash": "squash", "border": "longest"}.get(config["crop_mode"], "shortest"),
-        interpolation=config["interpolation"],
-        mean=config["mean"],
-        std=config["std"],
-        fill=tuple(round(255 * value) for value in config["mean"]),
-    )
+
+def _repository(name: str) -> str | None:
+    import timm
+
+    if name.startswith((*_HUB, "local-dir:")):
+        return name.partition(":")[2] if name.startswith(_HUB) else None
+    tagged = name in timm.list_pretrained(f"{name.partition('.')[0]}.*")
+    return timm.get_pretrained_cfg(name).hf_hub_id if tagged else None
+
+
+def _quickgelu_name(name: str) -> str:
+    """timm's hub repositories of OpenAI's CLIP name an architecture with the wrong activation."""
+    import timm
+
+    owner, _, own = name.partition(":")[2].partition("/")
+    listed = name.startswith(_HUB) and owner == "timm" and own in timm.list_pretrained()
+    return own if listed and "QuickGELU" in str(timm.get_pretrained_cfg(own).notes) else name
 
 
 def _resolve_name(name: str, *, need_weights: bool) -> str:
@@ -148,7 +197,8 @@ def _resolve_name(name: str, *, need_weights: bool) -> str:
     return f"{architecture}.{config.tag}"
 
 
-def _load_own_weights(model: Any, checkpoint: str) -> None:
+def _load_own_weights(model: Any, checkpoint: Checkpoint) -> None:
+    model.pretrained_cfg.pop("label_names", None)  # They named the classes of other weights.
     heads = model.pretrained_cfg.get("classifier") or ()
     heads = (heads,) if isinstance(heads, str) else tuple(heads)
 

@@ -1,35 +1,40 @@
 """Hugging Face transformers models as backbones."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, some
-from .checkpoints import load_checkpoint
+from .checkpoints import load_checkpoint, read_checkpoint
 from .depths import Depth, grid_shape
 from .network import Indices, Network, Pass, find_stack, find_stage, pool, real_names, tapped, twin
+from .origin import Loaded, Origin, cached_revision
 from .preprocessing import Preprocessing
+from .processors import preprocessing_of, quiet
 
-_MEAN_PIXEL_TOLERANCE = 0.02  # of the full scale; resampling libraries differ by less
 _SIZES_KEPT = 8
 
 
 class TransformersNetwork(Network):
     library = "transformers"
 
-    def __init__(self, model: nn.Module, processor: Any = None) -> None:
+    def __init__(self, model: nn.Module, revision: str | None = None) -> None:
         super().__init__(model)
         if getattr(self.model.config, "mask_ratio", 0):  # ViT-MAE hides patches even in eval mode.
             self.model = twin(model)
             self.model.config.mask_ratio = 0.0
-        self.processor = processor
+        if "spatial_shapes" in _arguments(model):
+            raise TauProbeError(
+                f"{type(model).__name__} is a NaFlex model, which takes packed patches and not "
+                "images. Use one of a fixed resolution, such as google/siglip2-base-patch16-224, "
+                "or timm's naflexvit version."
+            )
+        self.revision = revision
         self.has_text = hasattr(model, "get_image_features") and hasattr(model, "vision_model")
         self.tower = _tower_name(self.model)
         tower: Any = self.model.get_submodule(self.tower)
@@ -120,10 +125,17 @@ class TransformersNetwork(Network):
             if callable(resample := getattr(module, "interpolate_pos_encoding", None)):
                 module.interpolate_pos_encoding = _remembered(resample)
 
-    def save(self, folder: Path) -> None:
-        with _quiet():
+    def preprocessing(self, image_size: int | None) -> Preprocessing:
+        if not self.model.name_or_path:
+            raise TauProbeError("This model names no image processor. Pass `preprocessing=`.")
+        return preprocessing_of(self.model.name_or_path, self.revision).at(image_size)
+
+    def image_parameters(self) -> Iterator[Tensor]:
+        return self.model.get_submodule(self.tower).parameters()
+
+    def write(self, folder: Path) -> None:
+        with quiet():
             self.model.save_pretrained(folder)
-            (self.processor or _processor(self.model.name_or_path)).save_pretrained(folder)
 
 
 def _arguments(module: nn.Module) -> set[str]:
@@ -163,97 +175,31 @@ def _remembered(resample: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return remembered
 
 
-def load(
-    name: str, checkpoint: str | None, image_size: int | None
-) -> tuple[Network, str, Preprocessing]:
+def load(origin: Origin) -> Loaded:
+    # Without this, transformers asks the hub to convert a model that has no safetensors.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     import transformers
 
+    name, revision = origin.name, origin.revision
     source = name.removeprefix("local-dir:")
-    with _quiet():
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    common = {"revision": revision or "main", "trust_remote_code": False}
+    with quiet():
+        config = transformers.AutoConfig.from_pretrained(source, **common)
         classifies = any("ForImageClassification" in a for a in config.architectures or [])
-        auto = (
-            transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+        auto = "AutoModelForImageClassification" if classifies else "AutoModel"
+        model, report = getattr(transformers, auto).from_pretrained(
+            source, dtype="float32", use_safetensors=True, output_loading_info=True, **common
         )
-        model, report = auto.from_pretrained(
-            source,
-            dtype="float32",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if "pixel_values" not in _arguments(model):
-            raise TauProbeError(f"transformers:{name} is not an image model.")
-        processor = _processor(source)
+    if "pixel_values" not in _arguments(model):
+        raise TauProbeError(f"transformers:{name} is not an image model.")
     # transformers fills in missing weights at random, and only logs it.
     missing = sorted(report["missing_keys"])
     if any(key.startswith("pooler.") for key in missing):
         model.pooler = None
     if missing := [key for key in missing if not key.startswith("pooler.")]:
         raise TauProbeError(f"transformers:{name} has no weights for {some(missing)}.")
-    if checkpoint is not None:
-        load_checkpoint(model, checkpoint)
-    return TransformersNetwork(model, processor), name, _translate(processor).at(image_size)
-
-
-def preprocessing_of(model: Any, image_size: int | None) -> Preprocessing:
-    if not model.name_or_path:
-        raise TauProbeError("This model names no image processor. Pass `preprocessing=`.")
-    with _quiet():
-        return _translate(_processor(model.name_or_path)).at(image_size)
-
-
-def _processor(source: str) -> Any:
-    import transformers
-
-    return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-
-
-def _translate(processor: Any) -> Preprocessing:
-    """Restate the processor as data, and check the result against the processor itself."""
-    settings = processor.to_dict()
-    wanted, fraction = settings["size"], settings.get("crop_pct")
-    shortest = wanted.get("shortest_edge")
-    resize = size = (shortest, shortest) if shortest else (wanted["height"], wanted["width"])
-    if shortest and fraction and shortest < 384:
-        resize = (int(shortest / fraction),) * 2
-    elif fraction:
-        shortest = None  # ConvNeXt's processor squashes at 384 pixels and above.
-    elif settings.get("do_center_crop"):
-        size = (settings["crop_size"]["height"], settings["crop_size"]["width"])
-    normalises = settings.get("do_normalize")
-    preprocessing = Preprocessing(
-        size=size,
-        resize=resize,
-        mode="shortest" if shortest else "squash",
-        interpolation=Image.Resampling(settings["resample"]).name.lower(),
-        mean=settings["image_mean"] if normalises else (0,),
-        std=settings["image_std"] if normalises else (1,),
-        round_crop=False,
-    )
-    colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
-    pattern = Image.fromarray(colours).resize((400, 300), Image.Resampling.BICUBIC)
-    theirs = processor(pattern, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
-    theirs = theirs * preprocessing.std + preprocessing.mean
-    ours = preprocessing(pattern) / 255
-    if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _MEAN_PIXEL_TOLERANCE:
-        raise TauProbeError(
-            f"{type(processor).__name__} does more than resize, crop and normalise, which is not "
-            "supported. Use the model's timm version, if it has one."
-        )
-    return preprocessing
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+    if origin.checkpoint is not None:
+        load_checkpoint(model, read_checkpoint(origin.checkpoint, averaged=origin.averaged))
+    if source == name and not revision:
+        revision = cached_revision(source, "config.json")
+    return Loaded(TransformersNetwork(model, revision), name, revision)

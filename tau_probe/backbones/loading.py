@@ -5,9 +5,9 @@ import importlib
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from .from_open_clip import OpenClipNetwork
 from .from_timm import TimmNetwork
 from .from_transformers import TransformersNetwork
 from .network import Network
+from .origin import Origin
 from .preprocessing import Preprocessing
 from .spec import BackboneSpec
 
@@ -39,7 +40,8 @@ def from_name(
     # A probe must find a local folder again from any working directory.
     if rest.startswith("local-dir:") or (library == "transformers" and os.path.isdir(rest)):
         rest = "local-dir:" + os.path.abspath(rest.removeprefix("local-dir:"))
-    return _load(library, rest, checkpoint, image_size)
+    path = None if checkpoint is None else os.path.abspath(checkpoint)
+    return _load(library, Origin(rest, path, image_size))
 
 
 def from_module(
@@ -51,12 +53,10 @@ def from_module(
     """The module is copied, so the caller's own stays as it is and may go on training."""
     with _isolated(type(module).__name__):
         network = adapt(copy.deepcopy(module), layer)
-        if preprocessing is not None:
-            preprocessing = preprocessing.at(image_size)
-        elif (library := adapt(module, None).library) != "module":
-            preprocessing = _adapter(library).preprocessing_of(module, image_size)
+        if preprocessing is None:
+            preprocessing = adapt(module, None).preprocessing(image_size)
         else:
-            preprocessing = Preprocessing().at(image_size)
+            preprocessing = preprocessing.at(image_size)
         backbone = Backbone(network, "", preprocessing, image_size=image_size, layer=layer)
     if layer is None and isinstance(network, ModuleNetwork) and network.head is not None:
         warn(
@@ -82,8 +82,8 @@ def adapt(module: nn.Module, layer: str | None) -> Network:
 def from_spec(spec: BackboneSpec, bundle: Path | None = None) -> Backbone:
     """Rebuild the backbone that a spec describes. The caller checks that it is the same one."""
     if bundle is not None:
-        name = f"local-dir:{bundle}"
-        return _load(spec.library, name, None, spec.image_size, spec.preprocessing)
+        origin = Origin(f"local-dir:{bundle}", None, spec.image_size, stored=True)
+        return _load(spec.library, origin, spec.preprocessing)
     if not spec.name or spec.library not in _LIBRARIES:
         raise TauProbeError(
             "This probe was fitted on a module passed from Python. Load it with "
@@ -93,34 +93,35 @@ def from_spec(spec: BackboneSpec, bundle: Path | None = None) -> Backbone:
         raise TauProbeError(
             f"{spec.checkpoint} has changed: it holds other weights than the probe was fitted on."
         )
-    return _load(spec.library, spec.name, spec.checkpoint, spec.image_size, spec.preprocessing)
+    origin = Origin(spec.name, spec.checkpoint, spec.image_size, spec.revision, stored=True)
+    if spec.revision:
+        with suppress(TauProbeError):  # A mirror may lack the commit, yet hold the same weights.
+            return _load(spec.library, origin, spec.preprocessing)
+    origin = replace(origin, revision=None)
+    backbone = _load(spec.library, origin, spec.preprocessing)
+    if spec.checkpoint and backbone.spec.weights != spec.weights:
+        return _load(spec.library, replace(origin, averaged=False), spec.preprocessing)
+    return backbone
 
 
-def _load(
-    library: str,
-    name: str,
-    checkpoint: PathLike | None,
-    image_size: int | None,
-    preprocessing: Preprocessing | None = None,
-) -> Backbone:
-    path = None if checkpoint is None else os.path.abspath(checkpoint)
-    digest = None if path is None else _checkpoint_hash(path)
-    if name.startswith("local-dir:") and not os.path.isdir(name.removeprefix("local-dir:")):
-        raise TauProbeError(f"The backbone's folder {name.removeprefix('local-dir:')} is missing.")
-    with _isolated(name):
-        network, resolved, own = _adapter(library).load(name, path, image_size)
+def _load(library: str, origin: Origin, preprocessing: Preprocessing | None = None) -> Backbone:
+    digest = None if origin.checkpoint is None else _checkpoint_hash(origin.checkpoint)
+    folder = origin.name.removeprefix("local-dir:")
+    if folder != origin.name and not os.path.isdir(folder):
+        raise TauProbeError(f"The backbone's folder {folder} is missing.")
+    with _isolated(origin.name):
+        network, name, revision = importlib.import_module(f".from_{library}", __package__).load(
+            origin
+        )
         return Backbone(
             network,
-            resolved,
-            preprocessing or own,
-            image_size=image_size,
-            checkpoint=path,
+            name,
+            preprocessing or network.preprocessing(origin.image_size),
+            image_size=origin.image_size,
+            checkpoint=origin.checkpoint,
             checkpoint_hash=digest,
+            revision=revision,
         )
-
-
-def _adapter(library: str) -> ModuleType:
-    return importlib.import_module(f".from_{library}", __package__)
 
 
 def _checkpoint_hash(path: str) -> str:
@@ -140,4 +141,6 @@ def _isolated(name: str) -> Iterator[None]:
     except Exception as error:  # Three libraries and the hub, each with its own error types.
         downloading = isinstance(error, OSError) or "download" in str(error).lower()
         hint = " Check the name, and that the model hub can be reached." if downloading else ""
+        if "gated" in f"{error} {error.__cause__}".lower():
+            hint = " It is gated: accept its terms on its hub page, then run `hf auth login`."
         raise TauProbeError(f"Cannot load the backbone {name}: {brief(error)}{hint}") from error

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.errors import TauProbeError, brief
 from .depths import Depth, Plan, join_layers, join_patches
+from .preprocessing import Preprocessing
 
 Size = tuple[int, int]  # height, width
 Wanted = Collection[str] | None
@@ -95,6 +96,14 @@ class Network(nn.Module):
         """This network, or a twin of it whose position embeddings suit inputs of `size`."""
         return self
 
+    def preprocessing(self, image_size: int | None) -> Preprocessing:
+        """How the model's library prepares an image for it."""
+        return Preprocessing().at(image_size)
+
+    def image_parameters(self) -> Iterator[Tensor]:
+        """The weights that an image passes through."""
+        return self.parameters()
+
     def class_names(self) -> list[str] | None:
         """What each column of `logits` stands for, if the model's configuration says."""
         return None
@@ -107,6 +116,16 @@ class Network(nn.Module):
 
     def save(self, folder: Path) -> None:
         """Write JSON and safetensors that this library's loader reads as `local-dir:`."""
+        try:
+            self.write(folder)
+        except (TauProbeError, OSError):
+            raise
+        except Exception as error:  # Three libraries, each with its own error types.
+            raise TauProbeError(
+                f"{self.library} cannot store this model, so it cannot be bundled: {brief(error)}"
+            ) from error
+
+    def write(self, folder: Path) -> None:
         raise TauProbeError(
             "A module passed from Python cannot be bundled, as a probe stores no code. Pass it "
             "to Probe.load(..., backbone=module)."

@@ -42,3 +42,35 @@ def to_onnx(module: nn.Module, example: Tensor, outputs: Sequence[str], shapes: 
     for node in program.model.graph:
         node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
     return program.model_proto
+
+
+class _Listed(nn.Module):
+    def __init__(self, backbone: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.backbone, self.names = backbone, names
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.backbone(image)
+        return tuple(outputs[name] for name in self.names)
+
+
+def graph_of(backbone: nn.Module, example: Tensor, names: Sequence[str]) -> Any:
+    """The ONNX model that takes one image like `example` to a backbone's named outputs."""
+    model = to_onnx(_Listed(backbone, names), example, names)
+    _drop_attention_guards(model.graph)
+    return model
+
+
+def _drop_attention_guards(graph: Any) -> None:
+    """The exporter slowly zeroes the NaNs of wholly masked attention rows. An image has none."""
+    softmaxes = {node.output[0] for node in graph.node if node.op_type == "Softmax"}
+    checks = {
+        node.output[0]: node
+        for node in graph.node
+        if node.op_type == "IsNaN" and node.input[0] in softmaxes
+    }
+    for node in list(graph.node):
+        if node.op_type == "Where" and node.input[0] in checks:
+            graph.node.remove(checks[node.input[0]])
+            node.op_type = "Identity"
+            del node.input[:2]

@@ -2,9 +2,12 @@
 
 SQLite gives what a shared cache needs: atomic commits that survive a kill, writers in several
 processes, and indexed look-ups among millions of rows. A faulty cache never fails a run.
+The same folder holds backbones' graphs, and one size limit covers both.
 """
 
 import hashlib
+import math
+import os
 import sqlite3
 import threading
 import zlib
@@ -16,13 +19,18 @@ from pathlib import Path
 import numpy as np
 
 from tau_probe.core.errors import TauProbeError, brief, warn
+from tau_probe.core.files import remove
 
+GRAPH_PREFIX = "graph-v1-"
 _PREFIX = "features-v2-"
-_ANY_VERSION = "features-v[0-9]-*.sqlite"
+_OURS = (f"features-v[0-9]-{'[0-9a-f]' * 24}.sqlite", f"graph-v[0-9]-{'[0-9a-f]' * 24}")
+_DEFAULT_GIGABYTES = 10
+_CHECKS_TO_FILL = 100
 _WAIT_SECONDS = 60
 _KEYS_A_QUERY = 900
 _SCHEMA = """
     PRAGMA page_size = 32768;
+    PRAGMA auto_vacuum = FULL;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS about (description TEXT PRIMARY KEY);
@@ -46,10 +54,16 @@ class FeatureCache:
         self._database: sqlite3.Connection | None = None
         self._writable = True
         self._fault: str | None = None
+        self._limit = size_limit()
+        self._unchecked = 0  # bytes written since the size was last looked at
+        self._last_older_row = 0
         with self._guarded():
             folder.mkdir(parents=True, exist_ok=True)
             self._database = sqlite3.connect(self.path, _WAIT_SECONDS, check_same_thread=False)
             self._prepare(self._database, description)
+            newest = self._database.execute("SELECT max(rowid) FROM entries").fetchone()
+            self._last_older_row = newest[0] or 0
+            mark_used(self.path)
 
     def get(self, keys: list[bytes]) -> dict[bytes, np.ndarray]:
         rows = []
@@ -73,10 +87,31 @@ class FeatureCache:
             if self._database and self._writable:
                 with self._database:
                     self._database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
+                self._unchecked += sum(len(value) for *_, value in rows)
+                if self._unchecked > self._limit / _CHECKS_TO_FILL:
+                    self._make_room(self._database)
+
+    def _make_room(self, database: sqlite3.Connection) -> None:
+        """Other files go first, then this one's oldest entries, but none that this run wrote."""
+        self._unchecked = 0
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        room = self._limit - evict(self.path, database.execute(size).fetchone()[0])
+        oldest = "SELECT rowid FROM entries WHERE rowid <= ? ORDER BY rowid LIMIT 64"
+        while self._writable and database.execute(size).fetchone()[0] > room:
+            with database:
+                query = f"DELETE FROM entries WHERE rowid IN ({oldest})"
+                self._writable = database.execute(query, [self._last_older_row]).rowcount > 0
+        if not self._writable:
+            self._fault = (
+                f"The feature cache is full, at {self._limit / 1e9:g} GB, so a rerun will embed "
+                "some of these images again. TAU_PROBE_CACHE_GB sets the limit."
+            )
 
     def close(self) -> None:
         with self._guarded():
             if self._database:
+                if self._unchecked and self._writable:
+                    self._make_room(self._database)
                 self._database.close()
             self._database = None
         if self._fault:
@@ -125,27 +160,65 @@ class CacheFile:
 
 def describe(folder: Path) -> list[CacheFile]:
     found = []
-    for path in sorted(folder.glob(_ANY_VERSION)):
+    for path in _contents(folder):
+        description, entries = "a backbone's graph", 0
         try:
-            with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
-                query = "SELECT max(description), (SELECT count(*) FROM entries) FROM about"
-                description, entries = database.execute(query).fetchone()
+            if path.is_file():
+                with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
+                    query = "SELECT max(description), (SELECT count(*) FROM entries) FROM about"
+                    description, entries = database.execute(query).fetchone()
         except sqlite3.Error:
-            description, entries = "(damaged)", 0
-        size = sum(part.stat().st_size for part in folder.glob(f"{path.name}*"))
-        found.append(CacheFile(str(description), entries, size))
+            description = "(damaged)"
+        found.append(CacheFile(str(description), entries, _size(path)))
     return found
 
 
+def size_limit() -> float:
+    """In bytes."""
+    stated = os.environ.get("TAU_PROBE_CACHE_GB") or _DEFAULT_GIGABYTES
+    with suppress(ValueError):
+        if 0 <= float(stated) <= math.inf:
+            return 1e9 * float(stated)
+    raise TauProbeError(f"TAU_PROBE_CACHE_GB must be a number of gigabytes, not {stated!r}.")
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):  # A read-only cache still serves.
+        os.utime(path)
+
+
+def evict(keep: Path, needed: int | None = None) -> int:
+    """Make room for `keep` by deleting what was used longest ago. Give the others' bytes."""
+    others = 0
+    with suppress(OSError):  # Another run may be evicting too.
+        by_age = sorted(_contents(keep.parent), key=lambda path: path.stat().st_mtime)
+        sizes = {path: _size(path) for path in by_age if path != keep}
+        others, room = sum(sizes.values()), size_limit() - (needed or _size(keep))
+        for path, size in sizes.items():
+            if others > room:
+                _delete(path)
+                others -= size
+    return others
+
+
 def clear(folder: Path) -> None:
-    """Delete our own files only: the folder may be one that the user keeps other things in."""
     try:
-        for path in folder.glob(_ANY_VERSION):
+        for path in _contents(folder):
             _delete(path)
     except OSError as error:
         raise TauProbeError(f"Cannot clear {folder}: {brief(error)}.") from error
 
 
+def _contents(folder: Path) -> list[Path]:
+    """Our own files only: the folder may be one that the user keeps other things in."""
+    return [path for pattern in _OURS for path in sorted(folder.glob(pattern))]
+
+
+def _size(path: Path) -> int:
+    parts = path.rglob("*") if path.is_dir() else path.parent.glob(f"{path.name}*")
+    return sum(part.stat().st_size for part in parts)
+
+
 def _delete(path: Path) -> None:
     for suffix in ("", "-wal", "-shm"):
-        path.with_name(path.name + suffix).unlink(missing_ok=True)
+        remove(path.with_name(path.name + suffix))

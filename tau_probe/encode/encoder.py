@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, cache_folder
 from tau_probe.data.kinds import Images
+from .graphs import IMAGES_THAT_REPAY, FastestRunner, engine_name
 from .pipeline import Request
 from .reader import Reader
 
@@ -76,9 +78,9 @@ class Encoder:
     def verified(self, backbone: Backbone) -> Backbone:
         stored, found = self.spec, backbone.spec
         difference = stored.in_floats().differs_from(found)
-        widths = [(width, found.widths.get(name)) for name, width in stored.widths.items()]
-        same = stored.weights == found.weights and stored.preprocessing == found.preprocessing
-        if same and (any(old != new for old, new in widths) or (difference and found.name)):
+        resized = any(found.widths.get(name) != width for name, width in stored.widths.items())
+        recomputed = found.name and "other outputs" in (difference or "")
+        if recomputed or (resized and not difference):
             raise TauProbeError(
                 f"This backbone gives other outputs, from the same weights, than {stored.title} "
                 "did when the probe was fitted. An update of tau-probe or of the model's library "
@@ -89,6 +91,7 @@ class Encoder:
                 f"This backbone has {difference} than the one that the probe was fitted on "
                 f"({self.spec.title}). Use that one, or fit again."
             )
+        backbone.spec = replace(found, preprocessing=stored.preprocessing)
         return backbone
 
     def backbone(self) -> Backbone:
@@ -105,11 +108,16 @@ class Encoder:
         with self._lock:
             if self._runner is None:
                 self._runner = self._new_runner()
+            if isinstance(self._runner, FastestRunner):
+                self._runner.may_build = self._expected >= IMAGES_THAT_REPAY
             return self._runner
 
     def _new_runner(self) -> Runner:
         if not self.spec.graph:
-            return TorchRunner(self.backbone(), self.runtime)
+            if engine_name(self.spec, self.runtime) == "torch":
+                return TorchRunner(self.backbone(), self.runtime)
+            folder = self.cache_folder or cache_folder()
+            return FastestRunner(self.spec, self.runtime, self.backbone, folder)
         if self.graph is None:
             raise TauProbeError(
                 "These features came from an int8 graph that was not stored with them. To score "

@@ -27,7 +27,9 @@ def test_timm(timm_model, backbone, data):
 
     transform = create_transform(**resolve_model_data_config(timm_model))
     pixels = torch.stack([transform(Image.open(path)) for path in files(data.test)])
-    found = embed(data.test, backbone=backbone, scorer="tau-linear", precision="fp32")
+    found = embed(
+        data.test, backbone=backbone, scorer="tau-linear", precision="fp32", resize="crop"
+    )
     assert_close(
         found.features,
         timm_model.forward_head(timm_model.forward_features(pixels), pre_logits=True),
@@ -110,7 +112,7 @@ def vit(tmp_path_factory):
 def test_transformers(vit, data):
     folder, model, processor = vit
     inputs = processor([Image.open(path) for path in files(data.test)], return_tensors="pt")
-    found = embed(data.test, backbone=f"transformers:{folder}", precision="fp32")
+    found = embed(data.test, backbone=f"transformers:{folder}", precision="fp32", resize="crop")
     assert_close(found.features, model(**inputs).pooler_output)
 
 

@@ -75,3 +75,38 @@ def test_two_handles_act_as_one_dictionary(writes):
             assert {key: value.tolist() for key, value in found.items()} == model
         for handle in handles:
             handle.close()
+
+
+def filled(name, keys):
+    cache = FeatureCache(Path("c"), name, name)
+    for key in keys:
+        cache.put({b"%d" % key: np.full(2500, key, np.float32)})  # 10 kB
+    cache.close()
+    return cache.path
+
+
+def kept(name):
+    return sorted(
+        map(int, FeatureCache(Path("c"), name, name).get([b"%d" % k for k in range(999)]))
+    )
+
+
+def test_the_cache_keeps_to_its_limit(monkeypatch):
+    monkeypatch.setenv("TAU_PROBE_CACHE_GB", "0.003")
+    stale, recent = filled("stale", range(80)), filled("recent", range(80))
+    os.utime(stale, (0, 0))
+    Path("c/mine.sqlite").write_bytes(b"x")
+    filled("new", range(120))
+    assert (stale.exists(), recent.exists()) == (False, True)
+    path = filled("new", range(120, 320))
+    assert sorted(Path("c").iterdir()) == [path, Path("c/mine.sqlite")]
+    assert path.stat().st_size <= 3e6
+    assert 0 < kept("new")[0] <= 120
+    assert kept("new") == list(range(kept("new")[0], 320))
+
+
+def test_a_run_larger_than_the_cache_keeps_its_start(monkeypatch):
+    monkeypatch.setenv("TAU_PROBE_CACHE_GB", "0.001")
+    with pytest.warns(TauProbeWarning, match="TAU_PROBE_CACHE_GB"):
+        filled("large", range(300))
+    assert 50 < len(kept("large")) == kept("large")[-1] + 1 < 110

@@ -102,7 +102,7 @@ def test_int8_stores_its_graph(cli, data, backbone, probe_folder):
 def test_a_graph_cannot_read_outside_files():
     import onnx
 
-    from tau_probe.backbones.int8 import open_session
+    from tau_probe.backbones.engines import open_session
 
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["": 18]> g (float[4] x) => (float[4] y) { y = Add(x, w) }'

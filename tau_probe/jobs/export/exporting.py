@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tau_probe.backbones.int8 import open_session
+from tau_probe.backbones.engines import open_session
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.tracing import to_onnx, tracing
 from tau_probe.core.errors import ImageError, TauProbeError, import_extra, require
