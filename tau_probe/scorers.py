@@ -1,10 +1,9 @@
 """The built-in scorers, and what it takes to write another."""
 
-# ruff: noqa: F401
 from .detect.batches import Batch, FittingSet
 from .detect.scorers import (
     KNN,
-    Blend,
+    Auto,
     Energy,
     Entropy,
     FeatureSimilarity,
@@ -18,3 +17,22 @@ from .detect.scorers import (
     WhitenedCosine,
     register,
 )
+
+__all__ = [
+    "KNN",
+    "Auto",
+    "Batch",
+    "Energy",
+    "Entropy",
+    "FeatureSimilarity",
+    "FittingSet",
+    "LinearTau",
+    "Mahalanobis",
+    "MaxSoftmax",
+    "ReconstructionError",
+    "Scorer",
+    "Tau",
+    "UnitReconstructionError",
+    "WhitenedCosine",
+    "register",
+]

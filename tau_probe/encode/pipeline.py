@@ -22,7 +22,7 @@ from .views import PLAIN, SCRAMBLED, augmented_names, render
 if TYPE_CHECKING:
     from .encoder import Encoder
 
-VIEW_COUNT = 2
+VIEW_COUNT = 3
 _ROWS_A_CHUNK, _ROWS_WITH_PATCHES = 256, 16
 
 

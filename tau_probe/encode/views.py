@@ -8,14 +8,17 @@ from PIL import Image
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from .augment import augment
+from .degrading import degrade
 
 PLAIN = ""
 SCRAMBLED = "scrambled"
+_DEGRADED = "degraded"
 _TILES_A_SIDE = 8
 
 
 def augmented_names(seed: int, count: int) -> list[str]:
-    return [f"view-{seed}-{index}" for index in range(count)]
+    """All but the last are SimCLR's views, and the last is degraded."""
+    return [*(f"view-{seed}-{index}" for index in range(count - 1)), f"{_DEGRADED}-{seed}"]
 
 
 def render(image: Image.Image, view: str, content: str, preprocessing: Preprocessing) -> np.ndarray:
@@ -24,6 +27,8 @@ def render(image: Image.Image, view: str, content: str, preprocessing: Preproces
     random = np.random.default_rng(list(hashlib.sha256(f"{content}/{view}".encode()).digest()))
     if view == SCRAMBLED:
         return _scramble(preprocessing(image), random)
+    if view.startswith(_DEGRADED):
+        return degrade(preprocessing(image), random)
     # From twice the input's size, so that the smallest crops keep their detail.
     height, width = preprocessing.size
     large = torch.from_numpy(np.array(image.resize((2 * width, 2 * height), preprocessing.filter)))

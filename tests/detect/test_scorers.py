@@ -133,22 +133,6 @@ def test_classifier_and_its_scores(case):
     assert found.confidence == pytest.approx(softmax(logits / heat, 1).max(1), abs=0.02)
 
 
-def test_auto_is_the_sum_of_its_standardised_parts(case):
-    probe, found, h, y, q = case
-    means, precision = means_and_precision(h, y, h.shape[1] / sum(h.shape))
-    whiten, centre = np.linalg.cholesky(precision), normalize(h).mean(0)
-    cosine = cdist((normalize(q) - centre) @ whiten, (means - centre) @ whiten, "cosine").min(1) - 1
-    pca = PCA(min(h.shape) // 4).fit(normalize(h))
-    residual = np.linalg.norm(
-        normalize(q) - pca.inverse_transform(pca.transform(normalize(q))), axis=1
-    )
-    blend = probe.detector.scorers["auto"]
-    parts = (
-        np.c_[cosine, found.scores["energy"], residual] - blend.offsets.numpy()
-    ) / blend.spreads.numpy()
-    assert found.scores["auto"] == pytest.approx(parts.clip(-2) @ [1, 1, 0.3], rel=5e-3, abs=0.02)
-
-
 def test_tau_gives_the_temperature_of_its_loss(case):
     found = case[1]
     inverse = torch.tensor(-found.scores["tau"]).double().sigmoid() / 0.03

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tau_probe.core.registry import Registry
+from .auto import Auto
 from .base import Scorer
 from .blend import Blend
 from .featuresim import FeatureSimilarity
@@ -17,7 +18,7 @@ from .whitened_cosine import WhitenedCosine
 SCORERS = Registry(
     Scorer,
     {
-        "auto": Blend,
+        "auto": Auto,
         "tau": Tau,
         "tau-linear": LinearTau,
         "featuresim": FeatureSimilarity,
@@ -32,9 +33,9 @@ SCORERS = Registry(
     },
 )
 # Kinds that a saved probe may name, and that a user may not: one name can fit as several kinds.
-STORED_ONLY: dict[str, type[Scorer]] = {"tau-encoder": EncoderTau}
+STORED_ONLY: dict[str, type[Scorer]] = {"tau-encoder": EncoderTau, "auto-1": Blend}
 # Version 1 kinds whose names have since passed to another class, and the kinds that they are now.
-RENAMED_SINCE_V1: dict[str, str] = {}
+RENAMED_SINCE_V1: dict[str, str] = {"auto": "auto-1"}
 
 ScorerChoice = str | Scorer | Iterable[str | Scorer]
 

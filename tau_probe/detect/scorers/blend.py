@@ -1,4 +1,4 @@
-"""`auto`: a weighted sum of a few scores, each standardised on held-out known images."""
+"""`auto` as version 1 probes store it: a weighted sum of standardised scores."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -30,17 +30,6 @@ _MOST_FAMILIAR = -2.0
 
 
 class Blend(Scorer):
-    """`auto`: sum w_i max(s_i, -2), with each part's score s_i standardised out of fold.
-
-    Args:
-        parts: Set by fitting, which chooses them to suit the data.
-
-    Example:
-        >>> detector = Detector(scorers.Blend()).fit(features, labels)
-        >>> bool(detector.score(novel).is_ood.mean() > 0.5)
-        True
-    """
-
     wants: ClassVar[tuple[str, ...]] = ("stages",)
     tunes = True
 
