@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-device lint docs
 
 install: .venv/.installed
 
@@ -16,6 +16,12 @@ demo: install
 # Two workers share the cores, so idle threads must sleep and not spin.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-device: install
+	$(BIN)/pytest -m device
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

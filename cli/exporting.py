@@ -1,15 +1,17 @@
 """`export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tau_probe
 from . import options as o
+from .deciding import deciding
 from .terminal import say
 
 
+@o.shared(deciding)
 def export(
     out: Annotated[Path, typer.Option(metavar="FILE.onnx|FILE.pt2", help="The graph to write.")],
     probe: o.ProbeFolder = Path("probe"),
@@ -18,9 +20,11 @@ def export(
         typer.Option(metavar="DATA", help="Images to compare the graph with the probe on."),
     ] = None,
     checkpoint: o.Checkpoint = None,
+    **options: Any,
 ) -> None:
     """Write the probe as one graph, from pixels to verdict."""
-    found = tau_probe.export(tau_probe.Probe.load(probe, checkpoint=checkpoint), out, check=check)
+    loaded = tau_probe.Probe.load(probe, checkpoint=checkpoint, **options)
+    found = tau_probe.export(loaded, out, check=check)
     say(
         f"Wrote {out}. On {found['images']} images, its scores are within "
         f"{found['largest_difference']:.4f} standard deviations of the probe's."

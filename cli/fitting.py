@@ -1,14 +1,21 @@
-"""`fit`."""
+"""`fit`, `calibrate` and `update`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import tau_probe
 from tau_probe import TauProbeError
+from tau_probe.core.errors import some
 from . import options as o
 from .terminal import say, say_counts
+
+_SHOWN = 20
+_Data = Annotated[
+    list[str], typer.Argument(metavar="DATA...", help="Class folders, a table or embeddings.")
+]
+_Out = Annotated[Path | None, typer.Option(help="The folder to write.", show_default="--probe")]
 
 
 @o.shared(o.choosing, o.loading)
@@ -29,8 +36,20 @@ def fit(
     out: Annotated[Path, typer.Option(help="The probe folder to write.")] = Path("probe"),
     classes: Annotated[
         str | None,
-        typer.Option(metavar="A,B,C", help="Fit from class names alone, with a CLIP backbone."),
+        typer.Option(
+            metavar="A,B,C",
+            help="Your model's classes in order. With no DATA, fit from these names, with CLIP.",
+        ),
     ] = None,
+    classifier: Annotated[
+        Literal["linear", "model"], typer.Option(help="Fit one, or keep the backbone's own.")
+    ] = "linear",
+    per_class: Annotated[
+        bool, typer.Option("--per-class", help="Hold alpha and coverage within each class.")
+    ] = False,
+    keep_strays: Annotated[
+        bool, typer.Option("--keep-strays", help="Fit on images that look like strays too.")
+    ] = False,
     pooled_only: o.PooledOnly = False,
     bundle: Annotated[
         bool, typer.Option("--bundle", help="Store the backbone's weights too.")
@@ -39,7 +58,7 @@ def fit(
     **options: Any,
 ) -> None:
     """Learn what known images look like, and save a probe."""
-    if not data and classes is None:
+    if not data and (classes is None or classifier == "model"):
         if not Path("train").is_dir():
             raise TauProbeError(
                 "There is no train/ folder here. Pass your known images, as in `tau-probe fit "
@@ -47,21 +66,64 @@ def fit(
                 "`tau-probe demo`."
             )
         data = ["train"]
-    from tau_probe.probe.storage import check_destination
+    from tau_probe.jobs.refitting import check_classes_kept, keeping_backbone
 
-    check_destination(out)
+    given: Any = options
     probe = tau_probe.Probe.fit(
         data or None,
         scorer=scorer,
         alpha=alpha,
         calibration=calibration,
         classes=classes,
+        classifier=classifier,
+        per_class=per_class,
+        keep_strays=keep_strays,
         pooled_only=pooled_only,
         strict=strict,
-        **options,
+        **keeping_backbone(out, data or [], given),
     )
+    check_classes_kept(out, probe.classes, options["backbone"])
     probe.save(out, bundle=bundle)
     say_fitted(probe, out)
+
+
+@o.shared(o.loading)
+def calibrate(
+    data: _Data,
+    probe: o.ProbeFolder = Path("probe"),
+    out: _Out = None,
+    strict: o.Strict = False,
+    root: o.Root = None,
+    **options: Any,
+) -> None:
+    """Reset a probe's thresholds on new known images, without refitting."""
+    loaded = _to_change(probe, out, options).calibrate(data, root=root, strict=strict)
+    loaded.save(out or probe)
+    say(f"Calibrated {out or probe}.")
+    _say_threshold(loaded)
+
+
+@o.shared(o.loading)
+def update(
+    data: _Data,
+    probe: o.ProbeFolder = Path("probe"),
+    out: _Out = None,
+    strict: o.Strict = False,
+    root: o.Root = None,
+    **options: Any,
+) -> None:
+    """Add images, classes or _junk to a probe, without its old files."""
+    loaded = _to_change(probe, out, options).update(data, root=root, strict=strict)
+    loaded.save(out or probe)
+    say_fitted(loaded, out or probe)
+
+
+def _to_change(probe: Path, out: Path | None, options: dict[str, Any]) -> "tau_probe.Probe":
+    from tau_probe.probe.storage import check_destination
+
+    loaded = tau_probe.Probe.load(probe, **options)
+    check_destination(out or probe)
+    return loaded
 
 
 def say_fitted(probe: "tau_probe.Probe", out: Path) -> None:
@@ -72,9 +134,20 @@ def say_fitted(probe: "tau_probe.Probe", out: Path) -> None:
         f"({info['backbone'] or 'given features'}). Saved to {out}."
     )
     say_counts("Left out", info.get("left_out", {}))
+    if info["classifier"] == "model":
+        say(f"The model's classes, in its order: {some(probe.classes, _SHOWN)}.")
+    _say_threshold(probe)
+
+
+def _say_threshold(probe: "tau_probe.Probe") -> None:
+    info = probe.info()
     if info["threshold"] is not None:
         bound = "at most" if info["calibration"] == "separate" else "about"
         say(
             f"It flags {bound} {100 * probe.alpha:g}% of known images on average "
             f"({info['calibration_images']:,} {info['calibration']} calibration images)."
         )
+        rates = sorted(info.get("flagged_by_class", {}).items(), key=lambda p: -p[1][0] / p[1][1])
+        if len(rates) > 1:
+            each = [f"{name} {count / total:.0%} of {total:,}" for name, (count, total) in rates]
+            say(f"Flagged by class: {some(each, _SHOWN)}.")

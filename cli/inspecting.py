@@ -19,6 +19,8 @@ def info(
     as_json: o.Json = False,
 ) -> None:
     """Describe a probe."""
+    if folder is not None and probe != Path("probe"):
+        raise typer.BadParameter("Name one probe.")
     described = tau_probe.Probe.load(folder or probe).info()
     if as_json:
         print_json(described)

@@ -19,6 +19,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "fit": fitting.fit,
+    "calibrate": fitting.calibrate,
+    "update": fitting.update,
     "score": scoring.score,
     "embed": scoring.embed,
     "eval": evaluating.evaluate,
@@ -63,6 +65,10 @@ def run(arguments: list[str] | None = None) -> None:
             shown.add(str(message))
             say(f"Warning: {message}", "yellow")
 
+    words = sys.argv[1:] if arguments is None else arguments
+    if sum(word.partition("=")[0] == "--probe" for word in words) > 1:  # The last would win.
+        say("Error: --probe is given twice. Run the command once for each probe.", "red")
+        sys.exit(2)
     token = progress.display.set(show_progress)
     try:
         with warnings.catch_warnings():

@@ -7,13 +7,14 @@ import typer
 
 import tau_probe
 from . import options as o
+from .deciding import deciding
 from .terminal import say, say_counts
 
 if TYPE_CHECKING:
     from tau_probe.jobs.scoring import PoolSummary
 
 
-@o.shared(o.loading)
+@o.shared(deciding, o.loading)
 def score(
     pool: o.Pool,
     probe: o.ProbeFolder = Path("probe"),
@@ -31,6 +32,9 @@ def score(
             metavar="Q", callback=o.fraction, help="Flag at this false discovery rate instead."
         ),
     ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add every class's probability.")
+    ] = False,
     strict: o.Strict = False,
     root: o.Root = None,
     ray: o.Ray = None,
@@ -42,11 +46,23 @@ def score(
         raise typer.BadParameter("Give --alpha or --fdr, not both.")
     loaded = tau_probe.Probe.load(probe, alpha=alpha, **options)
     summary = tau_probe.score_pool(
-        loaded, pool, out, fdr=fdr, report=report, strict=strict, root=root, ray=ray
+        loaded,
+        pool,
+        out,
+        fdr=fdr,
+        report=report,
+        strict=strict,
+        root=root,
+        ray=ray,
+        probabilities=probabilities,
     )
     _say_read("Scored", summary, out)
     scored = summary.images - summary.unreadable
-    if summary.flagged is not None and scored:
+    if not scored:
+        raise tau_probe.TauProbeError("No image could be read.")
+    if summary.flagged is None:
+        say("Nothing could have been flagged, so `is_ood` is empty and drift is unknown.", "yellow")
+    else:
         rule = f"alpha {loaded.alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
         say(
             f"{summary.flagged:,} ({summary.flagged / scored:.1%}) are flagged as unfamiliar "
@@ -58,7 +74,9 @@ def score(
             f"either none or at least {summary.fdr_floor:,} of this pool, so a smaller group "
             "cannot show. More calibration images lower that floor; --alpha has none."
         )
-    if summary.drifted is not None and scored:
+    if summary.drifted is None and summary.flagged is not None:
+        say("Drift: unknown. The pool or the calibration set is too small to show it.")
+    elif summary.drifted is not None:
         verdict = "yes. The pool has more" if summary.drifted else "no. The pool has no more"
         say(f"Drift: {verdict} unfamiliar images than chance explains.")
     if report is not None:

@@ -7,8 +7,10 @@ from .core.errors import TauProbeError as TauProbeError
 from .core.errors import TauProbeWarning as TauProbeWarning
 from .detect.detector import Detector as Detector
 from .detect.drift import DriftMonitor as DriftMonitor
+from .detect.estimator import DetectorEstimator as DetectorEstimator
 from .detect.scores import Scores as Scores
 from .encode.encoder import Encoder as Encoder
+from .jobs.backbone_choice import compare_backbones as compare_backbones
 from .jobs.comparison import compare_runs as compare_runs
 from .jobs.embedding import embed as embed
 from .jobs.embedding import embed_pool as embed_pool

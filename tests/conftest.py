@@ -1,3 +1,4 @@
+import os
 import shlex
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from samples import SIDE, clusters, write_classes
 from tau_probe import Probe
 from tau_probe_cli.main import run
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("quick")
 

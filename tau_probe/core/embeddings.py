@@ -145,6 +145,8 @@ def label_text(label: Any) -> str | None:
 
 
 def _listed(values: Any) -> list[Any]:
+    if getattr(values, "shape", ())[1:] == (1,):  # a column
+        values = np.asarray(values)[:, 0]
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 

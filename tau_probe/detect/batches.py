@@ -8,7 +8,7 @@ from torch import Tensor
 from tau_probe.core.embeddings import Outputs
 from tau_probe.core.ranks import rank_within
 
-CLASS_LOGITS = "class_logits"
+CLASS_LOGITS, PREDICTED = "class_logits", "predicted_class"
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Batch:
     @property
     def predicted(self) -> Tensor:
         """Each image's predicted class, int64 [N]; 0 without labels."""
+        if PREDICTED in self:
+            return self[PREDICTED]
         if CLASS_LOGITS in self:
             return self.class_logits.argmax(1)
         return torch.zeros_like(self.features[:, 0], dtype=torch.long)

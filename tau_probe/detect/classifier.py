@@ -1,4 +1,4 @@
-"""The linear classifier that gives a probe its `label` and `confidence`."""
+"""The classifiers that give a probe its `label` and `confidence`."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Outputs
-from .batches import CLASS_LOGITS, Batch, FittingSet
+from .batches import CLASS_LOGITS, PREDICTED, Batch, FittingSet
 from .scorers.base import FittedModule
 
 _INVERSE_PENALTY = 30.0  # scikit-learn's C, on centred features of unit mean square length
@@ -15,15 +15,43 @@ _ITERATIONS = 60
 _MAX_ROWS = 30_000
 
 
-class Classifier(FittedModule):
+class _Calibrated(FittedModule):
     weight: Tensor
     bias: Tensor
     temperature: Tensor
+    on_unit_features = False
+
+    def __init__(self) -> None:
+        super().__init__("weight", "bias", "temperature")
+        self.temperature = torch.ones(())
+
+    def calibrate(self, logits: Tensor, targets: Tensor) -> None:
+        """Set the temperature that minimises the log loss of held-out logits."""
+        from scipy.optimize import minimize_scalar
+
+        # Platt's smoothing: n correct answers justify (n + 1) / (n + 2), not certainty.
+        smoothing = 1 / (len(targets) + 2)
+
+        def loss(log_temperature: float) -> float:
+            scaled = logits.double() / math.exp(log_temperature)
+            return float(F.cross_entropy(scaled, targets, label_smoothing=smoothing))
+
+        self.temperature = torch.tensor(math.exp(minimize_scalar(loss, bounds=(-6, 4)).x))
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = F.normalize(features) if self.on_unit_features else features
+        return F.linear(features, self.weight, self.bias)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return (logits / self.temperature).softmax(1)
+
+
+class Classifier(_Calibrated):
+    """A linear classifier of our own, on the features."""
 
     def __init__(self, on_unit_features: bool = False) -> None:
-        super().__init__("weight", "bias", "temperature")
+        super().__init__()
         self.on_unit_features = on_unit_features
-        self.temperature = torch.ones(())
 
     @classmethod
     def from_text(cls, embedded_names: Tensor, logit_scale: float) -> "Classifier":
@@ -59,28 +87,42 @@ class Classifier(FittedModule):
         self.weight = weight.detach() / length
         self.bias = bias.detach() - self.weight @ centre
 
-    def calibrate(self, logits: Tensor, targets: Tensor) -> None:
-        """Set the temperature that minimises the log loss of held-out logits."""
-        from scipy.optimize import minimize_scalar
-
-        # Platt's smoothing: n correct answers justify (n + 1) / (n + 2), not certainty.
-        smoothing = 1 / (len(targets) + 2)
-
-        def loss(log_temperature: float) -> float:
-            scaled = logits.double() / math.exp(log_temperature)
-            return float(F.cross_entropy(scaled, targets, label_smoothing=smoothing))
-
-        self.temperature = torch.tensor(math.exp(minimize_scalar(loss, bounds=(-4, 4)).x))
-
-    def forward(self, features: Tensor) -> Tensor:
-        features = F.normalize(features) if self.on_unit_features else features
-        return F.linear(features, self.weight, self.bias)
-
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return (logits / self.temperature).softmax(1)
+    def batch(self, outputs: Outputs) -> Batch:
+        return Batch({**outputs, CLASS_LOGITS: self(outputs["features"])})
 
 
-def with_logits(classifier: Classifier | None, outputs: Outputs) -> Batch:
-    if classifier is None:
-        return Batch(outputs)
-    return Batch({**outputs, CLASS_LOGITS: classifier(outputs["features"])})
+class ModelHead(_Calibrated):
+    """The backbone's own classifier, read from its `logits`.
+
+    `fitted` lists those of its classes that had images, in the order that scorers number them.
+    """
+
+    fitted: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("fitted", torch.empty(0, dtype=torch.long))
+
+    def fit(self, known: FittingSet) -> None:
+        """Recover the head as a linear map by least squares, for scorers that need weights."""
+        if self.weight.numel():  # Folds change nothing here.
+            return
+        sample = known.take(known.sample(_MAX_ROWS))
+        features, logits = sample.features.double(), sample["logits"].double()
+        centred = features - features.mean(0)
+        scatter = centred.T @ centred
+        scatter.diagonal().add_(1e-6 * scatter.diagonal().mean() + 1e-12)
+        weight = torch.linalg.solve(scatter, centred.T @ logits).T
+        self.weight = weight.float().contiguous()
+        self.bias = (logits.mean(0) - weight @ features.mean(0)).float()
+
+    def batch(self, outputs: Outputs) -> Batch:
+        logits = outputs["logits"]
+        return Batch({**outputs, CLASS_LOGITS: logits, PREDICTED: logits[:, self.fitted].argmax(1)})
+
+
+AnyClassifier = Classifier | ModelHead
+
+
+def with_logits(classifier: AnyClassifier | None, outputs: Outputs) -> Batch:
+    return Batch(outputs) if classifier is None else classifier.batch(outputs)

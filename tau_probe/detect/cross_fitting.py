@@ -10,8 +10,10 @@ from torch import Tensor
 from tau_probe.core import metrics, progress
 from tau_probe.core.embeddings import SCRAMBLED, VIEWS
 from .batches import CLASS_LOGITS, FittingSet
-from .classifier import Classifier, with_logits
+from .classifier import AnyClassifier, ModelHead, with_logits
 from .scorers import Scorer
+
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass
@@ -20,33 +22,40 @@ class OutOfFold:
     scores: Tensor  # [scorers, rows]
     logits: Tensor | None
     directions: dict[str, float]  # each temperature head's AUROC against scrambled images
+    junk: Tensor | None = None  # the junk likeness, on the first scorer's scale
 
 
 def cross_fit(
     scorers: Mapping[str, Scorer],
-    classifier: Classifier | None,
+    classifier: AnyClassifier | None,
     known: FittingSet,
     folds: Iterable[tuple[Tensor, Tensor]],
+    left_out: Tensor | None = None,
 ) -> OutOfFold:
-    """Leave every part fitted on all of `known`, and tuned on the rows that `folds` hold out."""
+    """Leave every part fitted on all of `known`, and tuned on the rows that `folds` hold out.
+
+    Rows that are `left_out` are scored, but never fitted or tuned on.
+    """
     splits = list(folds)
+    usable = torch.ones(len(known), dtype=torch.bool) if left_out is None else ~left_out
     found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
     with progress.task("Fitting", len(splits) + 1, "fits") as advance:
-        for fitted, left in [*splits, (None, None)]:
-            fitting = known if fitted is None else known.take(fitted)
-            if classifier is not None:
-                classifier.fit(fitting)
-                fitting = replace(fitting, head=(classifier.weight, classifier.bias))
-            for scorer in scorers.values():
-                scorer.fit(fitting)
-            if left is not None:
-                for key, value in _measure(scorers, classifier, known.take(left)).items():
+        for fitted, left in splits:
+            fit_parts(scorers, classifier, known.take(fitted[usable[fitted]]))
+            for part in left.split(_ROWS_AT_ONCE):
+                for key, value in measure(scorers, classifier, known.take(part)).items():
                     found[key].append(value)
             advance(1)
+        fit_parts(
+            scorers, classifier, known if usable.all() else known.take(usable.nonzero()[:, 0])
+        )
+        advance(1)
     rows = torch.cat([torch.empty(0).long(), *(left for _, left in splits)])
-    measures, held = {key: torch.cat(each) for key, each in found.items()}, known.take(rows)
+    measures = {key: torch.cat(each) for key, each in found.items()}
+    kept = {key: values[usable[rows]] for key, values in measures.items()}
+    held = known.take(rows[usable[rows]])
     for name, scorer in scorers.items():
-        scorer.tune(held, measures.get((name, ""), torch.empty(0)), measures.get((name, VIEWS)))
+        scorer.tune(held, kept.get((name, ""), torch.empty(0)), kept.get((name, VIEWS)))
     if not splits:
         return OutOfFold(rows, torch.empty(len(scorers), 0), None, {})
     directions = {
@@ -58,9 +67,19 @@ def cross_fit(
     return OutOfFold(rows, scores.detach(), measures.get((CLASS_LOGITS, "")), directions)
 
 
+def fit_parts(
+    scorers: Mapping[str, Scorer], classifier: AnyClassifier | None, known: FittingSet
+) -> None:
+    if classifier is not None:
+        classifier.fit(known)
+        known = replace(known, head=(classifier.weight, classifier.bias))
+    for scorer in scorers.values():
+        scorer.fit(known)
+
+
 @torch.no_grad()
-def _measure(
-    scorers: Mapping[str, Scorer], classifier: Classifier | None, held: FittingSet
+def measure(
+    scorers: Mapping[str, Scorer], classifier: AnyClassifier | None, held: FittingSet
 ) -> dict[tuple[str, str], Tensor]:
     """Each scorer's measures, keyed by scorer name and the prefix of the images' variant."""
     plain = with_logits(classifier, held.outputs)
@@ -71,6 +90,7 @@ def _measure(
         if not scorer.wants_views:
             continue
         wanted = scorer.inputs | {"features"}
+        wanted |= {"logits"} if isinstance(classifier, ModelHead) else set()
         if views := _variant(held, VIEWS, wanted):
             flat = with_logits(classifier, {key: v.flatten(0, 1) for key, v in views.items()})
             found[name, VIEWS] = scorer.measure(flat).unflatten(0, (len(held), -1))

@@ -2,30 +2,33 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tau_probe.core.embeddings import JUNK, Embeddings, Features, Labels, Outputs, as_embeddings
+from tau_probe.core.embeddings import Embeddings, Features, Labels, Outputs, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
-from .batches import FittingSet
-from .classifier import Classifier, with_logits
-from .cross_fitting import cross_fit
-from .fitted_images import RANDOM_PICKS, FittedImages, check_finite, distinct_rows, sort_images
-from .folds import folds
+from .answers import DEFAULT_COVERAGE, Answers, fewest_to_hold
+from .calibration import counts_by_class, p_values, p_values_by_class
+from .classifier import AnyClassifier, with_logits
+from .fitted_images import FittedImages, calibration_images, room_for
+from .fitting import FittedParts, fit_everything
+from .junk import JunkLikeness
 from .scorers import SCORERS, Scorer, ScorerChoice
 from .scorers.base import FittedModule
-from .scores import COLUMNS, NOT_FINITE, Scores, Verdicts, with_failures
-from .weaknesses import warn_of_fit
+from .scores import COLUMNS, Scores, Verdicts, as_scores
+from .weaknesses import warn_of_fit, warn_of_folds
 
 OUT_OF_FOLD, SEPARATE, UNCALIBRATED = "out-of-fold", "separate", "none"
 _ROWS_AT_ONCE = 1024  # bounds the [rows, bank] matrices
 _ROUNDING = 1 + 3e-7  # so that a p-value equal to alpha is flagged in float32 too
 
+ClassifierChoice = Literal["linear", "model"]
 Values = TypeVar("Values", Tensor, np.ndarray)
 
 
@@ -39,6 +42,10 @@ class Detector(FittedModule):
         scorers: Names such as `"knn:k=5,fre"`, or `Scorer` instances, which are copied. The first
             gives `score`, `p_value` and `is_ood`.
         alpha: The share of known images to flag.
+        classifier: `linear` fits one. `model` keeps the backbone's own, from the `logits` extra.
+        classes: The model's class names in its order. Without them, they are matched from labels.
+        per_class: Hold `alpha` and `coverage` within each class.
+        keep_strays: Fit on images that seem to belong to no class too.
         seed: The source of every random choice in `fit`.
 
     Attributes:
@@ -54,18 +61,40 @@ class Detector(FittedModule):
 
     calibration: Tensor  # [scorers, n]: the sorted scores of known images that were not fitted on
     held_out: Tensor  # the first scorer's, chosen images included: a rough guide for selection
+    calibration_classes: Tensor  # the predicted class behind each of `calibration`
+    set_floors: Tensor
 
-    def __init__(self, scorers: ScorerChoice = "auto", alpha: float = 0.05, *, seed: int = 0):
-        super().__init__("calibration", "held_out")
-        self.alpha, self.seed = check_alpha(alpha), seed
-        self._unfitted = _named(SCORERS.build_all(scorers))
+    def __init__(
+        self,
+        scorers: ScorerChoice | Mapping[str, Scorer] = "auto",
+        alpha: float = 0.05,
+        *,
+        classifier: ClassifierChoice = "linear",
+        classes: Sequence[str] | None = None,
+        per_class: bool = False,
+        keep_strays: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__("calibration", "held_out", "calibration_classes")
+        require(classifier in ("linear", "model"), "The classifier must be `linear` or `model`.")
+        require(classes is None or classifier == "model", "`classes` name a model's own outputs.")
+        self.alpha, self.seed, self.own_head = check_alpha(alpha), seed, classifier == "model"
+        self.per_class, self.keep_strays = per_class, keep_strays
+        self._unfitted = scorers if isinstance(scorers, Mapping) else _named(scorers)
+        listed = map(str.strip, classes.split(",")) if isinstance(classes, str) else classes
+        self.model_classes: Sequence[str] | None = None if listed is None else [*map(str, listed)]
         self.scorers: Any = nn.ModuleDict(copy.deepcopy(self._unfitted))
-        self.classifier: Classifier | None = None
+        self.classifier: AnyClassifier | None = None
+        self.junk: JunkLikeness | None = None
         self.classes: list[str] = []
         self.widths: dict[str, int] = {}  # of the backbone outputs that scoring reads
         self.calibration, self.calibrated = torch.empty(len(self.scorers), 0), UNCALIBRATED
-        self.fitted_images = FittedImages()
+        self.answers, self.fitted_images = Answers(), FittedImages()
         self.details: dict[str, Any] = {}  # JSON, for people to read
+        self.coverage: float | None = None
+        self.max_error: float | None = None
+        self.least_confidence = 0.0
+        self.register_buffer("set_floors", torch.empty(0), persistent=False)
 
     def fit(
         self,
@@ -87,48 +116,122 @@ class Detector(FittedModule):
             The detector.
         """
         with self._fitting():
-            data = sort_images(as_embeddings(features, labels), self.seed)
-            known, self.classes, self.fitted_images = data.known, data.classes, data.fitted_images
-            scorers = {name: _prepared(name, s, known) for name, s in self._unfitted.items()}
-            self.scorers = nn.ModuleDict(scorers)
-            self.classifier = Classifier() if known.classes else None
-            skip_folds = trained_on and not any(scorer.tunes for scorer in scorers.values())
-            splits = [] if skip_folds else folds(known, data.fair)
-            found = cross_fit(scorers, self.classifier, known, splits)
-            inputs = {"features"}.union(*(scorer.inputs for scorer in scorers.values()))
-            self.widths = {name: known[name].shape[1] for name in sorted(inputs)}
-            self.details = data.summary() | {"direction": found.directions, "seed": self.seed}
-            usable = found.scores[:, :0] if trained_on else found.scores
-            self._set_calibration(usable[:, data.fair[found.rows[: usable.shape[1]]]], OUT_OF_FOLD)
-            self.held_out = usable[0].sort().values
-            if (
-                self.classifier
-                and found.logits is not None
-                and known.classes > 1
-                and not trained_on
-            ):
-                self.classifier.calibrate(found.logits, known.targets[found.rows])
+            parts = fit_everything(
+                self._unfitted,
+                as_embeddings(features, labels),
+                own_head=self.own_head,
+                names=self.model_classes,
+                keep_strays=self.keep_strays,
+                trained_on=trained_on,
+                seed=self.seed,
+            )
+            self._adopt(parts, trained_on)
+        warn_of_fit(parts)
         if calibration is not None:
-            self.calibrate(calibration, confidence=trained_on)
-        own_folds = calibration is None and not trained_on
-        warn_of_fit(data, found, own_folds=own_folds, shortfall=self.shortfall())
+            return self.calibrate(calibration)
+        if not trained_on:
+            flagged, short = self.details["flagged_by_class"], bool(self.shortfall())
+            warn_of_folds(parts, flagged, self.alpha, short=short, per_class=self.per_class)
+        return self._settled()
+
+    def calibrate(self, features: Features, labels: Labels | None = None) -> Self:
+        """Set the thresholds on known images that were not fitted on. Nothing is refitted.
+
+        Args:
+            features: An array or tensor [N, D], or `Embeddings`, which may carry the labels.
+            labels: N labels. With them, `confidence`, the sets and `abstain` are calibrated too.
+
+        Returns:
+            The detector.
+
+        Example:
+            >>> detector = Detector().fit(features[::2], labels[::2])
+            >>> detector.calibrate(features[1::2], labels[1::2]).calibrated
+            'separate'
+        """
+        images = calibration_images(as_embeddings(features, labels), self.fitted_images)
+        targets = self.targets_of(images, "calibration", "It must hold known images only.")
+        with self._fitting():
+            scores = self.verdicts(images).scores.T
+            batch = with_logits(self.classifier, images.outputs)
+            self._calibrate(
+                scores, batch.class_logits if self.classifier else None, targets, SEPARATE
+            )
+            self.held_out = self.calibration[0].clone()
+            kept = torch.linspace(0, len(images) - 1, min(len(images), room_for(images))).long()
+            self.fitted_images = replace(self.fitted_images, calibration=images[kept])
+        return self._settled()
+
+    def update(self, features: Features, labels: Labels | None = None) -> Self:
+        """Fit again on the images that the detector keeps and on these, whose labels win.
+
+        Args:
+            features: An array or tensor [N, D], or `Embeddings`, which may carry the labels.
+            labels: N labels, of known classes, new classes or `_junk`.
+
+        Returns:
+            The detector.
+
+        Example:
+            >>> Detector().fit(features, labels).update(novel, ["new"] * len(novel)).classes
+            ['c0', 'c1', 'c2', 'new']
+        """
+        new, earlier = as_embeddings(features, labels), self.fitted_images
+        self._checked(new.outputs)
+        images, withheld = earlier.joined_by(new, list(self.widths))
+        # On a copy, so that a refusal half way leaves this detector whole.
+        fresh = copy.deepcopy(self)
+        fresh.model_classes = self.classes if self.own_head else None
+        fresh.fit(images, calibration=withheld, trained_on="training" in self.details)
+        fresh.details = self.details | fresh.details
+        digests = torch.cat([earlier.digests, fresh.fitted_images.digests]).unique(dim=0)
+        fresh.fitted_images = replace(fresh.fitted_images, digests=digests)
+        self.__dict__ = fresh.__dict__
         return self
 
-    def calibrate(self, features: Features, *, confidence: bool = False) -> Self:
-        images = as_embeddings(features)
-        check_finite(images)
-        images = images[[row for row in distinct_rows(images) if images.labels[row] != JUNK]]
-        require(len(images), "The calibration data holds no images.")
-        self.fitted_images.check_unseen(images, "calibration")
-        targets = self.targets_of(images, "calibration", "It must hold known images only.")
-        if chosen := sum(picked not in RANDOM_PICKS for picked in images.picked):
-            warn(f"{chosen} calibration images were chosen by a strategy, so are no fair sample.")
-        with self._fitting():
-            self._set_calibration(self.verdicts(images).scores.T, SEPARATE)
-            self.held_out = self.calibration[0].clone()
-            if confidence and self.classifier and (labelled := targets >= 0).any():
-                logits = self.classifier(images.features[labelled])
-                self.classifier.calibrate(logits, targets[labelled])
+    def decide(
+        self,
+        *,
+        alpha: float | None = None,
+        coverage: float | None = None,
+        max_error: float | None = None,
+    ) -> Self:
+        """Change the rules that turn scores into decisions. One that is left out stays.
+
+        Args:
+            alpha: The share of known images to flag.
+            coverage: How often `prediction_set` holds the true class; 0.9 until it is set.
+            max_error: The error rate to hold among the images that do not `abstain`.
+
+        Returns:
+            The detector.
+
+        Example:
+            >>> detector = Detector().fit(features, labels).decide(coverage=0.95, max_error=0.1)
+            >>> bool(detector.score(novel).abstain.all())
+            True
+        """
+        for name, value in {"alpha": alpha, "coverage": coverage, "max_error": max_error}.items():
+            require(value is None or 0 < value < 1, f"{name} must be between 0 and 1, not {value}.")
+        require(
+            (coverage, max_error) == (None, None) or len(self.answers.targets),
+            "--coverage and --max-error need a probe that was calibrated on labelled images of two "
+            "or more classes. Run `tau-probe calibrate DATA`, or fit again.",
+        )
+        self.alpha, self.coverage = alpha or self.alpha, coverage or self.coverage
+        self.max_error, self.least_confidence = max_error or self.max_error, 0.0
+        level, count = self.coverage or DEFAULT_COVERAGE, len(self.classes)
+        floors = self.answers.set_floors(level, count, per_class=self.per_class)
+        self.set_floors = floors.to(self.calibration.device)
+        if self.max_error:
+            familiar = ~self.flags(self.answers.p_value)
+            self.least_confidence = self.answers.least_confidence(self.max_error, familiar)
+            if self.least_confidence > 1:
+                warn(
+                    f"Every image abstains: {len(familiar):,} labelled calibration images cannot "
+                    f"show an error of at most {self.max_error:g} at any confidence. That takes "
+                    f"{fewest_to_hold(self.max_error):,} right in a row. Calibrate on more."
+                )
         return self
 
     def forward(self, outputs: Tensor | Outputs) -> Verdicts:
@@ -136,51 +239,46 @@ class Detector(FittedModule):
         named = outputs if isinstance(outputs, Mapping) else {"features": outputs}
         batch = with_logits(self.classifier, named)
         each = [scorer(batch) for scorer in self.scorers.values()]
-        score, scores = each[0], torch.stack(each, dim=1)
+        score = each[0] if self.junk is None else each[0].maximum(self.junk(batch))
+        scores = torch.stack([score, *each[1:]], dim=1)
         label = torch.full_like(score, -1, dtype=torch.long)
         confidence = temperature = torch.full_like(score, torch.nan)
         probabilities = scores[:, :0]
         if self.classifier is not None:
             probabilities = self.classifier.probabilities(batch.class_logits)
-            label, confidence = probabilities.argmax(1), probabilities.amax(1)
+            label, confidence = batch.class_logits.argmax(1), probabilities.amax(1)
         for scorer, minus_u in reversed(list(zip(self.scorers.values(), each, strict=True))):
             if scorer.floor is not None:
                 temperature = scorer.floor * (1 + minus_u.clamp(max=80).exp())  # floor / sigmoid(u)
-        p_value = self.p_values(score)
-        flags = self.flags(p_value)
+        p_value = self.p_values(score, label)
+        is_ood = self.flags(p_value)
+        in_set, abstain = (
+            probabilities >= self.set_floors,
+            is_ood | (confidence < self.least_confidence),
+        )
         return Verdicts(
-            score, p_value, flags, label, confidence, temperature, scores, probabilities
+            score,
+            p_value,
+            is_ood,
+            label,
+            confidence,
+            temperature,
+            scores,
+            probabilities,
+            in_set,
+            abstain,
         )
 
     def score(self, features: Features) -> Scores:
         """Score an array or tensor [N, D], or `Embeddings`. A row with a NaN gets an `error`."""
         images = as_embeddings(features)
-        found = self.verdicts(images)
-        finite = found.scores.isfinite().all(1) & images.features.isfinite().all(1)
-        kept = {
-            name: value[finite].numpy() for name, value in zip(Verdicts._fields, found, strict=True)
-        }
-        names = [*self.classes, None]
-        scores = Scores(
-            **{
-                name: kept[name]
-                for name in ("score", "p_value", "is_ood", "confidence", "temperature")
-            },
-            path=images.paths,
-            label=[names[index] for index in kept["label"]],
-            error=[""] * len(kept["label"]),
-            scores=dict(zip(self.scorers, kept["scores"].T, strict=True)),
-        )
-        return with_failures(
-            scores, images.paths, ["" if ok else NOT_FINITE for ok in finite.tolist()]
-        )
+        return as_scores(self.verdicts(images), images, list(self.scorers), self.classes)
 
     @torch.no_grad()
     def verdicts(self, images: Embeddings) -> Verdicts:
         """`forward` on checked inputs, in bounded memory, with the result on the CPU."""
-        require(self.widths, "This detector is not fitted yet: call `fit`.")
         empty = {name: torch.empty(0, width) for name, width in self.widths.items()}
-        outputs = self._checked(images.outputs) if len(images) else empty
+        outputs = self._checked(images.outputs if len(images) else empty)
         device, parts = self.calibration.device, []
         with torch.autocast(device.type, enabled=False):
             for start in range(0, max(len(images), 1), _ROWS_AT_ONCE):
@@ -188,31 +286,30 @@ class Detector(FittedModule):
                 parts.append(self({name: outputs[name][rows].to(device) for name in self.widths}))
         return Verdicts(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
-    def p_values(self, scores: Tensor, scorer: int = 0) -> Tensor:
-        """(1 + the number of calibration scores at least as high) / (n + 1); NaN if n is 0."""
-        exact = torch.float32 if scores.device.type == "mps" else torch.float64
-        if not self.calibration_size:
-            return torch.full_like(scores, torch.nan, dtype=exact)
-        higher = (self.calibration[scorer].to(scores.device) >= scores[:, None]).long().sum(1)
-        return (1 + higher).to(exact) / (self.calibration_size + 1)
+    def p_values(self, scores: Tensor, label: Tensor, scorer: int = 0) -> Tensor:
+        calibration = self.calibration[scorer].to(scores.device)
+        if not (self.per_class and self.classes and self.calibration_size):
+            return p_values(calibration, scores)
+        classes = self.calibration_classes[scorer].to(scores.device)
+        return p_values_by_class(calibration, classes, scores, label, _images_needed(self.alpha))
 
     def flags(self, p_values: Values, alpha: float | None = None) -> Values:
         return p_values <= (self.alpha if alpha is None else alpha) * _ROUNDING
 
     def threshold(self, alpha: float | None = None) -> float | None:
-        """An image is flagged when its score is above this."""
+        """An image is flagged when its score is above this, unless classes have their own."""
         size = self.calibration_size
         rank = int(self.flags(np.arange(1, size + 1) / (size + 1), alpha).sum())
         return float(self.calibration[0, -rank]) if rank else None
 
     def shortfall(self) -> str | None:
         """Why nothing can be flagged, if so."""
-        if self.threshold() is not None:
+        if self.calibration_size >= _images_needed(self.alpha):
             return None
         have = self.calibration_size
         return (
             f"This probe has {f'{have} calibration images' if have else 'no threshold'}, and alpha "
-            f"{self.alpha:g} needs {math.ceil(1 / self.alpha - 1 - 1e-9)} calibration images, so "
+            f"{self.alpha:g} needs {_images_needed(self.alpha)} calibration images, so "
             "no image can be flagged. Scores still rank the pool. Fit on more images, or pass "
             "--calibration."
         )
@@ -231,17 +328,63 @@ class Detector(FittedModule):
     def calibration_size(self) -> int:
         return self.calibration.shape[1]
 
-    @property
-    def columns(self) -> dict[str, type]:
-        """Those of `scores.csv`."""
-        heated = any(scorer.floor is not None for scorer in self.scorers.values())
-        return COLUMNS | dict.fromkeys([*self.scorers][1:] + ["temperature"] * heated, float)
+    def _adopt(self, parts: FittedParts, trained_on: bool) -> None:
+        data, found = parts.data, parts.out_of_fold
+        self.classes, self.fitted_images = parts.classes, data.fitted_images
+        self.scorers, self.classifier = nn.ModuleDict(parts.scorers), parts.classifier
+        self.junk, self.answers = parts.junk, Answers()
+        self.set_floors = torch.zeros(len(self.classes))
+        self.widths = {name: data.known[name].shape[-1] for name in parts.inputs}
+        strays = [data.images.name(row) for row in parts.strays.nonzero()[:, 0].tolist()]
+        self.details = data.summary() | {"direction": found.directions, "seed": self.seed}
+        self.details["strays"] = strays
+        scores, targets = found.scores.clone(), parts.targets[found.rows]
+        if found.junk is not None:
+            scores[0] = scores[0].maximum(found.junk)
+        usable = ~parts.strays[found.rows] & (not trained_on)
+        self.held_out = found.scores[0, usable].sort().values
+        logits = None if found.logits is None else found.logits[usable]
+        self._calibrate(
+            scores[:, usable], logits, targets[usable], OUT_OF_FOLD, data.fair[found.rows][usable]
+        )
 
-    def _set_calibration(self, scores: Tensor, kind: str) -> None:
-        self.calibration = scores.sort().values.contiguous()
+    def _calibrate(
+        self,
+        scores: Tensor,
+        logits: Tensor | None,
+        targets: Tensor,
+        kind: str,
+        fair: Tensor | None = None,
+    ) -> None:
+        """Every labelled held-out image sets the temperature, and `fair` ones set the rest."""
+        fair = torch.ones_like(targets, dtype=torch.bool) if fair is None else fair
+        predicted = torch.full_like(targets, -1) if logits is None else logits.argmax(1)
+        self.calibration, order = scores[:, fair].contiguous().sort()
+        self.calibration_classes = predicted[fair][order]
         self.calibrated = kind if self.calibration_size else UNCALIBRATED
+        parts = zip(scores[0].split(_ROWS_AT_ONCE), predicted.split(_ROWS_AT_ONCE), strict=True)
+        p_value, rows = torch.cat([self.p_values(*part) for part in parts]), fair & (targets >= 0)
+        self.details["flagged_by_class"] = counts_by_class(
+            self.flags(p_value[rows]), targets[rows], self.classes
+        )
+        if (
+            self.classifier
+            and logits is not None
+            and len(self.classes) > 1
+            and (targets >= 0).any()
+        ):
+            self.classifier.calibrate(logits[targets >= 0], targets[targets >= 0])
+            self.answers.record(
+                self.classifier.probabilities(logits[rows]), targets[rows], p_value[rows]
+            )
+
+    def _settled(self) -> Self:
+        if shortfall := self.shortfall():
+            warn(shortfall)
+        return self.decide()
 
     def _checked(self, outputs: Outputs) -> Outputs:
+        require(self.widths, "This detector is not fitted yet: call `fit`.")
         for name, width in self.widths.items():
             require(
                 name in outputs,
@@ -272,20 +415,15 @@ def check_alpha(alpha: float) -> float:
     return alpha
 
 
-def _named(scorers: list[Scorer]) -> dict[str, Scorer]:
+def _images_needed(alpha: float) -> int:
+    return math.ceil(1 / alpha - 1 - 1e-9)
+
+
+def _named(scorers: ScorerChoice) -> dict[str, Scorer]:
     named: dict[str, Scorer] = {}
-    for scorer in scorers:
+    for scorer in SCORERS.build_all(scorers):
         name = kind = SCORERS.name_of(type(scorer))
         while name in named or name in Verdicts._fields or name in COLUMNS:
             name = f"{kind}-{int(name.removeprefix(kind).lstrip('-') or 1) + 1}"
         named[name] = scorer
     return named
-
-
-def _prepared(name: str, scorer: Scorer, known: FittingSet) -> Scorer:
-    require(
-        known.classes >= scorer.min_classes,
-        f"{name} needs at least {scorer.min_classes} labelled classes, and the data has "
-        f"{known.classes}. Add class folders or labels, or use `auto`.",
-    )
-    return copy.deepcopy(scorer).prepared(known)

@@ -12,20 +12,60 @@ from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.spellings import Spellings
 from .batches import FittingSet
+from .near_copies import copies_among
 from .scorers.base import MAX_BANK_ROWS
 
 RANDOM_PICKS = ("", "random")
+_VALUES_KEPT = 1 << 25
 
 
 @dataclass(frozen=True)
 class FittedImages:
-    """`digests` identify every fitted image. `sample` holds a bounded number, junk included."""
+    """`digests` identify every fitted image. `sample` holds a bounded number, junk included.
+
+    `sample` and the separate `calibration` images keep every output, so that `update` can refit.
+    """
 
     digests: Tensor = field(default_factory=lambda: torch.empty(0, 32, dtype=torch.uint8))
     sample: Embeddings = field(default_factory=lambda: Embeddings.concatenate([]))
 
+    calibration: Embeddings = field(default_factory=lambda: Embeddings.concatenate([]))
+
     def identities(self) -> set[str]:
         return {row.tobytes().hex() for row in self.digests.numpy()}
+
+    def joined_by(self, new: Embeddings, inputs: list[str]) -> tuple[Embeddings, Embeddings | None]:
+        """The images to fit on and to calibrate on, once `new` is added."""
+        require(len(self.sample), "This probe was fitted on no images, so fit a new one instead.")
+        missing = [name for name in inputs if name not in self.sample.outputs]
+        require(
+            not missing,
+            f"This probe keeps no {some(missing)} of its images, so it cannot be updated. Fit it "
+            "again, on all the images.",
+        )
+        labelled = [any(x not in (None, JUNK) for x in each.labels) for each in (self.sample, new)]
+        require(
+            labelled[0] == labelled[1] or set(new.labels) == {JUNK},
+            "The probe has classes, and the new images have no labels. Put them in class folders."
+            if labelled[0]
+            else "The probe has no classes, so new images must be unlabelled, or labelled _junk.",
+        )
+        if len(self.sample) < len(self.digests):
+            warn(
+                f"The probe keeps {len(self.sample):,} of its {len(self.digests):,} images, and is "
+                "refitted on those. Fit again if you still have them all."
+            )
+        added = set(new.identities())
+        kept, withheld = (
+            each[[row for row, key in enumerate(each.identities()) if key not in added]]
+            for each in (self.sample, self.calibration)
+        )
+        if len(withheld) and (fresh := set(new.labels) - {*self.sample.labels, None, JUNK}):
+            warn(
+                f"The calibration images hold no {some(sorted(map(str, fresh)))}. Run `tau-probe "
+                "calibrate` on images of every class."
+            )
+        return Embeddings.concatenate([kept, new]), withheld if len(withheld) else None
 
     def check_unseen(self, embeddings: Embeddings, role: str) -> None:
         fitted = self.identities()
@@ -37,6 +77,22 @@ class FittedImages:
                 f"probe: {some(seen)}. Remove them from one of the two."
             )
 
+    def without_near_copies(self, images: Embeddings, role: str) -> Embeddings:
+        """Hashes catch a fitted file. This catches its picture, saved another way."""
+        if len(self.sample) < 2:
+            return images
+        targets = np.unique([label or "" for label in self.sample.labels], return_inverse=True)[1]
+        copied = copies_among(images.features, self.sample.features, torch.from_numpy(targets))
+        names = [images.name(row) for row in copied.nonzero()[:, 0].tolist()]
+        said = (
+            f"{len(names):,} of the {role} images are near-copies of fitted ones, which would "
+            f"flatter the probe: {some(names)}."
+        )
+        require(2 * len(names) <= len(images), f"{said} Use other images.")
+        if names:
+            warn(f"{said} They are left out.")
+        return images[~copied] if names else images
+
 
 @dataclass(frozen=True)
 class SortedImages:
@@ -45,6 +101,8 @@ class SortedImages:
     known: FittingSet
     classes: list[str]
     fair: Tensor  # the rows that were sampled as future images will be; only they calibrate
+    images: Embeddings  # those of `known`
+    junk: Embeddings
     fitted_images: FittedImages
     left_out: Counter[str]
 
@@ -82,6 +140,16 @@ def distinct_rows(embeddings: Embeddings) -> list[int]:
     return sorted(kept.values())
 
 
+def calibration_images(images: Embeddings, fitted: FittedImages) -> Embeddings:
+    check_finite(images)
+    images = images[[row for row in distinct_rows(images) if images.labels[row] != JUNK]]
+    require(len(images), "The calibration data holds no images.")
+    fitted.check_unseen(images, "calibration")
+    if chosen := sum(picked not in RANDOM_PICKS for picked in images.picked):
+        warn(f"{chosen} calibration images were chosen by a strategy, so are no fair sample.")
+    return fitted.without_near_copies(images, "calibration")
+
+
 def sort_images(embeddings: Embeddings, seed: int) -> SortedImages:
     check_finite(embeddings)
     labels = embeddings.labels
@@ -102,8 +170,15 @@ def sort_images(embeddings: Embeddings, seed: int) -> SortedImages:
     fair = torch.tensor([picked in RANDOM_PICKS for picked in used.picked])
     identities = embeddings.identities()
     digests = np.frombuffer(bytes.fromhex("".join(identities[r] for r in rows + junk)), np.uint8)
-    sampled = [rows[i] for i in known.sample(MAX_BANK_ROWS).tolist()] + junk[:MAX_BANK_ROWS]
-    sample = embeddings[sampled]
-    sample.extras = {}
+    limit = room_for(embeddings)
+    sample = embeddings[
+        [rows[i] for i in known.sample(max(limit, len(classes))).tolist()] + junk[:limit]
+    ]
     fitted = FittedImages(torch.from_numpy(digests.reshape(-1, 32).copy()), sample)
-    return SortedImages(known, classes, fair, fitted, left_out)
+    return SortedImages(known, classes, fair, used, embeddings[junk], fitted, left_out)
+
+
+def room_for(images: Embeddings) -> int:
+    """How many such rows a probe keeps."""
+    width = sum(value[0].numel() for value in images.outputs.values())
+    return min(MAX_BANK_ROWS, max(_VALUES_KEPT // width, 1))

@@ -4,50 +4,63 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from tau_probe.core.errors import warn
 from .batches import FittingSet
+from .near_copies import scenes
 
 _MANY_IMAGES = 20_000
 _HELD_OUT_OF_MANY = 3000
-_NEAR_DUPLICATE = 0.1  # of the mean squared distance between two images of the class
-_ROWS_AT_ONCE = 8192
+_FEW_GROUPS = 200
 
 
-def folds(known: FittingSet, fair: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def grouped(known: FittingSet, names: list[str]) -> tuple[Tensor, Tensor]:
+    """Each row's group, and which rows are distinct enough to calibrate.
+
+    A named group holds distinct images. Of the near-copies found among the other rows, one counts.
+    """
+    groups = torch.arange(len(known))
+    unnamed = torch.tensor([not name for name in names]).nonzero()[:, 0]
+    features = known.features if len(unnamed) == len(known) else known.features[unnamed]
+    scene, kinds = scenes(features, known.targets[unnamed])
+    groups[unnamed] = unnamed[scene]
+    if sum(kinds) > len(known) / 2:
+        warn(
+            f"Most images are near-copies of just {len(kinds)} pictures, which are taken for kinds "
+            "of image: any other will be flagged. If they are frames of a few scenes, add scenes, "
+            "or name them in a `group` column."
+        )
+    distinct, first = groups == torch.arange(len(known)), dict[str, int]()
+    named = [(row, first.setdefault(name, row)) for row, name in enumerate(names) if name]
+    if named:
+        rows, leaders = torch.tensor(named).T
+        groups[rows] = leaders
+    return groups, distinct
+
+
+def folds(
+    known: FittingSet, fair: Tensor, groups: Tensor | None = None
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the rows to fit on and the rows to hold out. Every fit keeps every class.
 
-    Near-duplicates of a held-out image are left out of its fit, or they would make it look more
-    familiar than a new image. Of very many images one sample is held out, `fair` ones first.
+    `groups` gives the first row of each row's group, which no fold splits. Of very many images one
+    sample is held out, `fair` ones first.
     """
+    groups = torch.arange(len(known)) if groups is None else groups
     shuffled = torch.randperm(len(known), generator=known.generator())
-    if len(known) > _MANY_IMAGES:
-        groups = [shuffled[(~fair[shuffled]).byte().argsort(stable=True)][:_HELD_OUT_OF_MANY]]
+    leaders = shuffled[groups[shuffled] == shuffled]
+    if len(known) > _MANY_IMAGES and len(leaders) >= 5 * _HELD_OUT_OF_MANY:
+        sets = [leaders[(~fair[leaders]).byte().argsort(stable=True)][:_HELD_OUT_OF_MANY]]
     else:
-        by_class = shuffled[known.targets[shuffled].argsort(stable=True)]
-        count = 10 if len(known) < 200 else 5
-        groups = [by_class[start::count] for start in range(min(count, len(known)))]
-    for held in groups:
-        fitted = torch.ones(len(known), dtype=torch.bool)
-        possible = []
-        for label in known.targets[held].unique():
-            members = (known.targets == label).nonzero()[:, 0]
-            own = held[known.targets[held] == label]
-            apart = ~(_near(known.features, members, own) | torch.isin(members, own))
-            if apart.any():
-                fitted[members] = apart
-                possible.append(own)
-        if possible:
-            yield fitted.nonzero()[:, 0], torch.cat(possible)
-
-
-def _near(features: Tensor, members: Tensor, held: Tensor) -> Tensor:
-    parts = members.split(_ROWS_AT_ONCE)
-    mean = torch.stack([F.normalize(features[part]).sum(0) for part in parts]).sum(0) / len(members)
-    limit = _NEAR_DUPLICATE * 2 * (1 - mean.square().sum())
-    targets = F.normalize(features[held])
-    distances = [2 - 2 * F.normalize(features[part]) @ targets.T for part in parts]
-    # With few dimensions everything has close neighbours. Those are not copies: keep them.
-    near = torch.cat([(distance <= limit).any(1) for distance in distances])
-    crowded = (near.sum() - len(held)) > (len(members) - len(held)) * 0.9
-    return torch.zeros_like(near) if crowded else near
+        by_class = leaders[known.targets[leaders].argsort(stable=True)]
+        # With no more folds than a class has images, each fold takes from every class alike.
+        # Otherwise the held-out image's class is always the smallest, and seems the least likely.
+        most = max(int(known.targets[leaders].bincount().max()), 2)
+        count = min(10 if len(leaders) < _FEW_GROUPS else 5, most, len(leaders))
+        sets = [by_class[start::count] for start in range(count)]
+    sizes = known.targets.bincount()
+    for each in sets:
+        held = torch.isin(groups, each)
+        held &= (known.targets[held].bincount(minlength=len(sizes)) < sizes)[known.targets]
+        if held.any():
+            yield (~held).nonzero()[:, 0], held.nonzero()[:, 0]

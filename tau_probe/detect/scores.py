@@ -1,11 +1,18 @@
 """A detector's verdicts on some images."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+
+from tau_probe.core.embeddings import Embeddings
+from .notebook import gallery
+
+if TYPE_CHECKING:
+    import pandas
 
 NOT_FINITE = "the features are NaN or infinite"
 COLUMNS: dict[str, type] = {
@@ -23,7 +30,7 @@ class Verdicts(NamedTuple):
     """`Scores` as tensors on the detector's device, [N] each.
 
     `label` indexes the classes. What a detector lacks is NaN, or -1 for the label. `scores` is
-    [N, scorers] and `probabilities` [N, classes].
+    [N, scorers]; `probabilities` and the mask `prediction_set` are [N, classes].
     """
 
     score: Tensor
@@ -34,6 +41,8 @@ class Verdicts(NamedTuple):
     temperature: Tensor
     scores: Tensor
     probabilities: Tensor
+    prediction_set: Tensor
+    abstain: Tensor
 
 
 @dataclass(eq=False)
@@ -41,7 +50,7 @@ class Scores:
     """One entry for each image, in the order given, even when one image was given.
 
     An image that could not be scored has its reason in `error`, NaN for its numbers, no label, and
-    False for `is_ood`.
+    False for `is_ood`. It abstains.
 
     Attributes:
         path: Empty for an image that came from memory.
@@ -53,6 +62,9 @@ class Scores:
         error: Why the image could not be scored, or empty.
         temperature: [N]; NaN unless there is a TaU scorer.
         scores: Every scorer's score by name, [N] each.
+        probabilities: [N, classes], in the order of `classes`.
+        abstain: Whether not to trust `label`, bool [N]: the image is flagged, unreadable, or below
+            the confidence that `max_error` asks for.
 
     Example:
         >>> result = probe.score("test/red")
@@ -69,12 +81,40 @@ class Scores:
     error: list[str]
     temperature: np.ndarray
     scores: dict[str, np.ndarray]
+    probabilities: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
+    abstain: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    in_set: np.ndarray = field(default_factory=lambda: np.empty((0, 0), bool), repr=False)
+    classes: tuple[str, ...] = ()
+    # Gives the pictures of some rows as data URLs, for a notebook.
+    thumbnails: Callable[[list[int]], list[str]] | None = field(default=None, repr=False)
+
+    @cached_property
+    def prediction_set(self) -> list[list[str]]:
+        """The classes that each image may be, the likeliest first. None may be likely enough."""
+        pairs = zip(self.in_set, self.probabilities, strict=True)
+        ranked = (sorted(np.flatnonzero(kept), key=lambda k: -row[k]) for kept, row in pairs)
+        return [[self.classes[k] for k in each] for each in ranked]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """`records` as a DataFrame, with `prediction_set` and `abstain` if there are classes."""
+        import pandas
+
+        table = pandas.DataFrame(self.records(), columns=None if len(self) else list(COLUMNS))
+        if not self.classes:
+            return table
+        return table.assign(prediction_set=self.prediction_set, abstain=self.abstain)
+
+    def _repr_html_(self) -> str:
+        return gallery(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "thumbnails": None}  # It holds on to the images.
 
     def __len__(self) -> int:
         return len(self.path)
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Rows of plain Python values, as in `scores.csv`, with None where a cell is empty."""
+        """Rows of plain Python values, with None where `scores.csv` has an empty cell."""
         columns = {name: getattr(self, name) for name in COLUMNS}
         columns |= dict(list(self.scores.items())[1:]) | {"temperature": self.temperature}
         lists = [c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values()]
@@ -90,6 +130,25 @@ class Scores:
             return np.concatenate(values)
 
         return parts[0] if len(parts) == 1 else _each_column(joined, *parts)
+
+
+def as_scores(
+    found: Verdicts, images: Embeddings, scorers: list[str], classes: list[str]
+) -> Scores:
+    finite = (found.scores.isfinite().all(1) & images.features.isfinite().all(1)).numpy()
+    kept = {name: v.numpy()[finite] for name, v in zip(Verdicts._fields, found, strict=True)}
+    names = [*classes, None]
+    scores = Scores(
+        path=images.paths,
+        label=[names[index] for index in kept.pop("label")],
+        error=[""] * len(kept["score"]),
+        scores=dict(zip(scorers, kept.pop("scores").T, strict=True)),
+        in_set=kept.pop("prediction_set"),
+        classes=tuple(classes),
+        thumbnails=None,
+        **kept,
+    )
+    return with_failures(scores, images.paths, ["" if ok else NOT_FINITE for ok in finite])
 
 
 def with_failures(scores: Scores, paths: list[str], errors: list[str]) -> Scores:
@@ -108,15 +167,14 @@ def with_failures(scores: Scores, paths: list[str], errors: list[str]) -> Scores
         return column
 
     whole = _each_column(spread, scores)
-    return replace(
-        whole, path=paths, error=[a or b for a, b in zip(errors, whole.error, strict=True)]
-    )
+    reasons = [given or own for given, own in zip(errors, whole.error, strict=True)]
+    return replace(whole, path=paths, error=reasons, abstain=whole.abstain | ~usable)
 
 
 def _each_column(change: Callable[..., Any], *parts: Scores) -> Scores:
     def changed(*values: Any) -> Any:
         if isinstance(values[0], dict):
             return {name: change(*(value[name] for value in values)) for name in values[0]}
-        return change(*values)
+        return change(*values) if isinstance(values[0], list | np.ndarray) else values[0]
 
     return Scores(*(changed(*(getattr(part, f.name) for part in parts)) for f in fields(Scores)))

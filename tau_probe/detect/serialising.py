@@ -5,16 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
 
 from tau_probe.core.embeddings import Outputs
 from tau_probe.core.errors import TauProbeError, brief, require
 from tau_probe.core.registry import settings_of
-from .classifier import Classifier
+from .classifier import Classifier, ModelHead
 from .detector import Detector
+from .junk import JunkLikeness
 from .scorers import SCORERS, STORED_ONLY, Scorer
 
-_ATTRIBUTES = ("classes", "widths", "calibrated", "details")
+_ATTRIBUTES = ("classes", "widths", "calibrated", "details", "per_class", "keep_strays", "own_head")
+_RULES = ("coverage", "max_error")
 
 
 def describe(detector: Detector) -> dict[str, Any]:
@@ -28,7 +29,10 @@ def describe(detector: Detector) -> dict[str, Any]:
         }
         for name, s in detector.scorers.items()
     ]
-    description = {name: getattr(detector, name) for name in ("alpha", "seed", *_ATTRIBUTES)}
+    description = {
+        name: getattr(detector, name) for name in ("alpha", "seed", *_RULES, *_ATTRIBUTES)
+    }
+    description["junk"] = detector.junk and detector.junk.sources
     classifier = detector.classifier and settings_of(detector.classifier)
     advice = "A scorer's settings must be of JSON types, and what it learns must be in buffers."
     try:
@@ -54,13 +58,16 @@ def rebuild(stored: dict[str, Any], tensors: Outputs, passed: Iterable[type[Scor
             "class or pass it to Probe.load(..., scorers=[...]). Otherwise upgrade tau-probe.",
         )
     scorers = {each["name"]: kinds[each["kind"]](**each["settings"]) for each in stored["scorers"]}
-    detector = Detector(scorers.values(), stored["alpha"], seed=stored["seed"])
-    detector.scorers = nn.ModuleDict(scorers)
+    detector = Detector(scorers, stored["alpha"], seed=stored["seed"])
     detector.classifier = stored["classifier"] and Classifier(**stored["classifier"])
+    if stored["own_head"]:
+        detector.classifier = ModelHead()
+    detector.junk = stored["junk"] and JunkLikeness(stored["junk"])
+    detector.coverage, detector.max_error = (stored[name] for name in _RULES)
     for name in _ATTRIBUTES:
         setattr(detector, name, type(getattr(detector, name))(stored[name]))
     detector.restore(tensors)
-    _trial(detector.eval())
+    _trial(detector.eval().decide())
     return detector
 
 

@@ -19,7 +19,9 @@ class PoolTally:
 
     def flagged(self, alpha: float | None = None) -> int | None:
         values, counts = self._sorted()
-        return int(counts[self._detector.flags(values, alpha)].sum()) if self._size else None
+        if alpha is None and self._detector.shortfall():
+            return None
+        return int(counts[self._detector.flags(values, alpha)].sum())
 
     def benjamini_hochberg(self, rate: float) -> float:
         """The alpha that holds the false discovery rate; 0 if it flags nothing."""
@@ -32,7 +34,11 @@ class PoolTally:
         return math.ceil(self._counts.total() / (rate * (self._size + 1)) - 1e-9)
 
     def has_drifted(self) -> bool | None:
-        return DriftMonitor(self._size).rejects(*self._sorted()) if self._size else None
+        """None where not even a pool of the strangest images could have shown it."""
+        if self._detector.shortfall():
+            return None
+        monitor, total = DriftMonitor(self._size), np.array([self._counts.total()])
+        return monitor.rejects(*self._sorted()) if monitor.rejects(np.zeros(1), total) else None
 
     def _sorted(self) -> np.ndarray:
         return np.array(sorted(self._counts.items())).reshape(-1, 2).T

@@ -116,4 +116,6 @@ def _request(
 ) -> Request:
     request = fitting_request(Detector(scorer, seed=seed), pooled_only=pooled_only)
     folder = probe_folder(options.get("backbone"))
-    return replace(request, outputs=request.outputs.union(storage.inputs(folder) if folder else ()))
+    return replace(
+        request, outputs=request.outputs.union(storage.outline(folder)["widths"] if folder else ())
+    )

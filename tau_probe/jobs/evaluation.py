@@ -8,8 +8,9 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.kinds import Images, ImageSets, named_sets
+from tau_probe.detect.answers import DEFAULT_COVERAGE
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.measuring import Measured, flagged_share, measure
+from tau_probe.detect.measuring import Measured, answer_quality, flagged_share, measure
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scoring_request
 
@@ -62,6 +63,8 @@ def evaluate(
         warn(shortfall)
     result = {
         "alpha": detector.alpha,
+        "coverage": detector.coverage or DEFAULT_COVERAGE,
+        "max_error": detector.max_error,
         "id_images": len(inside["id"].scores),
         "detection": [
             _detection(detector, index, name, inside["id"], other, seed)
@@ -111,4 +114,9 @@ def _classification(detector: Detector, name: str, data: Measured) -> dict[str, 
     if len(data.targets):
         quality = metrics.classification(data.probabilities, data.targets)
     flagged = flagged_share(detector, data)
-    return {"data": name, "images": len(data.scores), **quality, "flagged": flagged}
+    return {
+        "data": name,
+        "images": len(data.scores),
+        **quality,
+        "flagged": flagged,
+    } | answer_quality(detector, data)

@@ -1,26 +1,35 @@
 """Scoring a pool into a table, in memory that does not grow with the pool."""
 
-import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tau_probe.core.errors import TauProbeError, warn
-from tau_probe.core.files import PathLike, check_not_an_input, check_report_output
+import numpy as np
+
+from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.files import (
+    PathLike,
+    check_apart,
+    check_not_an_input,
+    check_report_output,
+    expanded,
+)
 from tau_probe.data.kinds import Images
 from tau_probe.data.table_writer import Record, check_table_output, write_table
+from tau_probe.detect.lookalikes import Grouper
 from tau_probe.detect.tally import PoolTally
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scored_chunks
 from .cluster.jobs import ScoreJob
 from .cluster.running import run_on_ray
 from .report.digest import PoolDigest
+from .score_rows import ScoreRows
+from .spool import spooled
 
 
 @dataclass
 class PoolSummary:
-    """`flagged` is None for a probe with no threshold, and `drifted` likewise.
+    """`flagged` is None if nothing could have been flagged, and `drifted` likewise.
 
     With a false discovery rate, `fdr_floor` is the fewest images that could have been flagged.
     """
@@ -62,6 +71,7 @@ def score_pool(
     strict: bool = False,
     root: PathLike | None = None,
     ray: str | None = None,
+    probabilities: bool = False,
 ) -> PoolSummary:
     """Write one row for every image in `pool` to the table `out`.
 
@@ -74,6 +84,7 @@ def score_pool(
         strict: Fail at the first unreadable image.
         root: What paths in tables are relative to.
         ray: A cluster's address. `out` is then a folder of Parquet parts.
+        probabilities: Add a column with every class's probability.
 
     Returns:
         `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor` and `passed_over`.
@@ -83,58 +94,71 @@ def score_pool(
         >>> summary.images, summary.flagged, summary.drifted
         (20, 20, True)
     """
+    out, detector = expanded(out), probe.detector
+    require(detector.classes or not probabilities, "--probabilities needs a probe with classes.")
+    rows = ScoreRows(detector, root or (out if ray else out.parent), probabilities)
     if ray is not None:
         if fdr is not None or report is not None:
             raise TauProbeError(
                 "--fdr and --report need one process. Run them on `embed --ray`'s output."
             )
         parts, passed_over = run_on_ray(
-            ScoreJob(probe, root and Path(root).absolute()), pool, out, ray, root, strict
+            ScoreJob(probe, root and expanded(root).absolute(), probabilities),
+            pool,
+            out,
+            ray,
+            root,
+            strict,
         )
         return summarise_parts(parts, passed_over, probe)
-    detector = probe.detector
     if fdr is not None and not (0 < fdr < 1 and detector.calibration_size):
         raise TauProbeError("--fdr needs a rate between 0 and 1, and a calibrated probe.")
     check_table_output(out)
     check_not_an_input(out, [pool])
     check_report_output(report)
+    check_apart(out, report)
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
     if fdr is None and (shortfall := detector.shortfall()):
         warn(shortfall)
-    summary, tally, alpha = PoolSummary(), PoolTally(detector), detector.alpha
-    digest = PoolDigest() if report is not None else None
-
-    def scored() -> Iterator[Record]:
+    summary, tally, digest = PoolSummary(), PoolTally(detector), PoolDigest()
+    with spooled(out) as spool:
         for chunk, scores in scored_chunks(probe, reader):
-            summary.images += len(scores)
-            summary.unreadable += sum(map(bool, scores.error))
             tally.add(scores.p_value)
-            if digest is not None:
-                digest.add(scores, chunk)
-            yield from scores.records()
-        if not summary.images:
-            raise reader.nothing_found()
-
-    def flagged_by_fdr(rate: float) -> Iterator[Record]:
-        nonlocal alpha
-        Path(out).resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile("w+", dir=Path(out).resolve().parent) as spool:
-            spool.writelines(json.dumps(record) + "\n" for record in scored())
-            alpha, summary.fdr_floor = (
-                tally.benjamini_hochberg(rate),
-                tally.fewest_discoveries(rate),
+            digest.add(scores, chunk)
+            # No false discovery rate flags a p-value above the rate itself.
+            suspect = detector.flags(scores.p_value, fdr)
+            embedded = np.array([not error for error in chunk.errors])
+            spool.add(
+                list(rows(chunk, scores)), suspect, chunk.embeddings.features[suspect[embedded]]
             )
-            spool.seek(0)
-            for record in map(json.loads, spool):
-                flag = None if record["error"] else detector.flags(record["p_value"], alpha)
-                yield {**record, "is_ood": flag}
+        if not digest.images:
+            raise reader.nothing_found()
+        alpha = None if fdr is None else tally.benjamini_hochberg(fdr)
+        top = digest.highest
+        grouper = Grouper(
+            top.images.features[detector.flags(top.p_value, alpha)], rows.nearest.features
+        )
 
-    write_table(out, detector.columns, scored() if fdr is None else flagged_by_fdr(fdr), root)
+        def finished() -> Iterator[Record]:
+            for records, suspects, features in spool:
+                for record in records if fdr else []:
+                    record["is_ood"] = (
+                        None if record["error"] else detector.flags(record["p_value"], alpha)
+                    )
+                    record["abstain"] |= bool(record["is_ood"])
+                for row, group in zip(suspects, grouper(features), strict=True):
+                    records[row]["group"] = group if records[row]["is_ood"] else None
+                yield from records
+
+        write_table(out, rows.columns, finished(), root)
+    summary.images, summary.unreadable = digest.images, digest.unreadable
     summary.flagged, summary.drifted = tally.flagged(alpha), tally.has_drifted()
+    summary.fdr_floor = None if fdr is None else tally.fewest_discoveries(fdr)
     summary.passed_over = reader.left_out()
-    if digest is not None and report is not None:
+    if report is not None:
         from .report.pool import write_pool_report
 
+        alpha = detector.alpha if alpha is None else alpha
         rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
         write_pool_report(report, probe, digest, alpha, summary.flagged, rule)
     return summary

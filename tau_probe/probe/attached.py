@@ -10,7 +10,6 @@ from tau_probe.backbones import loading
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.data.fetch import read_content
-from tau_probe.data.images import decode
 from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
@@ -32,7 +31,7 @@ class Attached:
         """Images as the float32 [N, 3, H, W] that the probe was fitted on."""
         settings = self._preprocessing
         items = Source(images, labelled=False)
-        pixels = [decode(read_content(item), settings, max(settings.resize)) for item in items]
+        pixels = [settings.pixels(read_content(item)) for item in items]
         scaled = torch.from_numpy(np.stack(pixels)) / 255
         normalised = (scaled - torch.tensor(settings.mean)) / torch.tensor(settings.std)
         return normalised.permute(0, 3, 1, 2)

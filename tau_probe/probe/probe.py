@@ -5,18 +5,20 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
+import torch
 from torch import nn
 
 from tau_probe.backbones import loading
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
-from tau_probe.core.errors import TauProbeError, require
-from tau_probe.core.files import PathLike
+from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.files import PathLike, expanded
+from tau_probe.data.inspection_sets import training_part
 from tau_probe.data.kinds import Images
-from tau_probe.detect.detector import Detector, check_alpha
+from tau_probe.detect.detector import ClassifierChoice, Detector
 from tau_probe.detect.drift import DriftMonitor
 from tau_probe.detect.scorers import Scorer, ScorerChoice
 from tau_probe.detect.scores import Scores, with_failures
@@ -26,9 +28,20 @@ from tau_probe.encode.reader import Reader, check_same_backbone
 from . import storage
 from .attached import Attached
 from .choosing import EncoderOptions, LoadOptions, choose_encoder, running
+from .own_model import configured_classes, warn_if_trained_on, with_features_before_head
+from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
 
-_DETAILS = ("images", "class_counts", "left_out", "direction", "seed", "training")
+_DETAILS = (
+    "images",
+    "class_counts",
+    "left_out",
+    "strays",
+    "flagged_by_class",
+    "direction",
+    "seed",
+    "training",
+)
 
 
 class Probe:
@@ -59,6 +72,9 @@ class Probe:
         alpha: float = 0.05,
         calibration: Images | None = None,
         classes: Sequence[str] | None = None,
+        classifier: ClassifierChoice = "linear",
+        per_class: bool = False,
+        keep_strays: bool = False,
         pooled_only: bool = False,
         root: PathLike | None = None,
         strict: bool = False,
@@ -73,7 +89,11 @@ class Probe:
             scorer: Names such as `"auto,knn:k=5"`, or `Scorer` instances.
             alpha: The share of known images to flag.
             calibration: Other known images, to set the threshold on.
-            classes: With no data, class names to fit from, with a CLIP backbone.
+            classes: With `classifier="model"`, the model's class names in its order. With no data,
+                class names to fit from, with a CLIP backbone.
+            classifier: `linear` fits one on the features; `model` keeps the backbone's own.
+            per_class: Hold `alpha` and `coverage` within each class.
+            keep_strays: Fit on images that seem to belong to no class too.
             pooled_only: Use the pooled features alone, so that `score_features` takes an array.
             root: What paths in tables are relative to, if not their own folder.
             strict: Fail at the first unreadable image, instead of leaving it out.
@@ -83,24 +103,39 @@ class Probe:
         Returns:
             The fitted probe.
         """
-        detector = Detector(scorer, alpha, seed=seed)
+        detector = Detector(
+            scorer,
+            alpha,
+            classifier=classifier,
+            classes=classes if classifier == "model" else None,
+            per_class=per_class,
+            keep_strays=keep_strays,
+            seed=seed,
+        )
         read = partial(Reader, root=root, strict=strict)
         held = None if calibration is None else read(calibration, labelled=True)
-        if classes is not None:
+        if classes is not None and not detector.own_head:
             require(
                 data is None and list(detector.scorers) == ["auto"],
-                "Class names alone make the probe: pass no data or scorer.",
+                "Class names alone make the probe: pass no data or scorer. To name your own "
+                "model's classes, add --classifier model.",
             )
             encoder = choose_encoder(held, **options)
-            return cls(encoder, detector_for_names(classes, encoder, alpha, held))
+            return cls(encoder, detector_for_names(classes, encoder, detector, held))
         require(data is not None, "Pass the images to fit on, or class names as `classes`.")
-        fitting = read(data, labelled=labels is None).require_images()
-        encoder = choose_encoder(fitting, **options)
+        fitting = read(training_part(data), labelled=labels is None).require_images()
+        encoder = choose_encoder(
+            fitting, **(with_features_before_head(options) if detector.own_head else options)
+        )
         request = fitting_request(detector, pooled_only=pooled_only)
         embeddings = fitting.read(encoder, request, labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
+        if detector.own_head and classes is None:
+            detector.model_classes = configured_classes(encoder, embeddings, not fitting.sources())
         detector.fit(embeddings, calibration=withheld).details["left_out"] |= fitting.left_out()
-        return cls(encoder, detector)
+        if held is None:
+            warn_if_trained_on(encoder.spec if encoder else None, detector)
+        return cls(encoder, detector.to(_device(options)))
 
     @classmethod
     def fit_features(
@@ -111,6 +146,10 @@ class Probe:
         scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
         calibration: Features | None = None,
+        classes: Sequence[str] | None = None,
+        classifier: ClassifierChoice = "linear",
+        per_class: bool = False,
+        keep_strays: bool = False,
         seed: int = 0,
     ) -> "Probe":
         """Like `fit`, on an [N, D] array or on `Embeddings`.
@@ -125,7 +164,17 @@ class Probe:
             check_same_backbone(
                 spec, as_embeddings(calibration).backbone, "The calibration features"
             )
-        detector = Detector(scorer, alpha, seed=seed).fit(embeddings, calibration=calibration)
+        detector = Detector(
+            scorer,
+            alpha,
+            classifier=classifier,
+            classes=classes,
+            per_class=per_class,
+            keep_strays=keep_strays,
+            seed=seed,
+        ).fit(embeddings, calibration=calibration)
+        if calibration is None:
+            warn_if_trained_on(spec, detector)
         return cls(Encoder(spec, Runtime()) if spec else None, detector)
 
     @classmethod
@@ -134,6 +183,8 @@ class Probe:
         path: PathLike,
         *,
         alpha: float | None = None,
+        coverage: float | None = None,
+        max_error: float | None = None,
         scorers: Iterable[type[Scorer]] = (),
         **options: Unpack[LoadOptions],
     ) -> "Probe":
@@ -142,6 +193,8 @@ class Probe:
         Args:
             path: The probe's folder.
             alpha: Flag at this alpha, not the saved one.
+            coverage: How often `prediction_set` holds the true class.
+            max_error: The error rate to hold among the images that do not `abstain`.
             scorers: Classes of your own that the probe holds, unless they are registered.
             **options: `backbone` and `checkpoint` say where the same weights are now; others are
                 refused.
@@ -151,7 +204,7 @@ class Probe:
         """
         runtime, cache = running(options, LoadOptions)
         detector, saved = storage.read(path, scorers)
-        detector.alpha = detector.alpha if alpha is None else check_alpha(alpha)
+        detector.decide(alpha=alpha, coverage=coverage, max_error=max_error).to(_device(options))
         backbone, checkpoint = options.get("backbone"), options.get("checkpoint")
         if saved is None:
             named = backbone is not None or checkpoint is not None
@@ -159,7 +212,7 @@ class Probe:
             return cls(None, detector)
         spec, given = saved.spec, None
         if checkpoint is not None:
-            spec = replace(spec, checkpoint=os.path.abspath(checkpoint))
+            spec = replace(spec, checkpoint=str(expanded(checkpoint).absolute()))
         if isinstance(backbone, nn.Module):
             given = loading.from_module(backbone, None, spec.layer, spec.preprocessing)
         elif backbone is not None:
@@ -187,6 +240,61 @@ class Probe:
         if encoder.bundle is not None and not encoder.bundle.exists():
             encoder.bundle = written  # Saved over its own folder, which renames the weights.
 
+    def calibrate(
+        self,
+        data: Images,
+        labels: Labels | None = None,
+        *,
+        root: PathLike | None = None,
+        strict: bool = False,
+    ) -> Self:
+        """Set the thresholds on known images that were not fitted on. Nothing is refitted.
+
+        With labels, `confidence`, the prediction sets and `abstain` are calibrated too. The
+        arguments are those of `fit`.
+
+        Example:
+            >>> Probe.fit("train/", backbone=model).calibrate("test/").info()["calibration"]
+            'separate'
+        """
+        self.detector.calibrate(self._read(data, labels, root, strict, views=False))
+        return self
+
+    def update(
+        self,
+        data: Images,
+        labels: Labels | None = None,
+        *,
+        root: PathLike | None = None,
+        strict: bool = False,
+    ) -> Self:
+        """Add images, classes or `_junk`, without the files that it was fitted on.
+
+        The arguments are those of `fit`.
+
+        Example:
+            >>> Probe.fit("train/", backbone=model).update("novel/").classes
+            ['blue', 'green', 'noise', 'red']
+        """
+        self.detector.update(self._read(data, labels, root, strict, views=True))
+        return self
+
+    def _read(
+        self,
+        data: Images,
+        labels: Labels | None,
+        root: PathLike | None,
+        strict: bool,
+        *,
+        views: bool,
+    ) -> Embeddings:
+        reader = Reader(data, labelled=labels is None, root=root, strict=strict).require_images()
+        request = fitting_request(self.detector)
+        kept = {*self.detector.fitted_images.sample.extras, *self.detector.widths}
+        return reader.read(
+            self.encoder, Request(frozenset(kept), views and request.views, request.seed), labels
+        )
+
     @property
     def classes(self) -> list[str]:
         """The class names; empty without labels."""
@@ -210,12 +318,19 @@ class Probe:
             "backbone": encoder and encoder.spec.title,
             "weights": encoder and encoder.spec.weights,
             "image_size": encoder and list(encoder.spec.preprocessing.size),
+            "resize": encoder and encoder.spec.preprocessing.framing,
+            "window": encoder and (list(encoder.spec.preprocessing.window or ()) or None),
+            "bands": encoder and (list(encoder.spec.preprocessing.bands or ()) or None),
             "bundled": bool(encoder and encoder.bundle),
             "int8": bool(encoder and encoder.spec.graph),
             "inputs": dict(detector.widths),
             "scorers": self.scorers,
             "classes": self.classes,
+            "classifier": "model" if detector.own_head else detector.classifier and "linear",
             "alpha": detector.alpha,
+            "coverage": detector.coverage,
+            "max_error": detector.max_error,
+            "per_class": detector.per_class,
             "threshold": detector.threshold(),
             "calibration": detector.calibrated,
             "calibration_images": detector.calibration_size,
@@ -247,13 +362,18 @@ class Probe:
         """
         reader = Reader(images, labelled=False, root=root, strict=strict)
         parts = [scores for _, scores in scored_chunks(self, reader)]
-        return Scores.concatenate(parts or [self.detector.score(Embeddings.concatenate([]))])
+        found = Scores.concatenate(parts or [self.detector.score(Embeddings.concatenate([]))])
+        if self.encoder and not reader.stored():
+            found.thumbnails = partial(thumbnails, reader, self.encoder.spec.preprocessing)
+        _warn_if_blind(self.detector)
+        return found
 
     def score_features(self, features: Features) -> Scores:
         """Score an [N, D] array or `Embeddings`. The backbone is never loaded."""
         embeddings = as_embeddings(features)
         spec = self.encoder.spec if self.encoder else None
         check_same_backbone(spec, embeddings.backbone, "The features")
+        _warn_if_blind(self.detector)
         return self.detector.score(embeddings)
 
     def attach(self, model: nn.Module) -> Attached:
@@ -282,7 +402,17 @@ def fitting_request(detector: Detector, *, pooled_only: bool = False) -> Request
     """What the backbone must give for this detector to be fitted."""
     scorers = detector.scorers.values()
     outputs = frozenset(name for scorer in scorers for name in scorer.wants if not pooled_only)
+    outputs |= {"logits"} if detector.own_head else set()
     return Request(outputs, any(scorer.wants_views for scorer in scorers), detector.seed)
+
+
+def _device(options: LoadOptions) -> torch.device:
+    return running(options)[0].torch_device()
+
+
+def _warn_if_blind(detector: Detector) -> None:
+    if shortfall := detector.shortfall():
+        warn(shortfall)
 
 
 def scoring_request(detector: Detector) -> Request:

@@ -12,20 +12,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from tau_probe.backbones.spec import BackboneSpec
-from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, brief, require
-from tau_probe.core.files import PathLike, check_writable, file_hash, remove, replacing
+from tau_probe.core.files import PathLike, check_writable, expanded, file_hash, remove, replacing
 from tau_probe.data.table_paths import PathWriter, locate
 from tau_probe.detect import serialising
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.fitted_images import FittedImages
 from tau_probe.detect.scorers import Scorer
+from . import kept_images
 from .migration import from_version_1
 
 FORMAT, VERSION = "tau-probe", 2
@@ -43,6 +42,10 @@ _DAMAGE = (
 )
 _MAX_MANIFEST_BYTES = 64 << 20
 
+Manifest = dict[str, Any]
+Parts = dict[str, Path]
+Built = TypeVar("Built")
+
 
 @dataclass(frozen=True)
 class SavedBackbone:
@@ -52,11 +55,11 @@ class SavedBackbone:
 
 
 def is_probe(folder: PathLike) -> bool:
-    return (Path(folder) / MANIFEST).is_file()
+    return (expanded(folder) / MANIFEST).is_file()
 
 
 def check_destination(folder: PathLike) -> None:
-    folder = Path(folder)
+    folder = expanded(folder)
     check_writable(folder, folder=True)
     if folder.exists() and any(folder.iterdir()) and not _is_ours(folder):
         raise TauProbeError(f"{folder} exists and is not a probe, so it is kept. Choose another.")
@@ -69,44 +72,58 @@ def write(
     save_weights: Callable[[Path], object] | None,
 ) -> Path | None:
     """Return where the backbone's weights now are, if they were stored."""
-    folder = Path(folder)
+    folder = expanded(folder)
     check_destination(folder)
-    with nullcontext(folder) if is_probe(folder) else replacing(folder) as place:
-        current = _write_into(place, folder, detector, backbone, save_weights)
-    for stale in folder.iterdir():
-        if _OUR_PART.fullmatch(stale.name) and stale.name not in current.values():
-            remove(stale)
+    with _one_writer(folder):
+        with nullcontext(folder) if is_probe(folder) else replacing(folder) as place:
+            current = _write_into(place, folder, detector, backbone, save_weights)
+        for stale in folder.iterdir():
+            if _OUR_PART.fullmatch(stale.name) and stale.name not in current.values():
+                remove(stale)
     return (folder / current["backbone"]).absolute() if "backbone" in current else None
+
+
+@contextmanager
+def _one_writer(folder: Path) -> Iterator[None]:
+    """Two saves at once would each remove the other's parts."""
+    from filelock import FileLock
+
+    real = folder.resolve()
+    real.parent.mkdir(parents=True, exist_ok=True)
+    place = real.parent if os.access(real.parent, os.W_OK) else real
+    with FileLock(place / f".{real.name}.lock"):
+        yield
 
 
 def read(
     folder: PathLike, scorers: Iterable[type[Scorer]] = ()
 ) -> tuple[Detector, SavedBackbone | None]:
-    with _opened(Path(folder)) as (manifest, parts):
-        tensors = load(parts["state"].read_bytes())
+    def whole(
+        base: Path, manifest: Manifest, parts: Parts
+    ) -> tuple[Detector, SavedBackbone | None]:
+        tensors, images = (
+            load(parts["state"].read_bytes()),
+            json.loads(parts["images"].read_bytes()),
+        )
         if manifest["version"] == 1:
-            from_version_1(manifest, tensors)
+            from_version_1(manifest, tensors, images)
         detector = serialising.rebuild(manifest["detector"], tensors, scorers)
-        images = json.loads(parts["images"].read_bytes())
-        base = Path(folder).absolute()
-        paths = [path and locate(path, base, as_typed=False) for path in images["paths"]]
-        sample = Embeddings(tensors["fitted.features"], paths, images["labels"], images["hashes"])
-        detector.fitted_images = FittedImages(tensors["fitted.digests"], sample)
+        detector.fitted_images = kept_images.restored(tensors, images, base)
         return detector, _backbone(base, manifest, parts)
+
+    return _reading(folder, whole)
 
 
 def read_backbone(folder: PathLike) -> SavedBackbone | None:
-    with _opened(Path(folder)) as (manifest, parts):
-        return _backbone(Path(folder).absolute(), manifest, parts)
+    return _reading(folder, _backbone)
 
 
-def inputs(folder: PathLike) -> list[str]:
-    """The backbone outputs that a probe reads."""
-    with _opened(Path(folder)) as (manifest, _):
-        return list(manifest.get("detector", manifest)["widths"])
+def outline(folder: PathLike) -> dict[str, Any]:
+    """The detector's description, with its `classes` and `widths`."""
+    return _reading(folder, lambda base, manifest, parts: manifest.get("detector", manifest))
 
 
-def _backbone(base: Path, manifest: dict[str, Any], parts: dict[str, Path]) -> SavedBackbone | None:
+def _backbone(base: Path, manifest: Manifest, parts: Parts) -> SavedBackbone | None:
     if not manifest["backbone"]:
         return None
     spec = BackboneSpec.from_json(manifest["backbone"])
@@ -116,29 +133,38 @@ def _backbone(base: Path, manifest: dict[str, Any], parts: dict[str, Path]) -> S
     return SavedBackbone(spec, parts.get("backbone"), graph)
 
 
-@contextmanager
-def _opened(folder: Path) -> Iterator[tuple[dict[str, Any], dict[str, Path]]]:
-    """The checked manifest, and its parts by role. A fault inside the block counts as damage."""
+def _reading(folder: PathLike, build: Callable[[Path, Manifest, Parts], Built]) -> Built:
+    """A reader takes no lock, so needs no write access. If a save overtakes it, it starts again."""
+    folder = expanded(folder)
     require(is_probe(folder), f"There is no probe at {folder}. Make one with `tau-probe fit`.")
-    try:
-        manifest = _read_manifest(folder)
-        require(
-            manifest["version"] <= VERSION,
-            f"{folder} has probe format {manifest['version']}, and this tau-probe reads up to "
-            f"{VERSION}. Upgrade tau-probe.",
-        )
-        if manifest.pop("checksum") != checksum(manifest):
-            raise ValueError(f"{MANIFEST} was edited")
-        yield manifest, {role: _checked(folder, **part) for role, part in manifest["parts"].items()}
-    except KeyError as error:
-        raise TauProbeError(
-            f"The probe at {folder} is damaged, or from a newer tau-probe: {error} is missing or "
-            "unknown. Upgrade, restore it or fit again."
-        ) from error
-    except _DAMAGE as error:
-        raise TauProbeError(
-            f"The probe at {folder} is damaged: {brief(error)}. Restore it or fit again."
-        ) from error
+    while True:
+        before = _stamp(folder)
+        try:
+            manifest = _read_manifest(folder)
+            require(
+                manifest["version"] <= VERSION,
+                f"{folder} has probe format {manifest['version']}, and this tau-probe reads up to "
+                f"{VERSION}. Upgrade tau-probe.",
+            )
+            if manifest.pop("checksum") != checksum(manifest):
+                raise ValueError(f"{MANIFEST} was edited")
+            parts = {role: _checked(folder, **part) for role, part in manifest["parts"].items()}
+            return build(folder.absolute(), manifest, parts)
+        except KeyError as error:
+            raise TauProbeError(
+                f"The probe at {folder} is damaged, or from a newer tau-probe: {error} is missing "
+                "or unknown. Upgrade, restore it or fit again."
+            ) from error
+        except _DAMAGE as error:
+            if _stamp(folder) == before:
+                raise TauProbeError(
+                    f"The probe at {folder} is damaged: {brief(error)}. Restore it or fit again."
+                ) from error
+
+
+def _stamp(folder: Path) -> tuple[int, int]:
+    found = (folder / MANIFEST).stat()
+    return found.st_ino, found.st_mtime_ns
 
 
 def _checked(folder: Path, name: str, sha256: str) -> Path:
@@ -188,15 +214,10 @@ def _write_into(
     backbone: SavedBackbone | None,
     save_weights: Callable[[Path], object] | None,
 ) -> dict[str, str]:
-    described, fitted = serialising.describe(detector), detector.fitted_images
-    sample, relative = fitted.sample, PathWriter(final)
-    tensors = detector.state_dict() | {
-        "fitted.digests": fitted.digests,
-        "fitted.features": sample.features,
-    }
+    described, relative = serialising.describe(detector), PathWriter(final)
+    tensors, images = kept_images.stored(detector.fitted_images, final)
+    tensors |= detector.state_dict()
     copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
-    paths = list(map(relative, sample.paths))
-    images = {"paths": paths, "labels": sample.labels, "hashes": sample.hashes}
     contents = {
         "state.safetensors": save(copies),
         "images.json": json.dumps(images).encode(),

@@ -16,9 +16,12 @@ PROMPT = "a photo of a {}."
 
 
 def detector_for_names(
-    classes: str | Sequence[str], encoder: Encoder | None, alpha: float, calibration: Reader | None
+    classes: str | Sequence[str],
+    encoder: Encoder | None,
+    asked: Detector,
+    calibration: Reader | None,
 ) -> Detector:
-    spell, detector = Spellings(), Detector("msp", alpha)
+    spell, detector = Spellings(), Detector("msp", asked.alpha, per_class=asked.per_class)
     listed = classes.split(",") if isinstance(classes, str) else classes
     names = list(dict.fromkeys(filter(None, (spell(name.strip(), "--classes") for name in listed))))
     require(len(names) > 1, "Concept matching compares classes, so name at least two.")
@@ -29,8 +32,9 @@ def detector_for_names(
     detector.scorers = nn.ModuleDict({"mcm": detector.scorers["msp"]})
     detector.classes, detector.details = names, {"images": 0}
     detector.widths = {"features": encoder.spec.widths["features"]}
+    detector.decide()
     if calibration is not None:
         detector.calibrate(calibration.read(encoder, Request()))
-    if shortfall := detector.shortfall():
+    elif shortfall := detector.shortfall():
         warn(shortfall)
     return detector

@@ -20,9 +20,8 @@ def test_fit_then_score(cli, data, backbone):
     cli(f"fit --backbone {backbone} --scorer auto,knn,tau")
     said = cli("score pool/")
     table = rows("scores.csv")
-    assert (
-        ",".join(table[0]) == "path,score,p_value,is_ood,label,confidence,error,knn,tau,temperature"
-    )
+    released = "path,score,p_value,is_ood,label,confidence,error,knn,tau,temperature"
+    assert ",".join(table[0]) == released + ",nearest_known,group"
     assert [table[0][key] for key in ("path", "score", "error")] == [
         "pool/broken.jpg",
         "",
@@ -86,7 +85,7 @@ def test_cache_and_zoo(cli, data, probe_folder):
     cli("score --no-cache --probe", probe_folder, data.test)
     assert not Path(".cache").exists()
     cli("score --probe", probe_folder, data.test)
-    assert " 60 " in cli("cache").out  # the features and stages of 30 images
+    assert " 90 " in cli("cache").out  # the features, stages and layers of 30 images
     cli("cache clear")
     assert not list(Path(".cache").iterdir())
     assert {"dinov2-small", "scal-small", "tau-moco-cifar10"} <= set(cli("zoo").out.split())

@@ -1,6 +1,8 @@
 import json
 import shutil
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -60,3 +62,28 @@ def test_saving_again_replaces_our_files_only(feature_probe):
     assert Probe.load("probe").classes == ["c3", "c4"]
     assert len(list(Path("probe").iterdir())) == 4
     assert Path("probe/notes.txt").read_text() == "mine"
+
+
+def test_saves_at_once_leave_one_whole_probe_for_every_reader():
+    probes = [
+        Probe.fit_features(clusters(8, seed, classes=(seed, 5)), scorer="knn") for seed in (0, 1)
+    ]
+    test, saving = clusters(2, seed=9), threading.Event()
+    expected = {tuple(p.classes): p.score_features(test).score.tolist() for p in probes}
+
+    def read():
+        while not saving.is_set():
+            loaded = Probe.load("probe")
+            assert loaded.score_features(test).score.tolist() == expected[tuple(loaded.classes)]
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda probe: probe.save("probe"), probes))
+        readers = [pool.submit(read) for _ in range(2)]
+        try:
+            for _ in range(30):
+                list(pool.map(lambda probe: probe.save("probe"), probes))
+                assert len(list(Path("probe").iterdir())) == 3
+        finally:
+            saving.set()
+        for reader in readers:
+            reader.result()

@@ -13,6 +13,7 @@ from tau_probe.encode.pipeline import Chunk, Pipeline, Request
 from tau_probe.encode.reader import Reader
 from tau_probe.encode.stored import describe
 from tau_probe.encode.stored_parquet import write_parquet
+from tau_probe.jobs.score_rows import ScoreRows
 from tau_probe.probe.probe import Probe, scored_chunks
 
 
@@ -20,19 +21,21 @@ from tau_probe.probe.probe import Probe, scored_chunks
 class ScoreJob:
     probe: Probe
     root: PathLike | None
+    probabilities: bool = False
     labelled = False
 
     def key(self) -> str:
-        digest = hashlib.sha256(json.dumps([self.probe.info(), str(self.root)]).encode())
+        digest = hashlib.sha256(
+            json.dumps([self.probe.info(), str(self.root), self.probabilities]).encode()
+        )
         for tensor in self.probe.detector.state_dict().values():
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def write(self, reader: Reader, part: Path) -> None:
-        records = (
-            row for _, scores in scored_chunks(self.probe, reader) for row in scores.records()
-        )
-        write_table(part, self.probe.detector.columns, records, self.root)
+        rows = ScoreRows(self.probe.detector, self.root or part.parent, self.probabilities)
+        records = (row for pair in scored_chunks(self.probe, reader) for row in rows(*pair))
+        write_table(part, rows.columns, records, self.root)
 
 
 @dataclass

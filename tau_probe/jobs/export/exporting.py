@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from importlib import resources
 from itertools import islice
 from pathlib import Path
@@ -13,18 +14,19 @@ import numpy as np
 import torch
 
 from tau_probe.backbones.engines import open_session
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.tracing import to_onnx, tracing
 from tau_probe.core.errors import ImageError, TauProbeError, import_extra, require
 from tau_probe.core.files import PathLike, check_writable, replacing
 from tau_probe.data.fetch import content_hash, read_content
-from tau_probe.data.images import decode
 from tau_probe.data.items import Item, is_url, split_member
 from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
-from .graph import OUTPUTS, ProbeGraph
+from .graph import ProbeGraph
+from .resizing import graph_input
 
 TOLERANCE = 0.1  # standard deviations of the known images' scores
 _CONFIDENCE_TOLERANCE = 0.02
@@ -58,16 +60,25 @@ def export(probe: Probe, out: PathLike, *, check: Images | None = None) -> dict[
         raise TauProbeError("This probe was fitted on features: there is no backbone to export.")
     if probe.encoder.spec.graph:
         raise TauProbeError("An int8 probe does not export. Fit one in another precision.")
-    images = _real_images(probe, check)
-    backbone = probe.encoder.backbone()
-    detector = copy.deepcopy(probe.detector).cpu()
-    reference = Probe(Encoder(backbone.spec, Runtime("cpu", "fp32"), backbone=backbone), detector)
-    metadata = {"classes": json.dumps(probe.classes), "alpha": repr(probe.alpha)}
-    example = torch.zeros(2, 67, 91, 3, dtype=torch.uint8)
+    spec, backbone = probe.encoder.spec, probe.encoder.backbone()
+    settings, detector = spec.preprocessing, copy.deepcopy(probe.detector).cpu()
+    images = _real_images(probe, settings, check)
+    # Those images have had their bands chosen, as a graph's input must.
+    spec = replace(spec, preprocessing=replace(settings, bands=None))
+    reference = Probe(Encoder(spec, Runtime("cpu", "fp32"), backbone=backbone), detector)
+    described = {"classes": probe.classes, "alpha": probe.alpha, "window": settings.window}
+    described |= {
+        "bands": settings.bands,
+        "coverage": detector.coverage,
+        "max_error": detector.max_error,
+    }
+    metadata = {name: json.dumps(value) for name, value in described.items() if value is not None}
+    example = torch.from_numpy(graph_input(np.zeros((2, 67, 91, 3), np.uint8), settings))
     with replacing(out) as scratch:
         with tracing():
-            loaded = write(ProbeGraph(backbone, detector).eval(), example, metadata, scratch)
-        return {"images": len(images), "largest_difference": _compare(reference, loaded, images)}
+            run = write(ProbeGraph(backbone, settings, detector).eval(), example, metadata, scratch)
+        largest = _compare(reference, lambda pixels: run(graph_input(pixels, settings)), images)
+    return {"images": len(images), "largest_difference": largest}
 
 
 def _write_onnx(
@@ -75,12 +86,12 @@ def _write_onnx(
 ) -> Loaded:
     for module in ("onnxruntime", "onnxscript"):
         import_extra(module, "onnx", "Exporting to ONNX")
-    model = to_onnx(graph, example, OUTPUTS, _SHAPES)
+    model = to_onnx(graph, example, graph.outputs, _SHAPES)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     path.write_bytes(model.SerializeToString())
     session = open_session(path.read_bytes(), "onnx")
-    return lambda image: dict(zip(OUTPUTS, session.run(OUTPUTS, {"image": image}), strict=True))
+    return lambda image: dict(zip(graph.outputs, session.run(None, {"image": image}), strict=True))
 
 
 def _write_pt2(
@@ -92,7 +103,9 @@ def _write_pt2(
     return lambda image: {k: v.detach().numpy() for k, v in module(torch.tensor(image)).items()}
 
 
-def _real_images(probe: Probe, check: Images | None) -> list[tuple[str, np.ndarray]]:
+def _real_images(
+    probe: Probe, settings: Preprocessing, check: Images | None
+) -> list[tuple[str, np.ndarray]]:
     """Those given; or some that the probe was fitted on, and scikit-learn's two photos."""
     if check is not None:
         wanted = [(item, "") for item in islice(Source(check, labelled=False), _GIVEN_IMAGES)]
@@ -111,7 +124,7 @@ def _real_images(probe: Probe, check: Images | None) -> list[tuple[str, np.ndarr
     for item, expected in wanted:
         with suppress(ImageError):
             if expected in ("", content_hash(content := read_content(item))):
-                images.append((item.path, decode(content, np.array)))
+                images.append((item.path, settings.decode(content, np.array)))
     require(images, f"There are no readable images in {check} to check the export on.")
     return images
 
@@ -125,7 +138,7 @@ def _compare(probe: Probe, loaded: Loaded, images: list[tuple[str, np.ndarray]])
         # The first goes in twice, which tries a batch too.
         found = {k: v[-1] for k, v in loaded(np.stack([pixels] * (1 if row else 2))).items()}
         difference = abs(float(found["score"] - expected.score[row])) / spread
-        p_value = detector.p_values(torch.tensor([found["score"]]))
+        p_value = detector.p_values(torch.tensor([found["score"]]), torch.tensor([found["label"]]))
         confidence = expected.confidence[row]
         agrees = {
             "score": difference <= TOLERANCE,
@@ -138,6 +151,18 @@ def _compare(probe: Probe, loaded: Loaded, images: list[tuple[str, np.ndarray]])
             "label": [*probe.classes, None][found["label"]] == expected.label[row]
             or confidence < 0.5 + _CONFIDENCE_TOLERANCE,
         }
+        if "probabilities" in found:
+            probabilities = torch.tensor(found["probabilities"])
+            doubtful = found["confidence"] < detector.least_confidence
+            agrees |= {
+                "probabilities": np.allclose(
+                    probabilities, expected.probabilities[row], 0, _CONFIDENCE_TOLERANCE
+                ),
+                "prediction_set": np.array_equal(
+                    found["prediction_set"], probabilities >= detector.set_floors
+                ),
+                "abstain": found["abstain"] == (found["is_ood"] or doubtful),
+            }
         if wrong := [name for name, same in agrees.items() if not same]:
             raise TauProbeError(
                 f"The exported graph's {' and '.join(wrong)} differ from the probe's on {path} "

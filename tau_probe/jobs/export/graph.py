@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from tau_probe.backbones.backbone import Backbone
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.detect.detector import Detector
 from .resizing import Resize
 
@@ -10,11 +11,16 @@ OUTPUTS = ("score", "p_value", "is_ood", "label", "confidence")
 
 
 class ProbeGraph(nn.Module):
-    def __init__(self, backbone: Backbone, detector: Detector) -> None:
+    def __init__(
+        self, backbone: Backbone, preprocessing: Preprocessing, detector: Detector
+    ) -> None:
         super().__init__()
-        self.resize = Resize(backbone.spec.preprocessing)
-        self.backbone, self.detector = backbone, detector
+        self.resize, self.backbone, self.detector = Resize(preprocessing), backbone, detector
+        asked = ["probabilities", "prediction_set", "abstain"]
+        self.outputs = [*OUTPUTS, *(asked if detector.coverage or detector.max_error else [])]
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         found = self.detector(self.backbone(self.resize(image)))
-        return {name: getattr(found, name) for name in OUTPUTS} | {"p_value": found.p_value.float()}
+        return {name: getattr(found, name) for name in self.outputs} | {
+            "p_value": found.p_value.float()
+        }

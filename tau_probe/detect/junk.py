@@ -1,0 +1,61 @@
+"""What images labelled `_junk` teach: how much an image is like them rather than the known ones."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .batches import Batch, FittingSet
+from .scorers import Scorer
+
+_MAX_KNOWN, _MAX_JUNK = 1500, 500
+_PENALTY = 1.0
+_MARGIN = 1.0  # deviations; so that junk takes little of alpha from other unfamiliar images
+
+
+class JunkLikeness(Scorer):
+    """Kernel ridge regression from known images (0) to junk (1), on `sources` side by side."""
+
+    centre: Tensor
+    bank: Tensor
+    weights: Tensor
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, sources: Iterable[str] = ("features",), junk: Batch | None = None) -> None:
+        super().__init__("centre", "bank", "weights", "gain", "offset")
+        self.sources, self._junk = list(sources), junk
+
+    def fit(self, known: FittingSet) -> None:
+        assert self._junk is not None
+        ours = self._joined(known.take(known.sample(_MAX_KNOWN)))
+        junk = self._joined(self._junk)[-_MAX_JUNK:]
+        self.centre = ours.mean(0)
+        self.bank = F.normalize(torch.cat([ours, junk]) - self.centre)
+        is_junk = (torch.arange(len(self.bank)) >= len(ours)).float()
+        kernel = _kernel(self.bank @ self.bank.T) + _PENALTY * torch.eye(len(self.bank))
+        self.weights = torch.linalg.solve(kernel, is_junk)
+        self.gain, self.offset = torch.ones(()), torch.zeros(())
+
+    def measure(self, batch: Batch) -> Tensor:
+        return _kernel(F.normalize(self._joined(batch) - self.centre) @ self.bank.T) @ self.weights
+
+    def match(self, own: Tensor, scores: Tensor) -> None:
+        """Take on the scale of a scorer, from both one's values on held-out known images."""
+        self._junk = None
+        if len(own) < 4:  # Too few to scale by: only an image that is mostly junk counts.
+            self.gain, self.offset = torch.tensor(1e3), torch.tensor(-500.0)
+            return
+        self.gain = scores.std() / own.std().clamp(min=1e-3)
+        self.offset = scores.mean() - _MARGIN * scores.std() - self.gain * own.mean()
+
+    def combine(self, measures: Tensor) -> Tensor:
+        return self.gain * measures + self.offset
+
+    def _joined(self, batch: Batch) -> Tensor:
+        return torch.cat([F.normalize(batch[name]) for name in self.sources], dim=1)
+
+
+def _kernel(cosines: Tensor) -> Tensor:
+    return (2 * cosines - 2).exp()
