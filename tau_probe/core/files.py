@@ -52,7 +52,7 @@ def check_report_output(path: PathLike | None) -> None:
             start = file.read(256).lstrip().lower()
         if start and not start.startswith((b"<!doctype html", b"<html")):
             raise TauProbeError(
-                f"{path} is not a report and may hold labels, so it is kept. Choose another --report."
+                f"{path} is not a report and may hold labels, so it is kept. Choose another."
             )
 
 

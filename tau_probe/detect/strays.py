@@ -35,7 +35,9 @@ def suspects(
     """
     nobody = torch.zeros(len(known), dtype=torch.bool)
     sizes = known.targets[eligible].bincount(minlength=max(known.classes, 1))
-    eligible = eligible & (sizes >= _SMALLEST_CLASS)[known.targets]
+    # A rare class looks just like a kind of stray, but its label vouches for it.
+    usual_size = int(sizes.median()) // 2
+    eligible = eligible & (sizes >= max(_SMALLEST_CLASS, usual_size))[known.targets]
     if eligible.sum() < _FEWEST_IMAGES:
         return nobody
     rows = eligible.nonzero()[:, 0]

@@ -21,7 +21,11 @@ def keeping_backbone(out: PathLike, data: Iterable[str], options: EncoderOptions
     if saved is None or any(map(open_stored, data)):
         return options
     title, plain = saved.spec.title, saved.spec.preprocessing.mode != "area"
-    if saved.spec.name and plain and not shaping(options) - {"resize", "window", "bands", "root", "seed"}:
+    if (
+        saved.spec.name
+        and plain
+        and not shaping(options) - {"resize", "window", "bands", "root", "seed"}
+    ):
         warn(f"The probe at {out} keeps its backbone, {title}. --backbone changes it.")
         return {**options, "backbone": str(expanded(out).absolute())}
     require(

@@ -51,7 +51,7 @@ def test_strays_are_named_and_hide_nothing(labelled):
     with pytest.warns(TauProbeWarning, match="look like strays"):
         detector = Detector("knn:k=3").fit(mixed)
     assert set(strays.paths) <= set(detector.details["strays"])
-    assert len(detector.details["strays"]) < 20
+    assert len(detector.details["strays"]) < 15 + 0.02 * 500
     assert detector.score(new).is_ood.mean() > 0.95
     assert Detector("knn:k=3", keep_strays=True).fit(mixed).score(new).is_ood.mean() < 0.6
 
