@@ -68,7 +68,8 @@ def added_border(frame, random):
 
 
 def lost_border(frame, random):
-    return np.pad(frame[8:-8, 8:-8], 8, constant_values=NO_DATA)
+    width = random.integers(1, 13)
+    return np.pad(frame[width:-width, width:-width], width, constant_values=NO_DATA)
 
 
 def warm_spot(frame, random):
@@ -79,17 +80,30 @@ def warm_spot(frame, random):
 
 
 def deep_frames(arguments):
-    """The share flagged at alpha 5%, and a warm spot's AUROC. No fitted frame has such a fault."""
-    row("scene", "window", "ordinary", "hot pixel", "border added", "border lost", "warm spot")
+    """The share flagged at alpha 5%, and a warm spot's AUROC."""
+    row(
+        "scene",
+        "window",
+        "ordinary",
+        "hot pixel",
+        "border added",
+        "border lost",
+        "in both",
+        "warm spot",
+    )
     for name in arguments.scenes.split(","):
         scene, random = arguments.data / "inspect" / name, np.random.default_rng(0)
-        train = [stored(frame) for frame in thermal(scene / "train/good", random)]
-        probe = Probe.fit(train, backbone=arguments.backbone, cache=True)
+        train = list(thermal(scene / "train/good", random))
+        probe, used_to_borders = (
+            Probe.fit(list(map(stored, frames)), backbone=arguments.backbone, cache=True)
+            for frames in (train, [lost_border(frame, random) for frame in train])
+        )
         test = list(thermal(scene / "test/good", random))
         ordinary, *altered, warm = (
             probe.score([stored(alter(frame, random)) for frame in test])
             for alter in (lambda frame, _: frame, hot_pixel, added_border, lost_border, warm_spot)
         )
+        altered += [used_to_borders.score([stored(lost_border(frame, random)) for frame in test])]
         flagged = (100 * float(each.is_ood.mean()) for each in (ordinary, *altered))
         row(
             name,
@@ -120,7 +134,7 @@ def delaying_proxy(port):
 
 
 def s3_latency(arguments):
-    """Images a second on imagenet/train, from disk and from SeaweedFS behind 50 ms. Needs `weed`."""
+    """Images a second on imagenet/train, from disk and from SeaweedFS (`weed`) behind 50 ms."""
     import fsspec
 
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

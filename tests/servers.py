@@ -4,8 +4,10 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def free_ports(count):
@@ -59,3 +61,20 @@ def seaweed_s3():
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
             "AWS_DEFAULT_REGION": "us-east-1",
         }
+
+
+@contextmanager
+def failing_once(content):
+    """Yields the URL of an image whose first request is answered with 503."""
+    statuses = iter([503])
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(next(statuses, 200))
+            self.end_headers()
+            self.wfile.write(content)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/image.jpg"
+        server.shutdown()

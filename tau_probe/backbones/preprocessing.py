@@ -123,7 +123,8 @@ class Preprocessing:
 
         With `side`, a large photo may arrive reduced to no less than twice that each way.
         """
-        return images.decode(content, shrink, side, window=self.window, bands=self.bands)
+        trim = self.mode != "area"  # That mode's maps must line up with the file's own pixels.
+        return images.decode(content, shrink, side, window=self.window, bands=self.bands, trim=trim)
 
     @property
     def rounding(self) -> float:

@@ -45,6 +45,7 @@ def decode(
     *,
     window: Window | None = None,
     bands: Bands | None = None,
+    trim: bool = False,
 ) -> Result:
     """Decode an image and return `shrink` of it, so that the full picture is soon freed.
 
@@ -55,7 +56,7 @@ def decode(
         if bands and isinstance(image, Image.Image):
             image = _as_raster(image)
         if isinstance(image, Raster):
-            orientation, image = image.orientation, to_picture(image, window, bands)
+            orientation, image = image.orientation, to_picture(image, window, bands, trim)
         else:
             orientation = common.orientation_of(image)
         if orientation in _UPRIGHT:
@@ -79,14 +80,14 @@ def measure(content: Content, summarise: Callable[[Raster], Result]) -> Result |
         return summarise(image) if isinstance(image, Raster) and image.is_deep else None
 
 
-def page_count(file: IO[bytes]) -> int:
-    """How many pages or frames a TIFF or DICOM file holds. A damaged file counts as one."""
+def has_more_pages(file: IO[bytes]) -> bool:
+    """Whether it is a TIFF or DICOM file with pages or frames after the first."""
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     try:
-        return next((kind.page_count(file) for kind in (dicom, tiff) if kind.recognises(head)), 1)
+        return any(kind.has_more_pages(file) for kind in (dicom, tiff) if kind.recognises(head))
     except Exception:  # Decoding says what is wrong with it.
-        return 1
+        return False
 
 
 def looks_like_image(path: str) -> bool:

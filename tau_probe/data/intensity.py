@@ -16,6 +16,7 @@ from .raster import Bands, Raster, Window
 from .sources import Source
 
 _IMAGES_SAMPLED = 64
+_SMALLEST_DEEP_SHARE = 0.1
 _ALWAYS_8_BITS = re.compile(r"\.(jpe?g|webp|gif|bmp)$", re.IGNORECASE)
 _PIXELS_AN_IMAGE = 1 << 18
 _PIXEL_TAIL = 0.002  # hot and dead pixels
@@ -30,10 +31,11 @@ class _Range(NamedTuple):
 
 
 def deep_sample(sources: Iterable[Source]) -> list[Item]:
-    """Those of a sample of each source that may have more than 8 bits."""
-    sample = (item for source in sources for item in source.sample(_IMAGES_SAMPLED, _may_be_deep))
+    """Those of a sample of each source that may have more than 8 bits, unless they are strays."""
+    sample = [item for source in sources for item in source.sample(_IMAGES_SAMPLED, _may_be_deep)]
     undecided = (item for item in sample if not _ALWAYS_8_BITS.search(item.path))
-    return list(filter(_may_be_deep, fetched_ahead(undecided)))
+    deep = list(filter(_may_be_deep, fetched_ahead(undecided)))
+    return deep if len(deep) >= _SMALLEST_DEEP_SHARE * len(sample) else []
 
 
 def _may_be_deep(item: Item) -> bool:

@@ -2,17 +2,34 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.files import PathLike
+from .urls import concealed
+
+
+class DataFrame(Protocol):
+    """A pandas DataFrame with a column of paths or of images, and perhaps `label` and `group`."""
+
+    @property
+    def iloc(self) -> Any: ...
+
+
+class HubDataset(Protocol):
+    """A Hugging Face `Dataset` or `IterableDataset` with a column of images."""
+
+    @property
+    def column_names(self) -> Any: ...
+
 
 OneInput = PathLike | bytes | Image.Image | np.ndarray | Tensor | Embeddings
-Images = OneInput | Iterable[OneInput]
+Images = OneInput | Iterable[OneInput] | DataFrame | HubDataset | Dataset | DataLoader
 ImageSets = Images | Mapping[str, Images]
 
 
@@ -23,6 +40,7 @@ def named_sets(sets: ImageSets | None) -> dict[str, Any]:
     listed: Any = sets if isinstance(sets, list | tuple) else [sets]
     if not all(isinstance(entry, str | os.PathLike) for entry in listed):
         return {"data": sets}
-    names = [os.path.basename(os.path.abspath(entry)) for entry in listed]
+    paths = [concealed(os.fspath(entry)) for entry in listed]
+    names = [os.path.basename(os.path.abspath(path)) for path in paths]
     clash = len({*names, "id"}) <= len(names)
-    return dict(zip(map(os.fspath, listed) if clash else names, listed, strict=True))
+    return dict(zip(map(str, paths) if clash else names, listed, strict=True))

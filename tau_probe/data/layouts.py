@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.errors import TauProbeError, some, warn
 
 UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
 _SPLIT = re.compile(
@@ -14,7 +14,6 @@ _SPLIT = re.compile(
 _IMAGES = re.compile(r"(jpeg|png)?(images?|imgs?)")
 _MASKS = re.compile(r"masks?|labels?|annotations?|ann|gt|ground_?truth|seg(mentation.*|s)?")
 _DEEPEST_LEVEL, _MOST_FOLDERS = 5, 50_000
-_USE_A_TABLE = "If they are classes, list the images in a table."
 
 Parts = tuple[str, ...]
 
@@ -76,7 +75,7 @@ class Layout:
                 raise TauProbeError(
                     f"{self._root} looks like a data set root: "
                     f"{' and '.join('/'.join((*parent, name)) for name in splits)} are its splits, "
-                    f"not classes. {self._advice(parent, splits)} {_USE_A_TABLE}"
+                    f"not classes. {self._advice(parent, splits)} {self._otherwise(parent)}"
                 )
 
     def _add(self, relative: str) -> Parts:
@@ -110,8 +109,14 @@ class Layout:
                 raise TauProbeError(
                     f"{self._path(parent)} has {pictures}/ beside {masks}/, which are not classes. "
                     f"{'Pass' if self._joint else 'Unpack it, and pass'} "
-                    f"{self._path((*parent, pictures))}. {_USE_A_TABLE}"
+                    f"{self._path((*parent, pictures))}. {self._otherwise(parent)}"
                 )
+
+    def _otherwise(self, parent: Parts) -> str:
+        siblings = sorted(self._children[parent[:-1]]) if parent else []
+        if len(siblings) > 1:
+            return f"If {some(siblings)} are classes, list the images to fit on in a table."
+        return "If they are classes, list the images in a table."
 
     def _path(self, parts: Parts) -> str:
         return (self._joint or "::").join(filter(None, [self._root, "/".join(parts)]))

@@ -1,7 +1,7 @@
 """Measured values of any depth and band count, and how they become an 8-bit picture."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -64,8 +64,15 @@ class Undecoded:
     may_be_deep: bool = True
 
 
-def to_picture(raster: Raster, window: Window | None, bands: Bands | None) -> Image.Image:
-    """`window` applies to values of more than 8 bits. Without one, the image sets its own."""
+def to_picture(
+    raster: Raster, window: Window | None, bands: Bands | None, trim: bool
+) -> Image.Image:
+    """`window` applies to values of more than 8 bits. Without one, the image sets its own.
+
+    With `trim` and a window, the outer rows and columns that hold no data are cut off.
+    """
+    if trim and window and raster.is_deep:
+        raster = _trimmed(raster, raster.measured(raster.chosen(bands)))
     values = raster.chosen(bands)
     window = (window if raster.is_deep else None) or raster.own_window
     if window or raster.is_deep:
@@ -76,6 +83,15 @@ def to_picture(raster: Raster, window: Window | None, bands: Bands | None) -> Im
         opaque = _full_scale(0, float(opacity.max()), raster.values.dtype.kind == "f")
         picture.putalpha(Image.fromarray(_scaled(opacity, opaque)))
     return picture
+
+
+def _trimmed(raster: Raster, measured: np.ndarray) -> Raster:
+    if not measured.any():
+        return raster
+    rows, columns = (np.flatnonzero(measured.any(axis)) for axis in (1, 0))
+    return replace(
+        raster, values=raster.values[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    )
 
 
 def _levels(values: np.ndarray, measured: np.ndarray, window: Window | None) -> np.ndarray:

@@ -20,7 +20,7 @@ from .archives import read_archive
 from .collections import held_collection, is_collection
 from .fetch import fetched_ahead, with_members
 from .files import Files
-from .images import page_count
+from .images import has_more_pages
 from .items import Item, is_archive, is_url, split_member
 from .layouts import UNLABELLED_FOLDERS, Layout
 from .listing import Listing
@@ -62,14 +62,14 @@ class Source:
         """The items for one pass that decodes them: read ahead, and with skipped pages reported."""
         stacks, count = list[str](), 0
         for item in fetched_ahead(self):
-            if (pages := _pages(item)) > 1:
+            if _has_more_pages(item):
                 count += 1
-                stacks += [f"{item.path or 'an image'} ({pages:,})"] * (count <= 3)
+                stacks += [item.path or "one in memory"] * (count <= 3)
             yield item
         if stacks:
             warn(
-                f"Only the first page or frame was read from {count:,} files that hold several, "
-                f"such as {some(stacks)}. The other pages were skipped: save each as its own file."
+                f"Pages or frames after the first were skipped in {count:,} of the files, such as "
+                f"{some(stacks)}. To read them, save each as its own file."
             )
 
     def count(self) -> int | None:
@@ -198,10 +198,10 @@ def _points_into_archive(item: Item) -> bool:
     return item.content is None and not item.error and bool(split_member(item.path)[1])
 
 
-def _pages(item: Item) -> int:
+def _has_more_pages(item: Item) -> bool:
     if isinstance(item.content, bytes):
-        return page_count(io.BytesIO(item.content))
+        return has_more_pages(io.BytesIO(item.content))
     if item.content is None and not item.error and not _HAS_ONE_PAGE.search(item.path):
         with suppress(OSError, TauProbeError), open_file(item.path) as file:
-            return page_count(file)
-    return 1
+            return has_more_pages(file)
+    return False

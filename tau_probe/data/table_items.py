@@ -91,7 +91,7 @@ def row_items(
                     f"{where}: {path} does not exist. Paths are relative to the table's folder, "
                     "or to --root."
                 )
-            content = row.get("hash", "").strip().lower()
+            content = _cell(row, "hash")
         content = content if _OUR_HASH.fullmatch(content) else ""
         yield Item(path, label, row.get("picked", "").strip(), group=group, hash=content)
 
@@ -103,16 +103,23 @@ def _exists(path: str) -> bool:
 def _one_hot_columns(
     table: str, rows: Callable[[], Iterable[Row]], headings: dict[str, str]
 ) -> list[str]:
-    """The classes of a table that has no `label`, and nothing but 0 and 1 beside its paths."""
+    """The classes of a table that has no `label`, but a column of 0 and 1 for each."""
     others = [name for name in headings if name not in _NOT_LABEL_COLUMNS]
     if "label" in headings or not others or holds_predictions(headings):
         return []
-    cells = (row.get(name, "").strip().lower() for _, row in rows() for name in others)
-    if len(others) > 1 and all(cell in _ONE or cell in _ZERO for cell in cells):
-        return others
+    binary = others
+    for _, row in rows():
+        binary = [name for name in binary if _cell(row, name) in (*_ONE, *_ZERO)]
+        if len(binary) < 2:
+            break
+    # Beside other columns they could be flags, unless every row has exactly one.
+    marks = (sum(_cell(row, name) in _ONE for name in binary) for _, row in rows())
+    if len(binary) > 1 and (binary == others or all(count == 1 for count in marks)):
+        return binary
     warn(
         f"{table} has no `label` column, so its images count as unlabelled. If one of "
-        f"{', '.join(sorted(others))} holds the labels, rename it."
+        f"{', '.join(sorted(others))} holds the labels, rename it. One-hot columns must hold "
+        "only 0 and 1."
     )
     return []
 
@@ -120,10 +127,14 @@ def _one_hot_columns(
 def _marked_class(
     row: dict[str, str], classes: list[str], headings: dict[str, str], where: str
 ) -> str | None:
-    marked = [headings[name] for name in classes if row.get(name, "").strip().lower() in _ONE]
+    marked = [headings[name] for name in classes if _cell(row, name) in _ONE]
     if len(marked) > 1:
         raise TauProbeError(
             f"{where}: both {marked[0]} and {marked[1]} are marked, and an image has one class. "
             "Keep one, or add a `label` column."
         )
     return marked[0] if marked else None
+
+
+def _cell(row: dict[str, str], name: str) -> str:
+    return row.get(name, "").strip().lower()

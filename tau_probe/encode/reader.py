@@ -78,6 +78,7 @@ class Reader:
         return TauProbeError(
             f"There are no readable images in {self._name}."
             + (f" Found: {passed}." if passed else "")
+            + "".join(f" {path or 'The first'}: {error}." for path, error in self.unreadable[:1])
         )
 
     def left_out(self) -> dict[str, int]:

@@ -123,8 +123,9 @@ def _for_new_probe(
     reader: Reader | None,
     options: EncoderOptions,
 ) -> BackboneSpec:
-    if options.get("preprocessing") is not None:
-        settings = spec.preprocessing
+    are_users_own = reader is not None and reader.stored() and of_features is None
+    if options.get("preprocessing") is not None or are_users_own:
+        settings = spec.preprocessing  # A user's features came from the library's own transform.
     elif of_features is not None and not spec.differs_from(of_features):
         settings = of_features.preprocessing  # New images must be seen as the stored ones were.
     else:
@@ -137,7 +138,7 @@ def _for_new_probe(
         and reader
         and not (of_features or deep_sample(reader.sources()))
     ):
-        warn("--window applies to images of more than 8 bits, and a sample of these holds none.")
+        warn("--window applies to images of more than 8 bits, and few or none of these have.")
     return replace(spec, preprocessing=settings)
 
 

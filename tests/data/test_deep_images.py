@@ -181,7 +181,7 @@ def test_skipped_pages_are_reported():
         assert len(list(Source(".", labelled=False).stream())) == 3
     Path("IM0001").write_bytes(dicom(np.stack([GREY_12] * 2)))
     Path("stack.tif").write_bytes(tiff(np.stack([GREY] * 5), photometric="minisblack"))
-    with pytest.warns(TauProbeWarning, match=r"2 files.*IM0001 \(2\).*stack.tif \(5\)"):
+    with pytest.warns(TauProbeWarning, match=r"skipped in 2 of the files.*IM0001.*stack"):
         assert len(list(Source(".", labelled=False).stream())) == 5
 
 
@@ -215,13 +215,16 @@ def test_the_window_ignores_what_was_not_measured():
 def test_when_the_window_is_a_usual_one_or_none():
     assert window_of([deep_png(TWELVE_BITS)]) == (0, 4095)
     assert window_of([encoded(Image.fromarray(COLOUR))]) is None
+    assert window_of([deep_png(TWELVE_BITS), *[COLOUR] * 20]) is None
     assert window_of([dicom(GREY_12, **CT)]) is None
 
 
-def test_no_data_is_filled_from_the_picture():
+def test_a_no_data_border_is_cut_off_or_filled_from_the_picture():
     bordered = with_border(GREY[None].astype(np.float32), -9999)[0]
-    found = shown(tiff(bordered, extratags=[(42113, "s", 0, "-9999")]), window=(0, 255))
-    assert (found[..., 0] == np.pad(GREY, 8, "reflect")).all()
+    content = tiff(bordered, extratags=[(42113, "s", 0, "-9999")])
+    for mode, expected in (("squash", GREY), ("area", np.pad(GREY, 8, "reflect"))):
+        found = Preprocessing(mode=mode, window=(0, 255)).decode(content, np.asarray)
+        assert np.array_equal(found[..., 0], expected)
 
 
 def test_a_probe_learns_one_window_and_keeps_it(cli, backbone):

@@ -39,6 +39,7 @@ def labels(data, **options):
         ("train/good test/good test/crack ground_truth/crack", "Fit on set/train,"),
         ("images/train/cat images/val/cat", "Fit on set/images/train,"),
         ("train/images train/masks valid/images", "Fit on set/train/images,"),
+        ("cat/train cat/test dog/train dog/test", "If cat, dog are classes"),
         ("test/cat val/cat", "None is for training"),
         ("images masks", "Pass set/images"),
         ("JPEGImages SegmentationClass", "Pass set/JPEGImages"),
@@ -93,7 +94,9 @@ def test_one_hot_columns():
     Path("t.csv").write_text("filename,cat,dog\na.png,1,0\nb.png,1,1\n")
     with pytest.raises(TauProbeError, match="line 3: both cat and dog"):
         labels("t.csv")
-    Path("t.csv").write_text("filename,blurred,age\na.png,1,0\nb.png,1,31\n")
+    Path("t.csv").write_text("filename,cat,dog,age\na.png,1,0,4\nb.png,0,1,7\n")
+    assert labels("t.csv") == {"a.png": "cat", "b.png": "dog"}
+    Path("t.csv").write_text("filename,blurred,dark,age\na.png,1,0,4\nb.png,0,0,7\n")
     with pytest.warns(TauProbeWarning, match="no `label` column"):
         assert not any(labels("t.csv").values())
 

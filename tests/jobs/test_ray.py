@@ -6,10 +6,11 @@ import signal
 import threading
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from samples import TINY, write_classes
-from servers import wait_for
+from samples import TINY, files, write_classes
+from servers import failing_once, wait_for
 
 from tau_probe import Probe, TauProbeError, embed_pool, score_pool, select, train
 from tau_probe.jobs.cluster import shards
@@ -74,11 +75,20 @@ def test_the_same_rows_despite_a_killed_worker(address, encoder, monkeypatch):
         score_pool(Probe.load(encoder, alpha=0.2), "pool", "scores", root=".", ray=address)
 
 
-def test_select_takes_the_embeddings(address, encoder, data):
+def test_a_failed_read_is_retried_and_select_takes_the_embeddings(address, encoder, data):
     shutil.make_archive("shard", "zip", data.novel)
-    pool, probe = [data.test, "shard.zip"], Probe.load(encoder, precision="fp32")
-    assert (
-        embed_pool(pool, "features", backbone=encoder, precision="fp32", ray=address).images == 50
-    )
-    picks = [[p.hash for p in select(each, 5, probe=probe).picks] for each in ("features", pool)]
+    probe = Probe.load(encoder, precision="fp32")
+    with failing_once(files(data.train)[0].read_bytes()) as url:
+        pool = [data.test, url, "shard.zip"]
+        summary = embed_pool(pool, "features", backbone=encoder, precision="fp32", ray=address)
+        assert (summary.images, summary.unreadable) == (51, 0)
+        picks = [
+            [p.hash for p in select(each, 5, probe=probe).picks] for each in ("features", pool)
+        ]
     assert picks[0] == picks[1]
+
+
+@pytest.mark.parametrize(("error", "kept"), [("empty file", True), ("cannot read the file", False)])
+def test_a_rerun_redoes_a_part_whose_reads_failed(error, kept):
+    pq.write_table(pa.table({"error": ["", error]}), "part.parquet")
+    assert shards.is_finished(Path("part.parquet")) == kept

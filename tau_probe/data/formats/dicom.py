@@ -18,8 +18,8 @@ def recognises(head: bytes) -> bool:
     return head[128:132] == b"DICM" or head.startswith(_FIRST_TAGS)
 
 
-def page_count(file: IO[bytes]) -> int:
-    return int(_read(file, stop_before_pixels=True).get("NumberOfFrames") or 1)
+def has_more_pages(file: IO[bytes]) -> bool:
+    return int(_read(file, stop_before_pixels=True).get("NumberOfFrames") or 1) > 1
 
 
 def undecoded(data: bytes, side: int | None) -> Undecoded:

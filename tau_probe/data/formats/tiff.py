@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -29,21 +30,19 @@ _PILLOWS_GREYS = {
 }  # bits, and unsigned, signed or float
 _CHANNELS_AS_PAGES = re.compile(r'(?:\nchannels=|SizeC=")(\d+)')  # ImageJ and OME
 _MAX_UNPACKED_BYTES = 4 << 30
-_MAX_PAGES_COUNTED = 1000
+_MAX_DIRECTORIES = 1000
 
 
 def recognises(head: bytes) -> bool:
     return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
 
-def page_count(file: IO[bytes]) -> int:
-    """Full-size pages: overviews, masks and a microscope's channels are parts of one image."""
+def has_more_pages(file: IO[bytes]) -> bool:
+    """Overviews, masks and a microscope's channels are parts of one image, not pages."""
     directories = _directories(file)
     first = next(directories)
-    if _is_camera_raw(first):
-        return 1
-    full = sum(not tags.get(_SUBFILE, 0) & _REDUCED_OR_MASK for tags in (first, *directories))
-    return max(1, full // _channel_pages(first))
+    full = (t for t in chain([first], directories) if not t.get(_SUBFILE, 0) & _REDUCED_OR_MASK)
+    return not _is_camera_raw(first) and any(islice(full, _channel_pages(first), None))
 
 
 def undecoded(data: bytes, side: int | None) -> Undecoded:
@@ -65,9 +64,12 @@ def undecoded(data: bytes, side: int | None) -> Undecoded:
     )
     if model in _COLOUR_MODELS or (plain and bits <= 8 and kind == 1):
         return common.undecoded(data, side)
-    if plain and (bits, model) == (16, _RGB) and not importlib.util.find_spec("tifffile"):
-        colour = common.open_image(data)
-        return Undecoded(*colour.size, lambda: common.from_high_bytes(colour))
+    if not importlib.util.find_spec("tifffile") and kind == 1:  # What Pillow makes of it serves.
+        if (bits, model, samples) in ((8, _RGB, 4), (32, 1, 1)):
+            return common.undecoded(data, side)
+        if plain and (bits, model) == (16, _RGB):
+            colour = common.open_image(data)
+            return Undecoded(*colour.size, lambda: common.from_high_bytes(colour))
     return _through_tifffile(data, tags)
 
 
@@ -75,7 +77,7 @@ def _directories(file: IO[bytes]) -> Iterator[ImageFileDirectory_v2]:
     head = file.read(16)
     head = head if b"+" in head[2:4] else head[:8]
     offset, seen = ImageFileDirectory_v2(head).next, set[int]()
-    while offset and offset not in seen and len(seen) < _MAX_PAGES_COUNTED:
+    while offset and offset not in seen and len(seen) < _MAX_DIRECTORIES:
         seen.add(offset)
         file.seek(offset)
         (tags := ImageFileDirectory_v2(head)).load(file)
