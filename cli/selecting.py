@@ -62,15 +62,8 @@ def select(
     **options: Any,
 ) -> None:
     """Choose the images to label next."""
-    if probe is not None and options["backbone"] is not None:
-        raise typer.BadParameter("Give --probe or --backbone, not both.")
-    if probe is None and options["backbone"] is None and Path("probe").exists():
-        probe = Path("probe")
-    loaded = None
-    if probe is None:
+    if (loaded := probe_at_hand(probe, options)) is None:
         say("Starting cold, with no probe.")
-    else:
-        loaded = tau_probe.Probe.load(probe, **{n: options.pop(n) for n in o.names(o.loading)})
     labels = labels or _labels_here(options["root"])
     out = out or Path("selected.csv" if format == "csv" else "selected")
     selection = tau_probe.select(
@@ -103,6 +96,16 @@ def select(
         )
     if report is not None:
         say(f"Wrote {report}.")
+
+
+def probe_at_hand(folder: Path | None, options: dict[str, Any]) -> "tau_probe.Probe | None":
+    """The probe named, or else ./probe. It takes the options that it uses out of `options`."""
+    if folder is not None and options["backbone"] is not None:
+        raise typer.BadParameter("Give --probe or --backbone, not both.")
+    if folder is None and (options["backbone"] is not None or not Path("probe").exists()):
+        return None
+    loading = {name: options.pop(name) for name in o.names(o.loading)}
+    return tau_probe.Probe.load(folder or Path("probe"), **loading)
 
 
 def _labels_here(root: Path | None) -> Path | None:

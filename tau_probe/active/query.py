@@ -1,6 +1,6 @@
 """A strategy, joined to what it needs from a probe."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
-from tau_probe.detect.classifier import Classifier, with_logits
+from tau_probe.detect.classifier import AnyClassifier, Classifier, ModelHead, with_logits
 from tau_probe.detect.cross_fitting import cross_fit
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.fitted_images import sort_images
@@ -21,6 +21,7 @@ from .strategies.base import Candidates, Pick
 from .strategies.screening import COPY_WITHIN, TRAINED_COPY_WITHIN, like_junk, without_copies
 
 SIGNAL = "signal"  # the name, among a pool's extras, of the values that the strategy ranks by
+_LOGITS = "class_logits"  # likewise, of the detector's classifier
 _UNFAMILIAR_ABOVE = 0.95  # a quantile of the held-out known images' scores
 _MIN_HELD_OUT = 30
 _POOL_ON_MAP = 1500
@@ -29,7 +30,6 @@ _POOL_ON_MAP = 1500
 @dataclass
 class Batch:
     picks: list[Selected]
-    features: Tensor  # of the picks
     like_junk: int
 
 
@@ -43,8 +43,9 @@ class Query:
             strategy = Random()
         self.name, self.strategy = STRATEGIES.name_of(type(strategy)), strategy
         self._detector, self._scorer = detector, None
+        self._classifier = self._scorers_classifier = detector.classifier if detector else None
         if detector and strategy.scorer:
-            self._scorer = _scorer_named(detector, strategy.scorer)
+            self._scorer, self._scorers_classifier = _scorer_named(detector, strategy.scorer)
         elif detector and strategy.explore is not None and len(detector.held_out) >= _MIN_HELD_OUT:
             self._scorer = next(iter(detector.scorers.values()))
 
@@ -52,7 +53,8 @@ class Query:
     def inputs(self) -> set[str]:
         """The backbone outputs that `assess` reads."""
         scored = self._scorer.inputs if self._scorer else ()
-        return {"features", *scored, *filter(None, [self.strategy.output])}
+        own = ["logits"] * isinstance(self._classifier, ModelHead)
+        return {"features", *scored, *own, *filter(None, [self.strategy.output])}
 
     @torch.no_grad()
     def assess(self, images: Embeddings) -> Embeddings:
@@ -64,14 +66,17 @@ class Query:
                 else "Embed the pool with `embed --backbone PROBE`."
             )
             raise TauProbeError(f"{self.name} needs the backbone's {missing[0]}. {advice}")
-        extras = {}
-        if self.strategy.output:
-            extras[SIGNAL] = images.extras[self.strategy.output][:, 0]
-        elif self._detector and self._scorer:
-            parts = (images[start : start + 1024].outputs for start in range(0, len(images), 1024))
-            batches = (with_logits(self._detector.classifier, part) for part in parts)
-            extras[SIGNAL] = torch.cat([self._scorer(batch) for batch in batches])
-        return replace(images, labels=[], extras=extras)
+        found: dict[str, list[Tensor]] = defaultdict(list)
+        device = self._detector.calibration.device if self._detector else None
+        for start in range(0, len(images), 1024):
+            outputs = {n: images.outputs[n][start : start + 1024].to(device) for n in self.inputs}
+            if self.strategy.output:
+                found[SIGNAL].append(outputs[self.strategy.output][:, 0])
+            elif self._scorer:
+                found[SIGNAL].append(self._scorer(with_logits(self._scorers_classifier, outputs)))
+            if self._classifier:
+                found[_LOGITS].append(with_logits(self._classifier, outputs).class_logits)
+        return replace(images, labels=[], extras={n: torch.cat(each) for n, each in found.items()})
 
     def choose(
         self,
@@ -106,31 +111,22 @@ class Query:
             chosen = [Pick(int(rows[pick.row]), pick.reason) for pick in found]
 
         picks = [(pick, self.name) for pick in chosen] + [(pick, "random") for pick in drawn]
-        features = pool.features[[pick.row for pick, _ in picks]]
+        guesses = self._predicted(pool, [pick.row for pick, _ in picks])
         selected = [
             Selected(pool.paths[row], rank, *guess, reason, picked, _hash_of(pool, row), row)
             for rank, (((row, reason), picked), guess) in enumerate(
-                zip(picks, self.predict(features), strict=True), 1
+                zip(picks, guesses, strict=True), 1
             )
         ]
-        return Batch(selected, features, int(unwanted.sum()))
-
-    def predict(self, features: Tensor) -> list[tuple[str | None, float | None]]:
-        classifier = self._detector and self._detector.classifier
-        if not (self._detector and classifier):
-            return [(None, None)] * len(features)
-        confidence, classes = classifier.probabilities(classifier(features)).max(1)
-        names = (self._detector.classes[index] for index in classes.tolist())
-        return list(zip(names, confidence.tolist(), strict=True))
+        return Batch(selected, int(unwanted.sum()))
 
     def map_of(self, batch: Batch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
         """The picks and some others, with their predicted classes. `pool` is in random order."""
-        picked = {pick.index for pick in batch.picks}
-        others = [row for row in range(min(len(pool), _POOL_ON_MAP)) if row not in picked]
-        shown = batch.features[: _POOL_ON_MAP // 2]
-        features = torch.cat([shown, pool.features[others]])
-        groups = [label or "pool" for label, _ in self.predict(features)]
-        return features, groups, np.arange(len(features)) < len(shown)
+        picked = [pick.index for pick in batch.picks]
+        shown = picked[: _POOL_ON_MAP // 2]
+        rows = shown + sorted(set(range(min(len(pool), _POOL_ON_MAP))) - set(picked))
+        groups = [label or "pool" for label, _ in self._predicted(pool, rows)]
+        return pool.features[rows], groups, np.arange(len(rows)) < len(shown)
 
     def own_score(self, images: Embeddings) -> Tensor:
         """How unfamiliar the strategy itself finds each image; the entropy if it has no view."""
@@ -142,6 +138,19 @@ class Query:
         if self.name == "coreset" or probabilities is None:
             return torch.cat([torch.cdist(p, known).amin(1) for p in pool.features.split(2048)])
         return torch.special.entr(probabilities).sum(1)
+
+    def _predicted(
+        self, pool: Embeddings, rows: list[int]
+    ) -> list[tuple[str | None, float | None]]:
+        if not (self._detector and self._classifier):
+            return [(None, None)] * len(rows)
+        confidence, classes = self._probabilities(pool.extras[_LOGITS][rows]).max(1)
+        names = (self._detector.classes[index] for index in classes.tolist())
+        return list(zip(names, confidence.tolist(), strict=True))
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        assert self._classifier is not None
+        return self._classifier.probabilities(logits.to(self._classifier.temperature.device)).cpu()
 
     def _covered(self, pool: Embeddings, excluded: Embeddings | None) -> tuple[Tensor, Tensor]:
         sets = filter(
@@ -157,17 +166,14 @@ class Query:
         if self._detector is None:
             return candidates
         detector = self._detector
-        if detector.classifier is not None and len(self._detector.classes) > 1:
+        if self._classifier is not None and len(detector.classes) > 1:
             # A temperature set on a few chosen images is too noisy to weight doubt by.
-            logits = detector.classifier(pool.features)
-            fitted = not detector.classifier.on_unit_features
-            probabilities = (
-                logits.softmax(1) if fitted else detector.classifier.probabilities(logits)
-            )
+            logits, fitted = pool.extras[_LOGITS], not self._classifier.on_unit_features
+            probabilities = logits.softmax(1) if fitted else self._probabilities(logits)
             candidates = replace(candidates, probabilities=probabilities)
         if self.strategy.explore is None or candidates.signal is None:
             return candidates
-        unfamiliar = candidates.signal > detector.held_out.quantile(_UNFAMILIAR_ABOVE)
+        unfamiliar = candidates.signal > float(detector.held_out.quantile(_UNFAMILIAR_ABOVE))
         unseen = min(_unseen_share(self._detector), float(unfamiliar.float().mean()))
         return replace(candidates, unfamiliar=unfamiliar, unseen=unseen)
 
@@ -185,13 +191,14 @@ def _unseen_share(detector: Detector) -> float:
     return sum(count == 1 for count in counts.values()) / max(counts.total(), 1)
 
 
-def _scorer_named(detector: Detector, name: str) -> Scorer:
+def _scorer_named(detector: Detector, name: str) -> tuple[Scorer, AnyClassifier | None]:
     """A detector keeps a sample of its images' features, which is enough to fit another scorer."""
     if name in detector.scorers:
-        return detector.scorers[name]
+        return detector.scorers[name], detector.classifier
     require(len(detector.fitted_images.sample), f"{name} needs a probe that was fitted on images.")
     data = sort_images(detector.fitted_images.sample, detector.seed)
     scorer = SCORERS.build(name).prepared(data.known)
     splits = folds(data.known, data.fair) if scorer.tunes else []
-    cross_fit({name: scorer}, Classifier() if data.classes else None, data.known, splits)
-    return scorer
+    classifier, device = Classifier() if data.classes else None, detector.calibration.device
+    cross_fit({name: scorer}, classifier, data.known, splits)
+    return scorer.to(device), classifier and classifier.to(device)

@@ -139,13 +139,16 @@ def select(
     picks = [replace(pick, index=int(places[pick.index])) for pick in batch.picks]
     if len(picks) < budget:
         warn(f"The budget is {budget:,}, but the pool has only {len(picks):,} images to offer.")
+    classes, reading = (
+        probe.classes if probe else [],
+        encoder.spec.preprocessing if encoder else None,
+    )
     if out is not None:
-        classes, reading = probe.classes if probe else [], encoder and encoder.spec.preprocessing
         write_batch(picks, classes, out, format, suggest=suggest, root=root, reading=reading)
     if report is not None:
         from .report.batch import write_batch_report
 
-        write_batch_report(report, query, batch, candidates)
+        write_batch_report(report, query, batch, candidates, reading)
     counts = {"copy of another image": gathered.candidates.copies, "like junk": batch.like_junk}
     left_out = gathered.left_out + Counter(counts) + Counter(reader.left_out())
     return Selection(picks, gathered.images, len(candidates), dict(left_out))

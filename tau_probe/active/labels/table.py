@@ -23,14 +23,15 @@ class Row:
     label: str = ""
     picked: str = ""
     hash: str = ""
+    reviewed: str = ""  # the kinds of audit finding that someone has settled
     line: int | None = field(default=None, repr=False)  # None until it is saved
 
     def cells(self) -> Cells:
-        return {name: getattr(self, name) for name in _COLUMNS}
+        return {name: getattr(self, name) for name in (*_COLUMNS, "reviewed")}
 
 
 class LabelTable:
-    """Columns other than `path`, `label`, `picked` and `hash` are the user's, and stay as is."""
+    """Columns that a `Row` lacks are the user's, and stay as they are."""
 
     def __init__(self, path: PathLike, root: PathLike | None = None) -> None:
         self.path = expanded(path)
@@ -53,7 +54,8 @@ class LabelTable:
                 raise TauProbeError(f"{where}: the path is empty.")
             path = absolute(locate(cells["path"], self._folder))
             label, picked = spell(cells.get("label"), where) or "", cells.get("picked", "").strip()
-            rows.append(Row(path, label, picked, recorded_hash(cells.get("hash", "")), line))
+            content = recorded_hash(cells.get("hash", ""))
+            rows.append(Row(path, label, picked, content, cells.get("reviewed", ""), line))
         return rows
 
     @contextmanager
@@ -75,7 +77,9 @@ class LabelTable:
     def _save(self, rows: list[Row], before: dict[int, Cells]) -> None:
         if not self._exists():
             if rows:
-                columns = dict.fromkeys(_COLUMNS, str)
+                columns = dict.fromkeys(
+                    _COLUMNS + ("reviewed",) * any(r.reviewed for r in rows), str
+                )
                 write_table(self.path, columns, map(asdict, rows), self._folder)
             return
         relative = PathWriter(self._folder)
@@ -87,7 +91,7 @@ class LabelTable:
         changed: dict[int, Cells | None] = dict.fromkeys(before)
         changed |= {r.line: differing(r, before[r.line]) for r in rows if r.line is not None}
         changed = {line: cells for line, cells in changed.items() if cells != {}}
-        added = [differing(row, {}) for row in rows if row.line is None]
+        added = [differing(row, {"reviewed": ""}) for row in rows if row.line is None]
         if changed or added:
             with replacing(self.path) as scratch:
                 patcher_for(self.path)(self.path, Patch(changed, added), scratch)

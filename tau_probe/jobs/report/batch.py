@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tau_probe.active.query import Batch, Query
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.files import PathLike
 from . import plots
@@ -11,7 +12,9 @@ from .page import Block, Card, Page
 _SHOWN = 400
 
 
-def write_batch_report(path: PathLike, query: Query, batch: Batch, pool: Embeddings) -> None:
+def write_batch_report(
+    path: PathLike, query: Query, batch: Batch, pool: Embeddings, reading: Preprocessing | None
+) -> None:
     picks = batch.picks
     cards = [
         Card(p.path, p.hash, [f"{p.rank}. {p.predicted or ''}", p.reason]) for p in picks[:_SHOWN]
@@ -24,4 +27,4 @@ def write_batch_report(path: PathLike, query: Query, batch: Batch, pool: Embeddi
     if balance:
         blocks.insert(1, Block("Class balance", header=["Suggested label", "Picks"], rows=balance))
     figures = {"picks": f"{len(picks):,}", "candidates": f"{len(pool):,}"}
-    Page("Images to label", f"Chosen by {query.name}.", figures, blocks).write(path)
+    Page("Images to label", f"Chosen by {query.name}.", figures, blocks, reading).write(path)

@@ -1,0 +1,160 @@
+"""`audit` against cleanlab on the same features, with planted mistakes."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import COMMAND, features, process, row, run_parts
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.preprocessing import normalize
+
+from tau_probe import Embeddings, embed
+from tau_probe.jobs.auditing import audit
+
+SETS = {"cifar": "cifar/train", "blood_cells": "classes/blood_cells", "trash": "classes/trash"}
+SETS |= {"flowers": "flowers/train"}
+
+
+def each_set(arguments):
+    for backbone in arguments.backbones.split(","):
+        for name in arguments.sets.split(","):
+            yield backbone, name, features(arguments.data / SETS[name], backbone)
+
+
+def severities(found, issue, count):
+    """As audit.csv has them, for rows of bare features. A row that it does not list gets 0."""
+    values = np.zeros(count)
+    for each in found.findings:
+        if each.issue == issue:
+            values[int(each.path.removeprefix("row "))] = each.severity
+    return values
+
+
+def flipped(unit, truth, share, similar, random):
+    """To a random other class, or to the class whose mean is nearest."""
+    classes, given = truth.max() + 1, truth.copy()
+    means = normalize([(unit - unit.mean(0))[truth == k].mean(0) for k in range(classes)])
+    nearest = (means @ means.T - 9 * np.eye(classes)).argmax(1)
+    rows = random.permutation(len(truth))[: round(share * len(truth))]
+    others = (truth[rows] + random.integers(1, classes, len(rows))) % classes
+    given[rows] = nearest[truth[rows]] if similar else others
+    return given
+
+
+def datalab(unit, labels, issue):
+    from cleanlab import Datalab
+
+    lab = Datalab({"label": labels}, label_name="label", verbosity=0)
+    lab.find_issues(features=unit, issue_types={issue: {}})
+    return lab
+
+
+def wrong_labels(arguments):
+    """Average precision. cleanlab gets its own kNN, and cross-validated logistic regressions."""
+    from cleanlab.rank import get_label_quality_scores
+
+    row("backbone", "set", "flipped", "audit", "Datalab", "cleanlab, C=10", "cleanlab, C=100")
+    for backbone, name, images in each_set(arguments):
+        unit, truth = normalize(images.features), np.unique(images.labels, return_inverse=True)[1]
+        span = unit @ np.linalg.svd(unit, full_matrices=False)[2].T  # The same fits, sooner.
+        for share, similar in ((0.05, False), (0.05, True), (0.2, False), (0.2, True)):
+            results = []
+            for seed in range(arguments.seeds):
+                given = flipped(unit, truth, share, similar, np.random.default_rng(seed))
+                found = audit(Embeddings(images.features, labels=given), seed=seed)
+                scores = [severities(found, "wrong_label", len(given))]
+                scores.append(-datalab(unit, given, "label").get_issues("label")["label_score"])
+                for inverse_penalty in (10, 100):
+                    model = LogisticRegression(C=inverse_penalty, max_iter=300)
+                    held = cross_val_predict(model, span, given, cv=5, method="predict_proba")
+                    scores.append(-get_label_quality_scores(given, held))
+                results.append([100 * average_precision_score(given != truth, s) for s in scores])
+            kind = f"{share:.0%} {'similar' if similar else 'random'}"
+            row(backbone, name, kind, *np.mean(results, 0))
+
+
+def strays(arguments):
+    """3% more images, of another kind, with random labels: average precision, and the flags."""
+    row("backbone", "set", "strays", "audit", "Datalab", "recall", "others flagged, %")
+    for backbone, name, images in each_set(arguments):
+        for kind in ("cifar/ood/svhn", "flowers/train"):
+            others, results = features(arguments.data / kind, backbone), []
+            for seed in range(arguments.seeds):
+                random, count = np.random.default_rng(seed), round(0.03 * len(images))
+                x = torch.cat([images.features, others[random.permutation(300)[:count]].features])
+                labels = [*images.labels, *map(str, random.choice(images.labels, count))]
+                planted = np.arange(len(x)) >= len(images)
+                ours = severities(audit(Embeddings(x, labels=labels), seed=seed), "stray", len(x))
+                theirs = datalab(normalize(x), labels, "outlier").get_issues("outlier")
+                both = (ours, -theirs["outlier_score"])
+                shares = [(ours[rows] > 0).mean() for rows in (planted, ~planted)]
+                results.append([average_precision_score(planted, s) for s in both] + shares)
+            row(backbone, name, kind, *100 * np.mean(results, 0))
+
+
+def near_copy(path, kind, random):
+    """Resized, saved as a JPEG, cropped by up to 8% a side, or all three."""
+    image = Image.open(path).convert("RGB")
+    if kind >= 2:
+        left, top, right, bottom = np.round(random.uniform(0, 0.08, 4) * (image.size * 2))
+        image = image.crop((left, top, image.width - right, image.height - bottom))
+    if kind in (0, 3):
+        scale = random.choice([0.5, 0.75, 1.5] if image.width > 64 else [0.75, 1.5, 2])
+        image = image.resize([round(side * scale) for side in image.size], Image.LANCZOS)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG" if kind % 2 else "PNG", quality=int(random.integers(50, 90)))
+    return buffer.getvalue()
+
+
+def copies(arguments):
+    """Recall and precision on 100 planted copies. Any other pair counts as a mistake."""
+    names = ("audit", "features alone", "Datalab")
+    row("backbone", "set", "pairs before", *(f"{n}: recall, precision" for n in names))
+    for backbone, name, images in each_set(arguments):
+        results, before = [], []
+        for seed in range(arguments.seeds):
+            random = np.random.default_rng(seed)
+            sources, paths = random.permutation(len(images))[:100], []
+            for number, source in enumerate(sources):
+                paths.append(Path(f"{number}.png").absolute())
+                paths[-1].write_bytes(near_copy(images.paths[source], number % 4, random))
+            both = Embeddings.concatenate([images, embed(paths, backbone=backbone, cache=True)])
+            both, origin = both.labelled([None] * len(both)), [*range(len(images)), *sources]
+            place = {p: n for n, p in enumerate(both.paths)} | {f"row {n}": n for n in range(2000)}
+            sets = datalab(normalize(both.features), [0, 1] * (len(both) // 2), "near_duplicate")
+            sets = sets.get_issues("near_duplicate")["near_duplicate_sets"]
+            pairs = [
+                [(place[f.path], place[f.related]) for f in audit(d).findings if f.issue == "copy"]
+                for d in (both, Embeddings(both.features))
+            ] + [[(a, b) for a, others in enumerate(sets) for b in others if b < a]]
+            results.append([])
+            for found in pairs:
+                right = {max(a, b) for a, b in found if origin[a] == origin[b]}
+                results[-1] += [len(right), 100 * len(right) / max(len(found), 1)]
+            before.append(sum(max(pair) < len(images) for pair in pairs[0]))
+        means = np.mean(results, 0).reshape(3, 2)
+        row(backbone, name, np.mean(before), *(f"{a:.1f}, {b:.1f}" for a, b in means))
+
+
+def scale(arguments):
+    """The whole command on stored features: mixtures of two cifar images of a class, with noise."""
+    row("backbone", "rows", "seconds", "peak MB")
+    for backbone in arguments.backbones.split(","):
+        real, random = features(arguments.data / "cifar/train", backbone), np.random.default_rng(0)
+        x, labels = real.features.numpy(), np.array(real.labels)
+        for count in map(int, arguments.rows.split(",")):
+            first = random.integers(len(x), size=count)
+            made = (x[first] + x[first // 100 * 100 + random.integers(100, size=count)]) / 2
+            made += x.std(0) / 2 * random.standard_normal(made.shape, np.float32)
+            np.savez("features.npz", features=made, labels=labels[first])
+            del made
+            row(backbone, count, *process(*COMMAND, "audit", "features.npz"))
+
+
+if __name__ == "__main__":
+    options = {"seeds": 3, "backbones": "dinov2-small", "sets": "cifar,blood_cells,trash"}
+    run_parts(__doc__, wrong_labels, strays, copies, scale, rows="25000,100000", **options)

@@ -1,0 +1,157 @@
+"""How accurate the classifier is so far, from labels that are no fair sample.
+
+Strategies pick hard images, so cross-validation on them runs 10 to 20 points low. What does carry
+over is how often the classifier is right at a given margin. That is learned out of fold, and then
+averaged over the margins of a fair sample: the pool.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.detect.batches import FittingSet
+from tau_probe.detect.classifier import Classifier
+from tau_probe.detect.fitted_images import RANDOM_PICKS
+from tau_probe.detect.folds import folds, grouped
+
+POOL, FAIR, CHOSEN = "pool", "fair", "chosen"
+_FEWEST, _FEWEST_FAIR = 10, 15
+_CURVE = (0.25, 0.5, 0.75)
+_Z = 1.96
+_OWN_WEIGHT = 0.5  # Held out, a labelled image lacks the label that a new one like it has nearby.
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """An estimate with its 95% interval. `basis` says what it was averaged over."""
+
+    labels: int
+    value: float
+    low: float
+    high: float
+    basis: str
+    by_class: dict[str, float]  # the share of each class that is recognised
+    curve: list[tuple[int, float]] = field(default_factory=list)  # as the labels came in
+
+    def lines(self) -> list[str]:
+        basis = {
+            POOL: "for the images in the pool",
+            FAIR: "on held-out images that no strategy chose",
+            CHOSEN: "on held-out picks, which are the hard images: expect 10 to 20 points more",
+        }[self.basis]
+        worst = sorted(self.by_class.items(), key=lambda pair: pair[1])
+        lines = [
+            f"Accuracy: about {self.value:.0%} ({self.low:.0%} to {self.high:.0%}), {basis}.",
+            f"By class{', the worst 10' * (len(worst) > 10)}: "
+            + ", ".join(f"{name} {value:.0%}" for name, value in worst[:10])
+            + ".",
+        ]
+        steps = ", ".join(f"{value:.0%} at {count:,}" for count, value in self.curve)
+        return lines + [f"By number of labels: {steps}."] * (len(self.curve) > 1)
+
+
+def estimate_accuracy(
+    labelled: Embeddings, pool: Tensor | None = None, *, seed: int = 0, curve: bool = True
+) -> Accuracy | None:
+    """None with too few labels. `labelled` is in the order of labelling; `pool` is unlabelled."""
+    rows = [row for row, label in enumerate(labelled.labels) if label not in (None, JUNK)]
+    # Images that no round picked are in folder order, whose start would hold one class.
+    first = np.random.default_rng(seed).permutation([r for r in rows if not labelled.picked[r]])
+    images = replace(labelled, extras={})[
+        [*first.tolist(), *(r for r in rows if labelled.picked[r])]
+    ]
+    now = _estimate(images, pool, seed)
+    if now is None or not curve:
+        return now
+    earlier = (images[: round(share * len(images))] for share in _CURVE)
+    points = [*(_estimate(each, pool, seed, now.basis) for each in earlier), now]
+    return replace(now, curve=[(each.labels, each.value) for each in points if each])
+
+
+def _estimate(
+    images: Embeddings, pool: Tensor | None, seed: int, basis: str = ""
+) -> Accuracy | None:
+    names, numbers = np.unique(np.array(images.labels, str), return_inverse=True)
+    if len(names) < 2 or len(images) < _FEWEST:
+        return None
+    known = FittingSet(images.outputs, torch.from_numpy(numbers), len(names), seed)
+    fair = torch.tensor([picked in RANDOM_PICKS for picked in images.picked])
+    parts = list(_held_out(known, images.groups, fair))
+    if sum(len(rows) for rows, _ in parts) < _FEWEST:
+        return None
+    rows, logits = (torch.cat(column) for column in zip(*parts, strict=True))
+    targets, fair = known.targets[rows], fair[rows]
+    right = (logits.argmax(1) == targets).double()
+    if not basis:
+        by_labels = FAIR if fair.sum() >= min(_FEWEST_FAIR, len(fair)) else CHOSEN
+        basis = POOL if pool is not None and len(pool) >= _FEWEST else by_labels
+    if basis == POOL:
+        assert pool is not None
+        value, low, high, hits, sizes = _over_pool(_fitted(known)(pool), logits, targets, right)
+    else:
+        counted = fair if basis == FAIR else torch.ones_like(fair)
+        if counted.sum() < _FEWEST / 2:
+            return None
+        value, low, high = _wilson(float(right[counted].sum()), int(counted.sum()))
+        hits, sizes = (
+            targets.bincount(each, len(names)) for each in (right, torch.ones_like(right))
+        )
+    shares = zip(names.tolist(), (hits / sizes).tolist(), strict=True)
+    by_class = {name: share for name, share in shares if not math.isnan(share)}
+    return Accuracy(len(images), value, low, high, basis, by_class)
+
+
+def _held_out(known: FittingSet, names: list[str], fair: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    groups, distinct = grouped(known, names)
+    for fitted, held in folds(known, fair, groups):
+        held = held[distinct[held]]
+        yield held, _fitted(known.take(fitted))(known.features[held])
+
+
+def _fitted(known: FittingSet) -> Classifier:
+    with torch.enable_grad():
+        (classifier := Classifier()).fit(known)
+    return classifier
+
+
+def _wilson(right: float, count: int) -> tuple[float, float, float]:
+    middle = (right + _Z**2 / 2) / (count + _Z**2)
+    reach = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
+    return right / count, max(middle - reach, 0), min(middle + reach, 1)
+
+
+def _over_pool(
+    pool: Tensor, held: Tensor, targets: Tensor, right: Tensor
+) -> tuple[float, float, float, Tensor, Tensor]:
+    """The accuracy, its interval, and each class's expected hits and images, from logits."""
+    from sklearn.linear_model import LogisticRegression
+
+    def terms(logits: Tensor) -> Tensor:
+        best = logits.topk(2).values.double()
+        return torch.stack([best[:, 0] - best[:, 1], torch.ones(len(best))], 1)
+
+    # Three made-up answers keep the fit finite: a tie is a toss-up, and a wide margin is right.
+    seen = torch.cat([terms(held), torch.tensor([[0.0, 1], [0, 1], [6, 1]])])
+    fit = LogisticRegression(C=3).fit(seen[:, :1], [*right.tolist(), 0, 1, 1])
+    weights = torch.tensor([fit.coef_[0, 0], fit.intercept_[0]])
+    spread = (seen @ weights).sigmoid() * (-seen @ weights).sigmoid()
+    covariance = (seen.T @ (spread[:, None] * seen) + torch.tensor([1 / 3, 0]).diag()).inverse()
+    chance = (terms(pool) @ weights).sigmoid()
+
+    top, classes = pool.argmax(1), pool.shape[1]
+    runners_up = pool.scatter(1, top[:, None], -torch.inf).softmax(1).double()
+    hits = top.bincount(chance, classes)
+    sizes = hits + (1 - chance) @ runners_up + _OWN_WEIGHT * targets.bincount(minlength=classes)
+    hits = hits + _OWN_WEIGHT * targets.bincount(right, classes)
+    value = float(hits.sum() / sizes.sum())
+    # The delta method, on the log odds, with the pool's own sampling error.
+    slope = (chance * (1 - chance)) @ terms(pool) / len(pool)
+    variance = float(slope @ covariance @ slope) + value * (1 - value) / float(sizes.sum())
+    reach = _Z * math.sqrt(variance) / max(value * (1 - value), 1e-9)
+    low, high = (torch.tensor(value).logit(1e-9) + torch.tensor([-reach, reach])).sigmoid().tolist()
+    return value, low, high, hits, sizes

@@ -1,0 +1,1 @@
+"""Finding what is wrong with a labelled set: wrong labels, strays, copies and leaks."""

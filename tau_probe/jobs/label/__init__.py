@@ -1,0 +1,1 @@
+"""`label`: a page in the browser that runs the labelling loop, or goes through an audit."""

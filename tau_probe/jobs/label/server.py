@@ -1,0 +1,111 @@
+"""The page's web server. It answers only this machine's browser, at an address with a token."""
+
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Annotated
+
+import uvicorn
+from fastapi import Body, FastAPI, Query, Request, Response
+from fastapi.responses import JSONResponse
+
+from tau_probe.core.errors import TauProbeError, brief
+from .session import Session, State
+
+_HOSTS = ("127.0.0.1", "localhost")
+_MAX_BODY = 1 << 16
+_FILES = {"": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def listening(port: int) -> socket.socket:
+    try:
+        return socket.create_server((_HOSTS[0], port))
+    except OSError as error:
+        raise TauProbeError(
+            f"Cannot use port {port}: {brief(error)}. Try another --port."
+        ) from error
+
+
+def serve(session: Session, listener: socket.socket, ready: Callable[[str], None]) -> None:
+    """Call `ready` with the page's address, and answer until interrupted."""
+    token = secrets.token_urlsafe(24)
+    config = uvicorn.Config(application(session, token), log_level="error", proxy_headers=False)
+    ready(f"http://{_HOSTS[0]}:{listener.getsockname()[1]}/{token}/")
+    uvicorn.Server(config).run([listener])
+
+
+def application(session: Session, token: str) -> FastAPI:
+    app, base = FastAPI(openapi_url=None), f"/{token}"
+
+    @app.middleware("http")
+    async def guard(
+        request: Request, proceed: Callable[[Request], Awaitable[Response]]
+    ) -> Response:
+        response = _refusal(request, token) or await proceed(request)
+        response.headers.update(_HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    @app.exception_handler(TauProbeError)
+    def explain(request: Request, error: TauProbeError) -> Response:
+        return JSONResponse({"error": str(error).encode(errors="replace").decode()}, 400)
+
+    @app.get(base + "/state")
+    def state() -> State:
+        return session.state()
+
+    @app.post(base + "/answer")
+    def answer(
+        image: Annotated[int, Body()],
+        label: Annotated[str | None, Body()] = None,
+        others: Annotated[list[int] | None, Body()] = None,
+    ) -> State:
+        return session.answer(image, label, others or [])
+
+    @app.post(base + "/undo")
+    def undo() -> State:
+        return session.undo()
+
+    @app.get(base + "/accuracy")
+    def accuracy() -> State | None:
+        return session.accuracy()
+
+    @app.get(base + "/look-alikes/{image}")
+    def look_alikes(image: int) -> list[int]:
+        return session.look_alikes(image)
+
+    @app.get(base + "/image/{image}")
+    def picture(image: int, side: Annotated[int, Query(ge=16, le=2048)] = 1200) -> Response:
+        kept = {"Cache-Control": "private, max-age=600"}
+        return Response(session.picture(image, side), headers=kept, media_type="image/jpeg")
+
+    @app.get(base + "/{name:path}")
+    def page(name: str) -> Response:
+        if name not in _FILES:
+            return Response(status_code=404)
+        content = files(__package__).joinpath(name or "page.html").read_bytes()
+        return Response(content, media_type=_FILES[name])
+
+    return app
+
+
+def _refusal(request: Request, token: str) -> Response | None:
+    host, headers = request.headers.get("host", ""), request.headers
+    offered = request.scope["path"].removeprefix("/").partition("/")[0]
+    # Another site can reach this port through the browser: by its own name, or from its page.
+    if (
+        host.partition(":")[0] not in _HOSTS
+        or headers.get("origin", f"http://{host}") != f"http://{host}"
+        or not secrets.compare_digest(offered.encode(errors="replace"), token.encode())
+    ):
+        return JSONResponse({"error": "Open the address that `tau-probe label` printed."}, 403)
+    if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > _MAX_BODY:
+        return JSONResponse({"error": "The request is too large."}, 413)
+    return None
