@@ -138,7 +138,7 @@ def _of_torch(data: Any, labelled: bool, root: PathLike) -> Held:
     if isinstance(dataset, torch_data.IterableDataset):
         return Held(None, lambda: map(item, dataset))
     files = _files_of(dataset)
-    samples = dataset if files is None else files
+    samples: Any = dataset if files is None else files
     return Held(len(samples), lambda: (item(samples[row]) for row in range(len(samples))))
 
 

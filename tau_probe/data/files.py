@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
@@ -18,6 +18,7 @@ from .layouts import UNLABELLED_FOLDERS, Layout
 from .remote import is_one_web_file, walk_url
 from .table_items import is_table, table_items
 from .table_reader import TABLE_SUFFIXES, read_table
+from .urls import concealed, full_url
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
@@ -71,14 +72,14 @@ class Files:
 
 def _shards(pattern: str) -> list[str]:
     try:
-        paths = list(islice(braceexpand(pattern, escape=False), _MAX_SHARDS + 1))
-    except UnbalancedBracesError as error:
+        paths = list(islice(braceexpand(full_url(pattern), escape=False), _MAX_SHARDS + 1))
+    except ValueError as error:
         raise TauProbeError(f"{pattern} does not exist, and its braces do not pair up.") from error
     if len(paths) > _MAX_SHARDS:
         raise TauProbeError(f"{pattern} is over the limit of {_MAX_SHARDS:,} shards.")
-    if paths == [pattern]:
+    if paths == [full_url(pattern)]:
         raise TauProbeError(f"{pattern} does not exist.")
-    return paths
+    return list(map(concealed, paths))
 
 
 def _labelling_metadata(folder: str) -> str | None:

@@ -92,7 +92,7 @@ def choose_encoder(reader: Reader | None, **options: Unpack[EncoderOptions]) -> 
             of_features or not shaping(options),
             "--resize, --window and --bands apply to images, not to features.",
         )
-        return of_features and Encoder(_as_asked(of_features, options), runtime, cache)
+        return Encoder(_as_asked(of_features, options), runtime, cache) if of_features else None
     if (folder := probe_folder(options.get("backbone"))) is not None:
         saved = storage.read_backbone(folder)
         require(saved, f"The probe at {folder} was fitted on features: it has no backbone.")

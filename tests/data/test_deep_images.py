@@ -109,6 +109,7 @@ SAME = {  # how it is stored, the options, and what it shows
     "DICOM": (lambda: dicom(GREY_12), {}, GREY),
     "MONOCHROME1": (lambda: dicom(4095 - GREY_12, "MONOCHROME1"), {}, GREY),
     "rescale and window": (lambda: dicom(400 + GREY.astype(np.uint16), **CT), {}, GREY),
+    "rescale alone": (lambda: dicom(GREY_12, RescaleSlope=1, RescaleIntercept=-1024), {}, GREY),
     "MONOCHROME1 with a window": (
         lambda: dicom(655 - GREY.astype(np.uint16), "MONOCHROME1", **CT),
         {},

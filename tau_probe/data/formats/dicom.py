@@ -43,9 +43,9 @@ def _raster(dataset: Any) -> Raster:
     stored = pixels.pixel_array(dataset, index=0)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, dataset)
-        raster = Raster.of(colours)
-        raster.own_window = (0, np.iinfo(colours.dtype).max)
-        return raster
+        return Raster.of((colours >> 8 * (colours.itemsize - 1)).astype(np.uint8))
+    if dataset.BitsAllocated == 1:
+        return Raster.of(255 * stored)
     if stored.ndim == 3:
         return Raster.of(stored)
     padding = stored == dataset.get("PixelPaddingValue")
@@ -59,6 +59,8 @@ def _raster(dataset: Any) -> Raster:
         mirror = pixels.apply_modality_lut(ends, rescale).sum()
         values = (mirror - values).astype(values.dtype)
         window = window and (mirror - window[1], mirror - window[0])
+    if values.dtype.kind == "f" and (values == values.round()).all():
+        values = values.astype(np.int64)  # As floats, Hounsfield units would pass for 16-bit data.
     raster = Raster.of(values)
     raster.own_window = window
     return raster

@@ -56,7 +56,7 @@ def undecoded(data: bytes, side: int | None) -> Undecoded:
     if samples == 1 and (bits, kind) in _PILLOWS_GREYS:
         grey = common.open_image(data)
         return Undecoded(
-            *grey.size, lambda: Raster(np.atleast_3d(grey), (1,), no_data=_no_data(tags))
+            *grey.size, lambda: Raster(np.asarray(grey)[..., None], (1,), no_data=_no_data(tags))
         )
     with_alpha = tags.get(_EXTRA_SAMPLES, (2,)) in _ALPHA
     plain = samples == (3 if model == _RGB else 1) or (

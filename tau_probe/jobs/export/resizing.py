@@ -5,6 +5,7 @@ axis is resampled by a matrix that holds Pillow's weights, with its rounding bet
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +41,7 @@ class Resize(nn.Module):
         resized = _to_levels(down @ planes).permute(0, 2, 3, 1)
         return torch.where((rows_inside[:, None] & columns_inside)[..., None], resized, self.fill)
 
-    def _size(self, height: int, width: int) -> tuple[int, int]:
+    def _size(self, height: int, width: int) -> tuple[Any, Any]:
         """`Preprocessing.output_size`, in operations that a trace keeps symbolic."""
         settings = self.settings
         if settings.mode != "area":
