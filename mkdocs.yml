@@ -1,0 +1,45 @@
+site_name: tau-probe
+theme:
+  name: mkdocs
+  highlightjs: false  # It would come from a CDN.
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+            members_order: source
+            docstring_options: {warn_missing_types: false}
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - Manual:
+      - commands.md
+      - python.md
+      - inputs.md
+      - backbones.md
+      - detection.md
+      - scorers.md
+      - guarding.md
+      - labelling.md
+      - training.md
+      - production.md
+      - scale.md
+      - formats.md
+  - reference.md
+  - Benchmarks:
+      - benchmarks.md
+      - benchmarks/detection.md
+      - benchmarks/thresholds.md
+      - benchmarks/selection.md
+      - benchmarks/training.md
+      - benchmarks/speed.md
+      - benchmarks/scale.md
+  - development.md
