@@ -13,6 +13,10 @@ from torch import Tensor
 from .errors import TauProbeError, brief, require
 
 PATCHES = "patches"
+NEEDS_IMAGES = (
+    "Patch scorers need the images themselves, not stored or pooled features. Pass the images, "
+    "without --pooled-only."
+)
 _BYTES_IN_MEMORY = 128 * 2**20
 
 Size = tuple[int, int]  # height and width
@@ -117,10 +121,10 @@ class Patches:
     def cpu(self) -> "Patches":
         return self.to("cpu")
 
-    def non_finite(self) -> Tensor:
-        present = self.present.tolist()
-        bad = [kept and not self.grid(row).sum().isfinite() for row, kept in enumerate(present)]
-        return torch.tensor(bad, dtype=torch.bool)
+    def totals(self) -> Tensor:
+        """Each grid's sum, which is finite only if all its values are."""
+        rows = enumerate(self.present.tolist())
+        return torch.tensor([float(self.grid(row).sum()) if kept else 0 for row, kept in rows])
 
 
 def joined(parts: Iterable[Any]) -> Any:

@@ -46,6 +46,7 @@ class Chunk:
     paths: list[str]
     errors: list[str]
     embeddings: Embeddings
+    from_images: bool = False
 
     @classmethod
     def of(cls, embeddings: Embeddings) -> "Chunk":
@@ -204,4 +205,5 @@ class Pipeline:
             extras=outputs,
             backbone=self._description,
         )
-        return Chunk([row.item.path for row in rows], [row.error for row in rows], embeddings)
+        paths, errors = [row.item.path for row in rows], [row.error for row in rows]
+        return Chunk(paths, errors, embeddings, from_images=True)

@@ -17,14 +17,19 @@ Photos: china.jpg by danielbuechele and flower.jpg by vultilion (Flickr), CC BY 
 """
 
 
+def claim(folder: Path, about: str) -> None:
+    """Mark `folder` as this demo's, unless it holds anything else."""
+    ours = (folder / _MARKER).is_file() and (folder / _MARKER).read_bytes() == about.encode()
+    if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
+        raise TauProbeError(f"{folder} exists and is not an earlier demo. Name another folder.")
+    write_text(folder / _MARKER, about)
+
+
 def write_demo(folder: Path) -> None:
     """`train/<digit>/` has the known digits; `pool/` adds two more digits and photo crops."""
     from sklearn.datasets import load_digits, load_sample_images
 
-    ours = (folder / _MARKER).is_file() and (folder / _MARKER).read_bytes() == _ABOUT.encode()
-    if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
-        raise TauProbeError(f"{folder} exists and is not an earlier demo. Name another folder.")
-    write_text(folder / _MARKER, _ABOUT)
+    claim(folder, _ABOUT)
     random = np.random.default_rng(0)
     digits = load_digits()
     for digit in (*KNOWN_DIGITS, *NEW_DIGITS):
@@ -34,16 +39,16 @@ def write_demo(folder: Path) -> None:
             image = image.resize((64, 64), Image.Resampling.BICUBIC)
             if index < _POOL_A_DIGIT:
                 kind = "known" if digit in KNOWN_DIGITS else "new"
-                _save(image, folder / "pool" / f"{kind}-{digit}-{index:02d}.png")
+                save(image, folder / "pool" / f"{kind}-{digit}-{index:02d}.png")
             elif digit in KNOWN_DIGITS:
-                _save(image, folder / "train" / str(digit) / f"{index:02d}.png")
+                save(image, folder / "train" / str(digit) / f"{index:02d}.png")
     for number, photo in enumerate(load_sample_images().images):
         for index in range(_CROPS_A_PHOTO):
             top, left = (random.integers(side - 224) for side in photo.shape[:2])
             crop = Image.fromarray(photo[top : top + 224, left : left + 224])
-            _save(crop, folder / "pool" / f"photo-{number}-{index:02d}.png")
+            save(crop, folder / "pool" / f"photo-{number}-{index:02d}.png")
 
 
-def _save(image: Image.Image, path: Path) -> None:
+def save(image: Image.Image, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)

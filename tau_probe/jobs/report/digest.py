@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Embeddings
+from tau_probe.detect.patches.maps import Heat
 from tau_probe.detect.scores import Scores
 from tau_probe.encode.pipeline import Chunk
 
@@ -37,6 +38,8 @@ class PoolDigest:
         self.highest, self.lowest, self.sample = Kept(_HIGHEST), Kept(_LOWEST), Kept(_SAMPLE)
         self.images = self.unreadable = 0
         self.errors: list[tuple[str, str]] = []
+        self.heat: dict[str, Heat] = {}  # of the highest, by content
+        self.from_images = False  # and not from stored features alone
         self._random = np.random.default_rng(0)
 
     def add_errors(self, failed: list[tuple[str, str]]) -> None:
@@ -57,5 +60,10 @@ class PoolDigest:
         )
         score, p_value = scores.score[rows], scores.p_value[rows]
         self.highest.add(score, score, p_value, images)
+        if any(scores.heat):
+            new = {key: scores.heat[i] for key, i in zip(images.hashes, rows, strict=True)}
+            kept = ((key, self.heat.get(key) or new[key]) for key in self.highest.images.hashes)
+            self.heat = {key: heat for key, heat in kept if heat}
+        self.from_images |= chunk.from_images
         self.lowest.add(-score, score, p_value, images)
         self.sample.add(self._random.random(len(rows)), score, p_value, images)

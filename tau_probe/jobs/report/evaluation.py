@@ -8,6 +8,7 @@ from tau_probe.detect.measuring import Measured
 from tau_probe.encode.pipeline import Chunk
 from tau_probe.probe.probe import Probe
 from . import plots, pool
+from .answers import answer_blocks
 from .digest import PoolDigest
 from .page import Block
 from .tables import classification_table, detection_table
@@ -40,5 +41,6 @@ def write_evaluation_report(
     blocks = [
         Block(title, header=head, rows=rows) for title, (head, rows) in tables.items() if rows
     ]
+    blocks += answer_blocks(result)
     blocks += [Block("Plots", plots=charts), *pool.galleries(probe, digest, probe.alpha)]
     pool.page_on(probe, "Evaluation", {}, blocks + pool.unreadable(digest)).write(path)

@@ -4,7 +4,9 @@ import base64
 import io
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -13,10 +15,13 @@ from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
 from tau_probe.core.files import PathLike, write_text
 from tau_probe.data.fetch import content_hash, read_content, with_members
+from tau_probe.data.images import Content
 from tau_probe.data.items import Item, is_url
+from tau_probe.detect.patches.maps import Heat
+from .overlays import overlaid
 
 _THUMBNAIL_SIDE = 112
-_MAX_THUMBNAILS = 500  # at most 9 kB each, which keeps any report under 10 MB
+_MAX_THUMBNAILS = 500  # at most 9 kB each, or 30 for 48 large ones: any report is under 10 MB
 _MAX_TEXT = 300
 
 
@@ -30,6 +35,12 @@ class Card:
     beside: "Card | None" = None
     from_probe: bool = False  # named by a probe, which may be a stranger's
     source: str = ""
+    heat: Heat | None = None
+    large: bool = False
+
+    @property
+    def side(self) -> int:
+        return _THUMBNAIL_SIDE * (2 if self.large else 1)
 
 
 @dataclass
@@ -78,24 +89,27 @@ def _data_url(kind: str, content: bytes) -> str:
     return Markup(f"data:image/{kind};base64,{base64.b64encode(content).decode()}")
 
 
-def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
+def contents(cards: list[Card]) -> Iterator[tuple[Card, Content]]:
+    """The cards whose files can be read and are unchanged."""
     # A probe may name local files only, and only with a hash to hold them to.
     cards = [c for c in cards if c.path and not (c.from_probe and (is_url(c.path) or not c.hash))]
     for card, item in zip(cards, with_members(Item(card.path) for card in cards), strict=True):
-        try:
-            content = read_content(item)
-            if card.hash in ("", content_hash(content)):
-                jpeg = preprocessing.decode(content, _thumbnail, _THUMBNAIL_SIDE)
-                card.source = _data_url("jpeg", jpeg)
-        except ImageError:
-            continue  # The card shows that its picture is unavailable.
+        with suppress(ImageError):
+            if card.hash in ("", content_hash(content := read_content(item))):
+                yield card, content
 
 
-def _thumbnail(image: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    side = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
-    thin = max(image.size) > _THUMBNAIL_SIDE * min(image.size)
+def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
+    for card, content in contents(cards):
+        with suppress(ImageError):  # The card shows that its picture is unavailable.
+            jpeg = preprocessing.decode(content, partial(_thumbnail, card), card.side)
+            card.source = _data_url("jpeg", jpeg)
+
+
+def _thumbnail(card: Card, image: Image.Image) -> bytes:
+    buffer, side = io.BytesIO(), (card.side, card.side)
+    thin = max(image.size) > card.side * min(image.size)
     small = image.resize(side) if thin else ImageOps.contain(image, side)
     small.info.clear()  # Comments and profiles can be large, and private.
-    small.save(buffer, "JPEG", quality=70)
+    (overlaid(small, card.heat) if card.heat else small).save(buffer, "JPEG", quality=70)
     return buffer.getvalue()

@@ -1,18 +1,28 @@
 """The report on a scored pool."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.files import PathLike
+from tau_probe.detect.lookalikes import lookalike_groups
 from tau_probe.probe.probe import Probe
 from . import plots
 from .digest import Kept, PoolDigest
 from .page import Block, Card, Page
+from .regions import mark_regions
 
-_SHOWN, _GROUPS, _SHOWN_A_GROUP, _MIN_GROUP = 24, 8, 8, 3
+_SHOWN, _SHOWN_A_GROUP = 24, 8
 _KNOWN_ON_MAP = 600
+_WITH_REGIONS, _NEIGHBOURS = 12, 3
+_MAPS = "Colour marks where the map is above the threshold, and the box is its strongest region."
+_REGIONS = (
+    "Colour marks the regions least like any in the nearest known images. It is a hint, with no "
+    "threshold: for calibrated maps of small defects, fit with --inspect."
+)
 
 
 def write_pool_report(
@@ -52,16 +62,25 @@ def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     top, known = digest.highest, _known(probe)
     flagged = np.flatnonzero(probe.detector.flags(top.p_value, alpha))
 
-    def paired(row: int) -> Card:
+    def nearest(row: int) -> list[Card]:
+        similar = known.features @ top.images.features[row] if len(known) else torch.empty(0)
+        rows = similar.argsort(descending=True, stable=True)[:_NEIGHBOURS].tolist()
+        lines = {i: ["nearest known", known.labels[i] or "no label"] for i in rows}
+        return [Card(known.paths[i], known.hashes[i], lines[i], from_probe=True) for i in rows]
+
+    def paired(row: int, *, large: bool = False) -> Card:
         card = _card(top, row)
-        if len(known):
-            nearest = int((known.features @ top.images.features[row]).argmax())
-            lines = ["nearest known", known.labels[nearest] or "no label"]
-            card.beside = Card(known.paths[nearest], known.hashes[nearest], lines, from_probe=True)
+        card.heat, card.large = digest.heat.get(card.hash), large
+        card.beside = next((replace(other, large=large) for other in nearest(row)), None)
         return card
 
     blocks = []
-    if groups := _alike(top.images.features[flagged], known.features):
+    if probe.encoder and digest.from_images and not digest.heat:
+        pairs = [(paired(row, large=True), nearest(row)) for row in flagged[:_WITH_REGIONS]]
+        if mark_regions(probe.encoder, pairs):
+            cards = [card for card, _ in pairs if card.heat]
+            blocks.append(Block("Where flagged images differ", _REGIONS, cards))
+    if groups := lookalike_groups(top.images.features[flagged], known.features):
         note = f"Among the {len(flagged):,} flagged images with the highest scores. "
         blocks.append(
             Block("Flagged images that look alike", note + "A large group may be a new class.")
@@ -69,9 +88,12 @@ def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     for number, rows in enumerate(groups, 1):
         cards = [paired(row) for row in flagged[rows[:_SHOWN_A_GROUP]]]
         blocks.append(Block(f"Group {number}: {len(rows)} images", cards=cards, minor=True))
-    least = [paired(row) for row in range(min(_SHOWN, len(top.score)))]
+    least = [paired(row, large=bool(digest.heat)) for row in range(min(_SHOWN, len(top.score)))]
     most = first_cards(digest.lowest)
-    return [*blocks, Block("Least familiar", cards=least), Block("Most familiar", cards=most)]
+    ends = [Block("Least familiar", _MAPS if digest.heat else "", least)]
+    # Defects are found by their maps, so those come first.
+    ordered = ends + blocks if digest.heat else blocks + ends
+    return [*ordered, Block("Most familiar", cards=most)]
 
 
 def first_cards(kept: Kept) -> list[Card]:
@@ -105,18 +127,3 @@ def _card(kept: Kept, row: int) -> Card:
     lines = [f"{kept.score[row]:.3g}" + ("" if np.isnan(p_value) else f", p = {p_value:.2g}")]
     lines += [f"predicted {label}"] if label else []
     return Card(kept.images.paths[row], kept.images.hashes[row], lines)
-
-
-def _alike(flagged: torch.Tensor, known: torch.Tensor) -> list[np.ndarray]:
-    """Groups of rows that lie in one direction from the known images, the largest first."""
-    from sklearn.cluster import AgglomerativeClustering
-
-    if len(flagged) < _MIN_GROUP:
-        return []
-    directions = F.normalize(flagged - (known if len(known) else flagged).mean(0))
-    clustering = AgglomerativeClustering(
-        None, metric="precomputed", linkage="average", distance_threshold=0.6
-    )
-    assigned = clustering.fit_predict((1 - directions @ directions.T).clamp(min=0).numpy())
-    groups = [np.flatnonzero(assigned == group) for group in np.unique(assigned)]
-    return sorted((g for g in groups if len(g) >= _MIN_GROUP), key=len, reverse=True)[:_GROUPS]

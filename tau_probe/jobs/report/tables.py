@@ -14,15 +14,16 @@ def number(value: float | None) -> str:
 
 
 def detection_table(result: dict[str, Any]) -> Table:
-    header = ["scorer", "OOD set", "AUROC", "95% interval", "AUPR", "FPR95"]
-    header += ["false alarms", "caught"]
-    return header, [
+    rates = {"aupr": "AUPR", "fpr95": "FPR95", "false_alarm": "false alarms", "detected": "caught"}
+    if any("pro" in row for row in result["detection"]):
+        rates |= {"pixel_auroc": "pixel AUROC", "pro": "PRO"}
+    return ["scorer", "OOD set", "AUROC", "95% interval", *rates.values()], [
         [
             row["scorer"],
             row["ood"],
             percent(row["auroc"]),
             f"{percent(row['auroc_low'])}-{percent(row['auroc_high'])}",
-            *(percent(row[key]) for key in ("aupr", "fpr95", "false_alarm", "detected")),
+            *(percent(row.get(key)) for key in rates),
         ]
         for row in result["detection"]
     ]
