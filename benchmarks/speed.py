@@ -134,5 +134,8 @@ def exports(arguments):
 
 
 if __name__ == "__main__":
-    defaults = {"backbones": "resnet50,dinov2-small", "scorers": ",".join(SCORERS)}
+    defaults = {
+        "backbones": "resnet50,dinov2-small",
+        "scorers": ",".join(n for n, kind in SCORERS.items() if not kind.locates),
+    }
     run_parts(__doc__, throughput, latency, agreement, exports, **defaults)

@@ -15,33 +15,50 @@ _KINDS = {"known": "digits 0-5, as fitted", "new": "digits 6 and 7, held out", "
 
 def demo(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo"),
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", show_default="demo, or demo-inspect")
+    ] = None,
     backbone: o.Backbone = None,
+    inspect: Annotated[
+        bool, typer.Option("--inspect", help="Find and map faults on drawn circuit boards instead.")
+    ] = False,
 ) -> None:
     """Run the whole job on a few hundred real images."""
     from tau_probe.data.table_reader import read_table
     from tau_probe.jobs.demo_data import write_demo
+    from tau_probe.jobs.demo_parts import FAULTS, write_inspection_demo
 
-    write_demo(folder)
-    train, pool, probe, scores, report = (
-        str(folder / name) for name in ("train", "pool", "probe", "scores.csv", "report.html")
-    )
-    say(f"Wrote handwritten digits 0-5 to {train}, and a pool with some surprises to {pool}.")
+    folder = folder or Path("demo-inspect" if inspect else "demo")
+    probe, scores, report = (str(folder / name) for name in ("probe", "scores.csv", "report.html"))
+    fitting, scoring = ["--backbone", backbone] if backbone else [], []
+    if inspect:
+        write_inspection_demo(folder)
+        train, pool = str(folder / "boards" / "train"), str(folder / "boards" / "test")
+        say(f"Drew good circuit boards in {train}, and more, some with a fault, in {pool}.")
+        kinds = {kind: kind.replace("-", " ") for kind in ("good", *FAULTS)}
+        fitting, scoring = ["--inspect", *fitting], ["--maps", str(folder / "maps")]
+    else:
+        write_demo(folder)
+        train, pool, kinds = str(folder / "train"), str(folder / "pool"), _KINDS
+        say(f"Wrote handwritten digits 0-5 to {train}, and a pool with some surprises to {pool}.")
     for arguments in (
-        ["fit", train, "--out", probe, *(["--backbone", backbone] if backbone else [])],
-        ["score", pool, "--probe", probe, "--out", scores, "--report", report],
+        ["fit", train, "--out", probe, *fitting],
+        ["score", pool, "--probe", probe, "--out", scores, "--report", report, *scoring],
     ):
         say(f"\n$ {shlex.join(['tau-probe', *arguments])}", "bold")
         context.find_root().command.main(arguments, "tau-probe", standalone_mode=False)
     found = Counter(
-        (Path(row["path"]).name.split("-")[0], row["is_ood"]) for _, row in read_table(scores)
+        (kind, row["is_ood"])
+        for _, row in read_table(scores)
+        for kind in kinds
+        if Path(row["path"]).name.startswith(f"{kind}-")
     )
     print()
     print_table(
         ["in the pool", "images", "flagged"],
         [
             (text, found[kind, "true"] + found[kind, "false"], found[kind, "true"])
-            for kind, text in _KINDS.items()
+            for kind, text in kinds.items()
         ],
     )
     say(f"\nOpen {report} to see them.")

@@ -15,7 +15,9 @@ from .terminal import print_json, print_table, say
 
 @o.shared(deciding, o.loading)
 def evaluate(
-    data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="As --id.")] = None,
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="As --id, or an MVTec or VisA object.")
+    ] = None,
     known: Annotated[
         str | None, typer.Option("--id", metavar="DATA", help="Known images that were not fitted.")
     ] = None,
@@ -30,6 +32,9 @@ def evaluate(
         list[str] | None,
         typer.Option(metavar="DATA", help="Known classes under a shift. Repeatable."),
     ] = None,
+    masks: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The --ood images' masks, to measure maps.")
+    ] = None,
     probe: o.ProbeFolder = Path("probe"),
     as_json: o.Json = False,
     report: o.Report = None,
@@ -42,13 +47,13 @@ def evaluate(
     if images is None or (data and known):
         raise typer.BadParameter("Give the known images once: as DATA, or with --id.")
     if backbone is not None:
-        if ood or shift or report or any(map(options.pop, o.names(deciding))):
+        if ood or shift or masks or report or any(map(options.pop, o.names(deciding))):
             raise typer.BadParameter("--backbone takes DATA alone, with no probe's options.")
         rows = tau_probe.compare_backbones(images, backbone, root=root, seed=seed, **options)
         return print_json(rows) if as_json else _print_backbones(rows)
     loaded = tau_probe.Probe.load(probe, **options)
     result = tau_probe.evaluate(
-        loaded, images, ood, shift=shift, report=report, root=root, seed=seed
+        loaded, images, ood, shift=shift, masks=masks, report=report, root=root, seed=seed
     )
     if as_json:
         print_json(result)

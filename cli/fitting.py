@@ -50,6 +50,9 @@ def fit(
     keep_strays: Annotated[
         bool, typer.Option("--keep-strays", help="Fit on images that look like strays too.")
     ] = False,
+    inspect: Annotated[
+        bool, typer.Option("--inspect", help="Look for small defects and wrong parts; map them.")
+    ] = False,
     pooled_only: o.PooledOnly = False,
     bundle: Annotated[
         bool, typer.Option("--bundle", help="Store the backbone's weights too.")
@@ -70,7 +73,7 @@ def fit(
 
     given: Any = options
     probe = tau_probe.Probe.fit(
-        data or None,
+        data[0] if data and len(data) == 1 else data or None,  # It may be an inspection set.
         scorer=scorer,
         alpha=alpha,
         calibration=calibration,
@@ -78,6 +81,7 @@ def fit(
         classifier=classifier,
         per_class=per_class,
         keep_strays=keep_strays,
+        inspect=inspect,
         pooled_only=pooled_only,
         strict=strict,
         **keeping_backbone(out, data or [], given),
@@ -85,6 +89,10 @@ def fit(
     check_classes_kept(out, probe.classes, options["backbone"])
     probe.save(out, bundle=bundle)
     say_fitted(probe, out)
+    from tau_probe.probe.inspecting import inspection_advice
+
+    if advice := inspection_advice(probe.detector, probe.encoder):
+        say(advice)
 
 
 @o.shared(o.loading)

@@ -23,6 +23,9 @@ def score(
         typer.Option(help="A .csv, .tsv, .parquet or .jsonl table.", show_default="scores.csv"),
     ] = None,
     report: o.Report = None,
+    maps: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each image's heat map here.")
+    ] = None,
     alpha: Annotated[
         float | None, typer.Option(callback=o.fraction, help="Flag at this alpha, not the probe's.")
     ] = None,
@@ -51,6 +54,7 @@ def score(
         out,
         fdr=fdr,
         report=report,
+        maps=maps,
         strict=strict,
         root=root,
         ray=ray,
@@ -79,6 +83,8 @@ def score(
     elif summary.drifted is not None:
         verdict = "yes. The pool has more" if summary.drifted else "no. The pool has no more"
         say(f"Drift: {verdict} unfamiliar images than chance explains.")
+    if maps is not None:
+        say(f"Wrote a map of each image to {maps}: black wherever nothing is flagged.")
     if report is not None:
         say(f"Wrote {report}.")
 

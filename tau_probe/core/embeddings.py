@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .errors import TauProbeError
+from .patches import PATCHES, Patches, joined
 
 JUNK = "_junk"
 VIEWS = "view_"  # prefix of an output computed on augmented views, shaped [N, views, width]
@@ -25,7 +26,8 @@ _COLUMNS = ("paths", "labels", "hashes", "picked", "groups")
 class Embeddings:
     """Raw float32 features [N, D], with what is known about each row.
 
-    `extras` holds the backbone's other outputs by name, such as `stages` and `logits`.
+    `extras` holds the backbone's other outputs by name, such as `stages` and `logits`. Its
+    `patches` are given as [N, h, w, C] or a list of [h, w, C], and read with `.grid(row)`.
     `labels` has None for an unlabelled row. `hashes` identify image content. `picked` says how an
     image came to be labelled. `backbone` describes the network and its preprocessing, if known.
     Rows that share one of `groups`, such as a patient or a video, stay together in a fold.
@@ -51,7 +53,10 @@ class Embeddings:
         if self.features.ndim != 2 or (len(self) and not self.features.shape[1]):
             shape = list(self.features.shape)
             raise TauProbeError(f"Features must be shaped [images, width], not {shape}.")
-        self.extras = {name: _as_floats(value, name) for name, value in self.extras.items()}
+        self.extras = {
+            name: Patches.of(value).as_output() if name == PATCHES else _as_floats(value, name)
+            for name, value in self.extras.items()
+        }
         count = len(self)
         self.paths = list(self.paths) or [""] * count
         self.labels = [label_text(label) for label in _listed(self.labels)] or [None] * count
@@ -82,6 +87,10 @@ class Embeddings:
     def outputs(self) -> dict[str, Tensor]:
         return {"features": self.features, **self.extras}
 
+    def pooled(self) -> "Embeddings":
+        """The same rows without their patches, which are too large to keep."""
+        return replace(self, extras={k: v for k, v in self.extras.items() if k != PATCHES})
+
     def identities(self) -> list[str]:
         """A key that two copies of one image share: its content hash, or else its features'."""
         rows = self.features.numpy()
@@ -98,7 +107,10 @@ class Embeddings:
 
     def non_finite(self) -> Tensor:
         """Which rows hold a NaN or an infinity in any output."""
-        totals = [value.flatten(1).sum(1) for value in self.outputs.values()]
+        totals = [
+            value.totals() if isinstance(value, Patches) else value.flatten(1).sum(1)
+            for value in self.outputs.values()
+        ]
         return ~torch.stack(totals).isfinite().all(0)
 
     def name(self, row: int) -> str:
@@ -116,7 +128,7 @@ class Embeddings:
         return Embeddings(
             torch.cat([part.features for part in filled]),
             **{name: [v for part in filled for v in getattr(part, name)] for name in _COLUMNS},
-            extras={name: torch.cat([part.extras[name] for part in filled]) for name in shared},
+            extras={name: joined(part.extras[name] for part in filled) for name in shared},
             backbone=first.backbone,
         )
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tau_probe.core.embeddings import Embeddings, Features, Labels, Outputs, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
+from tau_probe.core.patches import NEEDS_IMAGES, PATCHES, joined
 from .answers import DEFAULT_COVERAGE, Answers, fewest_to_hold
 from .calibration import counts_by_class, p_values, p_values_by_class
 from .classifier import AnyClassifier, with_logits
@@ -159,7 +160,7 @@ class Detector(FittedModule):
             )
             self.held_out = self.calibration[0].clone()
             kept = torch.linspace(0, len(images) - 1, min(len(images), room_for(images))).long()
-            self.fitted_images = replace(self.fitted_images, calibration=images[kept])
+            self.fitted_images = replace(self.fitted_images, calibration=images[kept].pooled())
         return self._settled()
 
     def update(self, features: Features, labels: Labels | None = None) -> Self:
@@ -238,7 +239,9 @@ class Detector(FittedModule):
         """Features [N, D], or the backbone's outputs by name, to tensors. Nothing is checked."""
         named = outputs if isinstance(outputs, Mapping) else {"features": outputs}
         batch = with_logits(self.classifier, named)
-        each = [scorer(batch) for scorer in self.scorers.values()]
+        first, *others = self.scorers.values()
+        located, maps = first.locate(batch)
+        each = [located, *(scorer(batch) for scorer in others)]
         score = each[0] if self.junk is None else each[0].maximum(self.junk(batch))
         scores = torch.stack([score, *each[1:]], dim=1)
         label = torch.full_like(score, -1, dtype=torch.long)
@@ -267,12 +270,15 @@ class Detector(FittedModule):
             probabilities,
             in_set,
             abstain,
+            maps,
         )
 
     def score(self, features: Features) -> Scores:
         """Score an array or tensor [N, D], or `Embeddings`. A row with a NaN gets an `error`."""
         images = as_embeddings(features)
-        return as_scores(self.verdicts(images), images, list(self.scorers), self.classes)
+        found = self.verdicts(images)
+        thresholds = self.map_thresholds(found.label)
+        return as_scores(found, images, list(self.scorers), self.classes, thresholds)
 
     @torch.no_grad()
     def verdicts(self, images: Embeddings) -> Verdicts:
@@ -284,7 +290,7 @@ class Detector(FittedModule):
             for start in range(0, max(len(images), 1), _ROWS_AT_ONCE):
                 rows = slice(start, start + _ROWS_AT_ONCE)
                 parts.append(self({name: outputs[name][rows].to(device) for name in self.widths}))
-        return Verdicts(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        return Verdicts(*(joined(column).cpu() for column in zip(*parts, strict=True)))
 
     def p_values(self, scores: Tensor, label: Tensor, scorer: int = 0) -> Tensor:
         calibration = self.calibration[scorer].to(scores.device)
@@ -301,6 +307,19 @@ class Detector(FittedModule):
         size = self.calibration_size
         rank = int(self.flags(np.arange(1, size + 1) / (size + 1), alpha).sum())
         return float(self.calibration[0, -rank]) if rank else None
+
+    def map_thresholds(self, label: Tensor) -> Tensor:
+        """The highest score that each image could have and not be flagged; NaN without maps."""
+        found, known = torch.full((len(label),), torch.nan), self.calibration[0].cpu()
+        for each in label.unique() if self.locates and not self.shortfall() else ():
+            flagged = self.flags(self.p_values(known, each.expand(len(known))))
+            found[label == each] = known[~flagged].max()
+        return found
+
+    @property
+    def locates(self) -> bool:
+        """Whether its scores come with maps."""
+        return next(iter(self.scorers.values())).locates
 
     def shortfall(self) -> str | None:
         """Why nothing can be flagged, if so."""
@@ -385,6 +404,7 @@ class Detector(FittedModule):
 
     def _checked(self, outputs: Outputs) -> Outputs:
         require(self.widths, "This detector is not fitted yet: call `fit`.")
+        require(PATCHES in outputs or PATCHES not in self.widths, NEEDS_IMAGES)
         for name, width in self.widths.items():
             require(
                 name in outputs,

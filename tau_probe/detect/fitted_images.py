@@ -174,11 +174,11 @@ def sort_images(embeddings: Embeddings, seed: int) -> SortedImages:
     sample = embeddings[
         [rows[i] for i in known.sample(max(limit, len(classes))).tolist()] + junk[:limit]
     ]
-    fitted = FittedImages(torch.from_numpy(digests.reshape(-1, 32).copy()), sample)
+    fitted = FittedImages(torch.from_numpy(digests.reshape(-1, 32).copy()), sample.pooled())
     return SortedImages(known, classes, fair, used, embeddings[junk], fitted, left_out)
 
 
 def room_for(images: Embeddings) -> int:
     """How many such rows a probe keeps."""
-    width = sum(value[0].numel() for value in images.outputs.values())
+    width = sum(value[0].numel() for value in images.pooled().outputs.values())
     return min(MAX_BANK_ROWS, max(_VALUES_KEPT // width, 1))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import require
+from tau_probe.core.patches import PATCHES
 from .batches import Batch, FittingSet
 from .classifier import AnyClassifier, Classifier, ModelHead
 from .cross_fitting import OutOfFold, cross_fit
@@ -16,6 +17,7 @@ from .fitted_images import SortedImages, sort_images
 from .folds import folds, grouped
 from .junk import JunkLikeness
 from .model_classes import model_classes
+from .patches.sampling import with_patches
 from .scorers import Scorer
 from .strays import suspects
 
@@ -63,15 +65,15 @@ def fit_everything(
     scorers = {name: _prepared(name, scorer, known) for name, scorer in unfitted.items()}
     groups, distinct = grouped(known, data.images.groups)
     first, strays = next(iter(scorers.values())), torch.zeros_like(distinct)
-    if not (keep_strays or trained_on):
+    if not (keep_strays or trained_on or PATCHES in known):
         strays = suspects(first, classifier, known, data.fair & distinct, groups)
     junk = None
     if len(data.junk):
-        sources = sorted(name for name in first.inputs | {"features"} if known[name].ndim == 2)
+        sources = sorted(n for n in (first.inputs | {"features"}) - {PATCHES} if known[n].ndim == 2)
         junk = JunkLikeness(sources, Batch(data.junk.outputs))
     needed = not trained_on or junk or any(scorer.tunes for scorer in scorers.values())
     splits = [(fit, held[distinct[held]]) for fit, held in folds(known, data.fair, groups)]
-    splits = [(fit, held) for fit, held in splits if needed and len(held)]
+    splits = [(fit, held) for fit, held in with_patches(known, splits) if needed and len(held)]
     found = cross_fit(scorers | ({JUNK: junk} if junk else {}), classifier, known, splits, strays)
     if junk is not None:
         found.scores, own = found.scores[:-1], found.scores[-1]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.errors import warn
+from tau_probe.core.patches import PATCHES
 from .batches import FittingSet
 from .near_copies import scenes
 
@@ -56,7 +57,8 @@ def folds(
         # With no more folds than a class has images, each fold takes from every class alike.
         # Otherwise the held-out image's class is always the smallest, and seems the least likely.
         most = max(int(known.targets[leaders].bincount().max()), 2)
-        count = min(10 if len(leaders) < _FEW_GROUPS else 5, most, len(leaders))
+        cheap = len(leaders) < _FEW_GROUPS and PATCHES not in known
+        count = min(10 if cheap else 5, most, len(leaders))
         sets = [by_class[start::count] for start in range(count)]
     sizes = known.targets.bincount()
     for each in sets:

@@ -33,9 +33,10 @@ def measure(detector: Detector, embeddings: Embeddings, name: str) -> Measured:
     detector.fitted_images.check_unseen(embeddings, "test" if name == "id" else name)
     embeddings = embeddings[[i for i, label in enumerate(embeddings.labels) if label != JUNK]]
     require(len(embeddings), f"Every {name} image is labelled {JUNK}.")
-    embeddings = detector.fitted_images.without_near_copies(
-        embeddings, "test" if name == "id" else name
-    )
+    if name == "id" or not detector.locates:  # A small defect is a near-copy of a good image.
+        embeddings = detector.fitted_images.without_near_copies(
+            embeddings, "test" if name == "id" else name
+        )
     targets = detector.targets_of(
         embeddings, name, "Classes match by name. Pass new ones as --ood."
     )

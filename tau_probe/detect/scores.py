@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import Embeddings
 from .notebook import gallery
+from .patches.maps import Heat, Maps, heats
 
 if TYPE_CHECKING:
     import pandas
@@ -30,7 +31,8 @@ class Verdicts(NamedTuple):
     """`Scores` as tensors on the detector's device, [N] each.
 
     `label` indexes the classes. What a detector lacks is NaN, or -1 for the label. `scores` is
-    [N, scorers]; `probabilities` and the mask `prediction_set` are [N, classes].
+    [N, scorers]; `probabilities` and the mask `prediction_set` are [N, classes]. `map` is
+    [N, h, w], on the patches' grid, or [N, 0] without maps.
     """
 
     score: Tensor
@@ -43,6 +45,7 @@ class Verdicts(NamedTuple):
     probabilities: Tensor
     prediction_set: Tensor
     abstain: Tensor
+    map: Tensor
 
 
 @dataclass(eq=False)
@@ -85,6 +88,7 @@ class Scores:
     abstain: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
     in_set: np.ndarray = field(default_factory=lambda: np.empty((0, 0), bool), repr=False)
     classes: tuple[str, ...] = ()
+    heat: list[Heat | None] = field(default_factory=list, repr=False)
     # Gives the pictures of some rows as data URLs, for a notebook.
     thumbnails: Callable[[list[int]], list[str]] | None = field(default=None, repr=False)
 
@@ -94,6 +98,19 @@ class Scores:
         pairs = zip(self.in_set, self.probabilities, strict=True)
         ranked = (sorted(np.flatnonzero(kept), key=lambda k: -row[k]) for kept, row in pairs)
         return [[self.classes[k] for k in each] for each in ranked]
+
+    @property
+    def map(self) -> Maps:
+        """`map[i]` is image i's heat map, float32 [height, width]. Its peak is the image's score.
+
+        It needs a probe fitted with `inspect=True`. `map.threshold[i]` is the level that flags.
+        """
+        return Maps(self.heat, self.error)
+
+    @cached_property
+    def box(self) -> list[list[int] | None]:
+        """Left, top, right and bottom of each flagged image's strongest region, in its pixels."""
+        return [heat.box() if heat else None for heat in self.heat]
 
     def to_pandas(self) -> "pandas.DataFrame":
         """`records` as a DataFrame, with `prediction_set` and `abstain` if there are classes."""
@@ -117,6 +134,7 @@ class Scores:
         """Rows of plain Python values, with None where `scores.csv` has an empty cell."""
         columns = {name: getattr(self, name) for name in COLUMNS}
         columns |= dict(list(self.scores.items())[1:]) | {"temperature": self.temperature}
+        columns |= {"box": self.box} if any(self.heat) else {}
         lists = [c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values()]
         for values in zip(*lists, strict=True):
             row = {name: v if v == v else None for name, v in zip(columns, values, strict=True)}
@@ -133,10 +151,10 @@ class Scores:
 
 
 def as_scores(
-    found: Verdicts, images: Embeddings, scorers: list[str], classes: list[str]
+    found: Verdicts, images: Embeddings, scorers: list[str], classes: list[str], thresholds: Tensor
 ) -> Scores:
     finite = (found.scores.isfinite().all(1) & images.features.isfinite().all(1)).numpy()
-    kept = {name: v.numpy()[finite] for name, v in zip(Verdicts._fields, found, strict=True)}
+    kept = {name: getattr(found, name).numpy()[finite] for name in Verdicts._fields[:-1]}
     names = [*classes, None]
     scores = Scores(
         path=images.paths,
@@ -145,6 +163,7 @@ def as_scores(
         scores=dict(zip(scorers, kept.pop("scores").T, strict=True)),
         in_set=kept.pop("prediction_set"),
         classes=tuple(classes),
+        heat=heats(found.map[finite], thresholds[finite]),
         thumbnails=None,
         **kept,
     )

@@ -17,6 +17,7 @@ from tau_probe.core.files import PathLike
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
 from .comparable import check_same_backbone as check_same_backbone
+from .keeping import PatchKeeper
 from .pipeline import Chunk, Pipeline, Request
 from .stored import InMemory, StoredEmbeddings, one_label_a_row
 from .stored_npz import NpzEmbeddings
@@ -121,9 +122,10 @@ class Reader:
     ) -> Embeddings:
         """Everything at once. Unreadable images and their labels are left out, with a warning."""
         parts, errors = [], []
+        kept = PatchKeeper(self.total, sampled=request.sampled)
         for chunk in self.chunks(encoder, request):
             self.check_errors(chunk.paths, chunk.errors)
-            parts.append(chunk.embeddings)
+            parts.append(kept(chunk.embeddings))
             errors += chunk.errors
             self.unreadable += chunk.failures()
         embeddings = Embeddings.concatenate(parts)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Unpack
 
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError, warn
+from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.files import PathLike, check_not_an_input, check_writable
+from tau_probe.core.patches import PATCHES
 from tau_probe.data.kinds import Images
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.scorers import ScorerChoice
@@ -116,6 +117,6 @@ def _request(
 ) -> Request:
     request = fitting_request(Detector(scorer, seed=seed), pooled_only=pooled_only)
     folder = probe_folder(options.get("backbone"))
-    return replace(
-        request, outputs=request.outputs.union(storage.outline(folder)["widths"] if folder else ())
-    )
+    outputs = request.outputs.union(storage.outline(folder)["widths"] if folder else ())
+    require(PATCHES not in outputs, "Patches are too large to store. Fit and score on the images.")
+    return replace(request, outputs=outputs)

@@ -13,6 +13,7 @@ from tau_probe.detect.detector import Detector
 from tau_probe.detect.measuring import Measured, answer_quality, flagged_share, measure
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scoring_request
+from .masks import located, masks_for, sets_in
 
 
 def evaluate(
@@ -21,6 +22,7 @@ def evaluate(
     ood: ImageSets | None = None,
     *,
     shift: ImageSets | None = None,
+    masks: PathLike | None = None,
     report: PathLike | None = None,
     root: PathLike | None = None,
     seed: int = 0,
@@ -29,9 +31,11 @@ def evaluate(
 
     Args:
         probe: The probe to measure.
-        known: Known images that it was not fitted on, with or without labels.
+        known: Known images that it was not fitted on, with or without labels. An MVTec or VisA
+            object's folder gives `ood` and `masks` too.
         ood: Unfamiliar images: one data set, a list of paths, or a dict from names to data sets.
         shift: Known classes under a shift, in the same forms.
+        masks: A folder of the `ood` images' masks, which adds `pixel_auroc` and `pro`.
         report: An HTML file to write.
         root: What paths in tables are relative to.
         seed: Of the bootstrap.
@@ -45,6 +49,7 @@ def evaluate(
     """
     check_report_output(report)
     detector = probe.detector
+    known, ood, own_masks = sets_in(known, ood)
 
     def readers(sets: Any, labelled: bool) -> dict[str, Reader]:
         return {
@@ -56,6 +61,7 @@ def evaluate(
         return measure(detector, reader.read(probe.encoder, scoring_request(detector)), name)
 
     listed = readers({"id": known}, True), readers(ood, False), readers(shift, True)
+    marked = masks_for(detector, masks, own_masks, listed[1])
     inside, outside, shifted = ({n: measured(n, r) for n, r in each.items()} for each in listed)
     for name, other in outside.items():
         _check_apart(inside["id"].embeddings, other.embeddings, name)
@@ -68,6 +74,7 @@ def evaluate(
         "id_images": len(inside["id"].scores),
         "detection": [
             _detection(detector, index, name, inside["id"], other, seed)
+            | (located(inside["id"], other, marked[name]) if name in marked and not index else {})
             for index in range(len(probe.scorers))
             for name, other in outside.items()
         ],

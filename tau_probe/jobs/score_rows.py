@@ -32,6 +32,7 @@ class ScoreRows:
             "prediction_set": detector.coverage,
             "abstain": detector.max_error,
             "probabilities": probabilities,
+            "box": detector.locates,
         }
         self.columns |= {name: bool if name == "abstain" else str for name in asked if asked[name]}
 
@@ -44,6 +45,7 @@ class ScoreRows:
                 record["is_ood"] = None
             if not record["error"]:
                 record["nearest_known"] = portable(self._relative(like))
+                record["box"] = record.get("box") and _json(record["box"])
                 if "prediction_set" in self.columns:
                     record["prediction_set"] = _json(scores.prediction_set[row])
                 if "probabilities" in self.columns:

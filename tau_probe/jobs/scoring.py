@@ -22,6 +22,7 @@ from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scored_chunks
 from .cluster.jobs import ScoreJob
 from .cluster.running import run_on_ray
+from .map_files import MapWriter
 from .report.digest import PoolDigest
 from .score_rows import ScoreRows
 from .spool import spooled
@@ -68,6 +69,7 @@ def score_pool(
     *,
     fdr: float | None = None,
     report: PathLike | None = None,
+    maps: PathLike | None = None,
     strict: bool = False,
     root: PathLike | None = None,
     ray: str | None = None,
@@ -81,6 +83,7 @@ def score_pool(
         out: A .csv, .tsv, .parquet or .jsonl file.
         fdr: Flag by Benjamini-Hochberg at this rate, instead of at the probe's alpha.
         report: An HTML file to write.
+        maps: A folder for each image's heat map, as a grey PNG. It needs `inspect=True`.
         strict: Fail at the first unreadable image.
         root: What paths in tables are relative to.
         ray: A cluster's address. `out` is then a folder of Parquet parts.
@@ -98,6 +101,7 @@ def score_pool(
     require(detector.classes or not probabilities, "--probabilities needs a probe with classes.")
     rows = ScoreRows(detector, root or (out if ray else out.parent), probabilities)
     if ray is not None:
+        require(maps is None, "--maps needs one process. With --ray, the table has the boxes.")
         if fdr is not None or report is not None:
             raise TauProbeError(
                 "--fdr and --report need one process. Run them on `embed --ray`'s output."
@@ -117,6 +121,7 @@ def score_pool(
     check_not_an_input(out, [pool])
     check_report_output(report)
     check_apart(out, report)
+    map_writer = None if maps is None else MapWriter(maps, detector, pool)
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
     if fdr is None and (shortfall := detector.shortfall()):
         warn(shortfall)
@@ -125,6 +130,8 @@ def score_pool(
         for chunk, scores in scored_chunks(probe, reader):
             tally.add(scores.p_value)
             digest.add(scores, chunk)
+            if map_writer is not None:
+                map_writer.write(scores)
             # No false discovery rate flags a p-value above the rate itself.
             suspect = detector.flags(scores.p_value, fdr)
             embedded = np.array([not error for error in chunk.errors])
@@ -146,6 +153,7 @@ def score_pool(
                         None if record["error"] else detector.flags(record["p_value"], alpha)
                     )
                     record["abstain"] |= bool(record["is_ood"])
+                    record["box"] = record.get("box") if record["is_ood"] else None
                 for row, group in zip(suspects, grouper(features), strict=True):
                     records[row]["group"] = group if records[row]["is_ood"] else None
                 yield from records

@@ -75,7 +75,9 @@ def _resizable(options: EncoderOptions) -> EncoderOptions:
         return options
     spec, settings = saved.spec, saved.spec.preprocessing
     if saved.bundle or not spec.name:
-        warn(f"The probe at {folder} holds its own weights, which run at {settings.size[0]} pixels.")
+        warn(
+            f"The probe at {folder} holds its own weights, which run at {settings.size[0]} pixels."
+        )
         return options
     return options | {
         "backbone": spec.title,

@@ -16,6 +16,7 @@ from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.patches import PATCHES
 from tau_probe.data.inspection_sets import training_part
 from tau_probe.data.kinds import Images
 from tau_probe.detect.detector import ClassifierChoice, Detector
@@ -28,6 +29,7 @@ from tau_probe.encode.reader import Reader, check_same_backbone
 from . import storage
 from .attached import Attached
 from .choosing import EncoderOptions, LoadOptions, choose_encoder, running
+from .inspecting import inspecting, patch_encoder
 from .own_model import configured_classes, warn_if_trained_on, with_features_before_head
 from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
@@ -75,6 +77,7 @@ class Probe:
         classifier: ClassifierChoice = "linear",
         per_class: bool = False,
         keep_strays: bool = False,
+        inspect: bool = False,
         pooled_only: bool = False,
         root: PathLike | None = None,
         strict: bool = False,
@@ -94,6 +97,8 @@ class Probe:
             classifier: `linear` fits one on the features; `model` keeps the backbone's own.
             per_class: Hold `alpha` and `coverage` within each class.
             keep_strays: Fit on images that seem to belong to no class too.
+            inspect: Look for small defects and wrong parts, and map them. The scorer `inspect`
+                comes first, in place of `auto`.
             pooled_only: Use the pooled features alone, so that `score_features` takes an array.
             root: What paths in tables are relative to, if not their own folder.
             strict: Fail at the first unreadable image, instead of leaving it out.
@@ -104,7 +109,7 @@ class Probe:
             The fitted probe.
         """
         detector = Detector(
-            scorer,
+            inspecting(scorer) if inspect else scorer,
             alpha,
             classifier=classifier,
             classes=classes if classifier == "model" else None,
@@ -124,11 +129,11 @@ class Probe:
             return cls(encoder, detector_for_names(classes, encoder, detector, held))
         require(data is not None, "Pass the images to fit on, or class names as `classes`.")
         fitting = read(training_part(data), labelled=labels is None).require_images()
-        encoder = choose_encoder(
+        request = fitting_request(detector, pooled_only=pooled_only)
+        encoder = (patch_encoder if PATCHES in request.outputs else choose_encoder)(
             fitting, **(with_features_before_head(options) if detector.own_head else options)
         )
-        request = fitting_request(detector, pooled_only=pooled_only)
-        embeddings = fitting.read(encoder, request, labels)
+        embeddings = fitting.read(encoder, replace(request, sampled=True), labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
         if detector.own_head and classes is None:
             detector.model_classes = configured_classes(encoder, embeddings, not fitting.sources())
@@ -387,6 +392,7 @@ class Probe:
         """
         if self.encoder is None or self.encoder.spec.graph:
             raise TauProbeError("Only a probe fitted on images, and not in int8, can attach.")
+        require(PATCHES not in self.detector.widths, "A probe with patch scorers cannot attach.")
         return Attached(self.encoder, self.detector, model)
 
     def monitor(self, false_alarm: float = 0.01) -> DriftMonitor:

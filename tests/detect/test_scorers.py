@@ -16,6 +16,8 @@ from tau_probe import Probe, TauProbeError, TauProbeWarning
 from tau_probe.core import metrics
 from tau_probe.detect.scorers import SCORERS
 
+POOLED = [name for name, kind in SCORERS.items() if not kind.locates]
+
 
 def with_views(embeddings):
     noise = torch.randn(
@@ -25,7 +27,7 @@ def with_views(embeddings):
     return embeddings
 
 
-@pytest.mark.parametrize("name", SCORERS)
+@pytest.mark.parametrize("name", POOLED)
 def test_contract(name):
     probe = Probe.fit_features(with_views(clusters(15, seed=0)), scorer=name)
     known, novel = clusters(30, seed=1), clusters(30, seed=2, classes=(3, 4, 5))
@@ -50,7 +52,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("case", AWKWARD)
-@pytest.mark.parametrize("name", SCORERS)
+@pytest.mark.parametrize("name", POOLED)
 def test_scarce_data_fits_or_says_what_it_needs(name, case):
     fitted = AWKWARD[case]()
     try:
@@ -70,7 +72,7 @@ def test_scarce_data_fits_or_says_what_it_needs(name, case):
 def case(request):
     known = clusters(15, seed=0, width=request.param)
     queries = clusters(4, seed=1, classes=(0, 1, 2, 3), width=request.param)
-    probe = Probe.fit_features(known, scorer=[name for name in SCORERS if name != "tau-linear"])
+    probe = Probe.fit_features(known, scorer=[name for name in POOLED if name != "tau-linear"])
     h, q = known.features.double().numpy(), queries.features.double().numpy()
     return probe, probe.score_features(queries), h, np.array(known.labels), q
 

@@ -14,6 +14,8 @@ from tau_probe import Preprocessing, Probe, TauProbeError, export, train
 from tau_probe.detect.scorers import SCORERS
 from tau_probe.jobs.export import resizing
 
+POOLED = [name for name, kind in SCORERS.items() if not kind.locates]
+
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
 @pytest.mark.parametrize("mode", ["shortest", "longest", "squash"])
@@ -57,7 +59,7 @@ def one_layer():
     }
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", POOLED)
 def test_every_scorer_exports(scorer, one_layer, data):
     probe = Probe.fit(data.train, scorer=scorer, **one_layer)
     assert export(probe, "p.onnx", check=files(data.test)[::5])["largest_difference"] < 0.1

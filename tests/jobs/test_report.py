@@ -51,7 +51,7 @@ def test_the_pool_report(visit, data, backbone):
 
 def test_the_evaluation_and_batch_reports(visit, probe, data):
     evaluate(probe, data.test, data.novel, report="e.html")
-    assert visit("e.html").locator("img.plot").count() == 4
+    assert visit("e.html").locator("img.plot").count() == 5
     select(data.pool, 7, probe=probe, report="b.html")
     assert visit("b.html").locator(".card img").count() == 7
 

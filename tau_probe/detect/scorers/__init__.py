@@ -9,8 +9,10 @@ from .blend import Blend
 from .featuresim import FeatureSimilarity
 from .fre import ReconstructionError, UnitReconstructionError
 from .from_logits import Energy, Entropy, MaxSoftmax
+from .inspection import Inspection
 from .knn import KNN
 from .mahalanobis import Mahalanobis
+from .patch import Patch, PatchFRE
 from .tau import EncoderTau, Tau
 from .tau_linear import LinearTau
 from .whitened_cosine import WhitenedCosine
@@ -30,6 +32,9 @@ SCORERS = Registry(
         "msp": MaxSoftmax,
         "energy": Energy,
         "entropy": Entropy,
+        "patch": Patch,
+        "patch-fre": PatchFRE,
+        "inspect": Inspection,
     },
 )
 # Kinds that a saved probe may name, and that a user may not: one name can fit as several kinds.

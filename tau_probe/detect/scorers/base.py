@@ -43,6 +43,7 @@ class Scorer(FittedModule):
         wants: The backbone outputs, beside `features`, that it fits on where they exist.
         wants_views: Whether it fits on augmented views too, `known["view_features"]` [N, 2, D].
         tunes: Whether `tune` needs held-out measures.
+        locates: Whether it writes `locate`, and so gives maps when it is the first scorer.
         floor: With a learned temperature, its least value. The score is then -u.
 
     Example:
@@ -57,6 +58,7 @@ class Scorer(FittedModule):
     wants: ClassVar[tuple[str, ...]] = ()
     wants_views: ClassVar[bool] = False
     tunes: ClassVar[bool] = False
+    locates: ClassVar[bool] = False
     floor: float | None = None
 
     @property
@@ -76,6 +78,11 @@ class Scorer(FittedModule):
         if type(self).measure is Scorer.measure:
             raise NotImplementedError("A scorer needs `forward`, or `measure` and `combine`.")
         return self.combine(self.measure(batch))
+
+    def locate(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The scores, and maps [N, h, w] whose peaks are those scores; [N, 0] for no maps."""
+        scores = self(batch)
+        return scores, scores[:, None][:, :0]
 
     def summary(self) -> str:
         """What fitting chose, in a line for `info`; empty if there was nothing to choose."""
