@@ -11,7 +11,7 @@ from tau_probe.core.errors import some
 from . import options as o
 from .terminal import say, say_counts
 
-_SHOWN = 20
+_SHOWN, _MOST_FOR_A_CURVE = 20, 3000
 _Data = Annotated[
     list[str], typer.Argument(metavar="DATA...", help="Class folders, a table or embeddings.")
 ]
@@ -89,10 +89,7 @@ def fit(
     check_classes_kept(out, probe.classes, options["backbone"])
     probe.save(out, bundle=bundle)
     say_fitted(probe, out)
-    from tau_probe.probe.inspecting import inspection_advice
-
-    if advice := inspection_advice(probe.detector, probe.encoder):
-        say(advice)
+    _say_what_next(probe)
 
 
 @o.shared(o.loading)
@@ -124,6 +121,7 @@ def update(
     loaded = _to_change(probe, out, options).update(data, root=root, strict=strict)
     loaded.save(out or probe)
     say_fitted(loaded, out or probe)
+    _say_what_next(loaded)
 
 
 def _to_change(probe: Path, out: Path | None, options: dict[str, Any]) -> "tau_probe.Probe":
@@ -145,6 +143,19 @@ def say_fitted(probe: "tau_probe.Probe", out: Path) -> None:
     if info["classifier"] == "model":
         say(f"The model's classes, in its order: {some(probe.classes, _SHOWN)}.")
     _say_threshold(probe)
+
+
+def _say_what_next(probe: "tau_probe.Probe") -> None:
+    from tau_probe.active.accuracy import estimate_accuracy
+    from tau_probe.probe.inspecting import inspection_advice
+
+    detector, sample = probe.detector, probe.detector.fitted_images.sample
+    if advice := inspection_advice(detector, probe.encoder):
+        say(advice)
+    in_rounds = any(sample.picked) and not detector.own_head and "training" not in detector.details
+    curve = len(sample) <= _MOST_FOR_A_CURVE
+    if in_rounds and (found := estimate_accuracy(sample, seed=detector.seed, curve=curve)):
+        say("\n".join(found.lines()))
 
 
 def _say_threshold(probe: "tau_probe.Probe") -> None:

@@ -12,7 +12,17 @@ import typer
 
 from tau_probe import TauProbeError, TauProbeWarning
 from tau_probe.core import progress
-from . import demo, evaluating, exporting, fitting, inspecting, scoring, selecting, training
+from . import (
+    cleaning,
+    demo,
+    evaluating,
+    exporting,
+    fitting,
+    inspecting,
+    scoring,
+    selecting,
+    training,
+)
 from .terminal import say, show_progress
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -26,6 +36,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluating.evaluate,
     "select": selecting.select,
     "labels": selecting.labels,
+    "label": cleaning.label,
+    "audit": cleaning.audit,
     "simulate": selecting.simulate,
     "train": training.train,
     "scal": training.scal,

@@ -10,6 +10,7 @@ from .detect.drift import DriftMonitor as DriftMonitor
 from .detect.estimator import DetectorEstimator as DetectorEstimator
 from .detect.scores import Scores as Scores
 from .encode.encoder import Encoder as Encoder
+from .jobs.auditing import audit as audit
 from .jobs.backbone_choice import compare_backbones as compare_backbones
 from .jobs.comparison import compare_runs as compare_runs
 from .jobs.embedding import embed as embed
