@@ -1,11 +1,18 @@
-"""The first table of "Temperature as Uncertainty in Contrastive Learning". No AUROC is flipped."""
+"""The first table of "Temperature as Uncertainty in Contrastive Learning". No AUROC is flipped.
+
+`--size cifar10` is the poster's own size, for a GPU: torchvision downloads CIFAR-10, CIFAR-100 and
+SVHN into DATA, and Tiny ImageNet is read from DATA/tinyimagenet if it is there. Each network's
+weights are kept in DATA/poster-runs, so a killed run resumes.
+"""
 
 import functools
+import hashlib
 from dataclasses import replace
 
 import torch
 from common import OOD, auroc, row, run_parts
 from torch.nn import functional as F
+from torchvision import datasets
 
 from tau_probe.backbones.dropout import with_dropout_on
 from tau_probe.backbones.runtime import Runtime
@@ -15,6 +22,16 @@ from tau_probe.training.objectives.base import Objective
 from tau_probe.training.recipe import resolve
 from tau_probe.training.trainer import Trainer
 
+PUBLISHED = {
+    "TaU + SimCLR": (74.6, 96.4, 76.0),
+    "TaU + MoCo-v2": (72.8, 96.8, 74.6),
+    "SimCLR + kNN": (74.6, 82.9, 75.6),
+    "MoCo-v2 + kNN": (71.2, 80.0, 72.6),
+    "SimCLR + MC dropout": (50.4, 68.4, 51.2),
+    "Supervised + MC dropout": (65.9, 74.5, 72.2),
+    "Hedged instance embedding": (50.9, 83.4, 50.8),
+    "Ensemble of 5 SimCLRs": (53.2, 52.5, 51.3),
+}
 PASSES, SAMPLES, KL_WEIGHT, MEMBERS = 10, 4, 1e-4, 5
 
 
@@ -40,14 +57,29 @@ class Hedged(Objective):
         return soft.mean() + KL_WEIGHT * divergence.mean()
 
 
+def image_sets(arguments):
+    """The images to train on, the known test images, and the OOD sets by name."""
+    data = arguments.data
+    if arguments.size == "small":
+        task = data / arguments.task
+        return task / arguments.train, task / "test", {name: task / "ood" / name for name in OOD}
+    others = {
+        "cifar100": datasets.CIFAR100(data, train=False, download=True),
+        "svhn": datasets.SVHN(data, split="test", download=True),
+    }
+    others |= {path.name: path for path in data.glob("tinyimagenet")}
+    return *(datasets.CIFAR10(data, train, download=True) for train in (True, False)), others
+
+
 def table(arguments):
-    cifar, runtime = arguments.data / arguments.task, Runtime()
+    runtime = Runtime()
     base = resolve(f"tau-simclr-{arguments.size}", {"epochs": arguments.epochs or None})
     moco = resolve(f"tau-moco-{arguments.size}", {"epochs": arguments.epochs or None})
     preprocessing = Trainer(base, runtime).preprocessing
+    training, test, others = image_sets(arguments)
     pool, *tested = (
-        ImageSet.load(list(Source(cifar / name, labelled=name == arguments.train)), preprocessing)
-        for name in (arguments.train, "test", *(f"ood/{name}" for name in OOD))
+        ImageSet.load(list(Source(images, labelled=images is training)), preprocessing)
+        for images in (training, test, *others.values())
     )
 
     @functools.cache
@@ -58,7 +90,11 @@ def table(arguments):
             if trainer.kind.supervised
             else replace(pool, about=pool.about.labelled([None] * len(pool)))
         )
-        return trainer, trainer.train(images, seed)[0], images
+        name = hashlib.sha256(repr((recipe, seed, trainer.kind.__name__)).encode()).hexdigest()[:16]
+        network, history = trainer.train(images, seed, arguments.data / arguments.runs / name)
+        if "temperature" in history[-1]:
+            print("temperatures at 5%, 50% and 95%:", history[-1]["temperature"])
+        return trainer, network, images
 
     def by_probe(recipe):
         trainer, encoder, images = trained(recipe)
@@ -101,12 +137,22 @@ def table(arguments):
             [trained(simclr)[1], *(trained(simclr, s)[1] for s in range(1, MEMBERS))]
         ),
     }
-    row("method", *OOD)
+    row("method: ours, published", *others)
     for name, make in methods.items():
         if arguments.only in name:
-            known, *others = map(make(), tested)
-            row(name, *(auroc(known, other) for other in others))
+            known, *unfamiliar = map(make(), tested)
+            cells = zip(unfamiliar, PUBLISHED[name], strict=False)
+            row(name, *(f"{auroc(known, scores):.1f}, {paper}" for scores, paper in cells))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, table, size="small", epochs=0, task="cifar", train="pool", only="")
+    run_parts(
+        __doc__,
+        table,
+        size="small",
+        epochs=0,
+        task="cifar",
+        train="pool",
+        only="",
+        runs="poster-runs",
+    )

@@ -1,121 +1,137 @@
-"""Scoring the flower photos, against the usual script. Run it on an idle machine."""
+"""Scoring the flower photos, against the usual script. Run it on an idle machine.
 
+`--probes DIR` keeps the fitted probes, so that a later run only measures.
+"""
+
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 import usual_script
-from common import COMMAND, auroc, features, process, row, run_parts, seconds
+from common import COMMAND, auroc, process, row, run_parts, seconds
 from PIL import Image
 
 from tau_probe import Probe, export
 from tau_probe.detect.scorers import SCORERS
 
 
-def flowers_auroc(table):
-    from tau_probe.data.table_reader import read_table
-
-    found = [(line["path"], float(line["score"])) for _, line in read_table(table)]
-    return auroc(*([s for path, s in found if part in path] for part in ("/test/", "/ood/")))
-
-
-def each_backbone(arguments):
+def fitted(arguments):
+    """For each backbone: the folder of its two probes and the usual script's bank, and photos."""
     flowers = arguments.data / "flowers"
     for backbone in arguments.backbones.split(","):
-        Probe.fit(flowers / "train", backbone=backbone, cache=True).save("probe")
-        yield backbone, flowers, sorted(flowers.rglob("*.jpg"))
+        folder = Path(arguments.probes, backbone)
+        if not (folder / "int8").exists():
+            probe = Probe.fit(flowers / "train", backbone=backbone, cache=True)
+            probe.save(folder / "probe")
+            np.save(folder / "bank.npy", probe.embed(flowers / "train").features)
+            Probe.fit(flowers / "train", backbone=backbone, precision="int8").save(folder / "int8")
+        yield backbone, folder, sorted(flowers.glob("[to][eo]*/**/*.jpg"))
+
+
+def running(folder, way, photos):
+    """A probe in one PRECISION or PRECISION:ENGINE, warmed up."""
+    precision, _, os.environ["TAU_PROBE_ENGINE"] = way.partition(":")
+    probe = Probe.load(folder / ("int8" if precision == "int8" else "probe"), precision=precision)
+    probe.encoder.expect(len(photos))
+    probe.encoder.runner()(torch.zeros(8, *probe.info()["image_size"], 3, dtype=torch.uint8))
+    probe.score(photos[:8])
+    del os.environ["TAU_PROBE_ENGINE"]
+    return probe
 
 
 def throughput(arguments):
-    """Whole processes on all the photos; steady state as the median of 3 turns on 160."""
-    for backbone, flowers, photos in each_backbone(arguments):
-        bank = features(flowers / "train", backbone).features
-        np.save("bank.npy", bank)
-        usual = usual_script.load(backbone)
+    """Steady state: the ways take turns, and each gives its median."""
+    for backbone, folder, photos in fitted(arguments):
+        usual, bank = usual_script.load(backbone), torch.from_numpy(np.load(folder / "bank.npy"))
+        some = photos[:: len(photos) // arguments.photos][: arguments.photos]
 
-        def usual_rate(paths, size, usual=usual, bank=bank):
-            return len(paths) / seconds(lambda: usual_script.score(*usual, paths, bank, size))
+        def theirs(paths, size):
+            return seconds(lambda: usual_script.score(*usual, paths, bank, size))
 
-        best = max((4, 8, 32), key=lambda size: usual_rate(photos[:64], size))
-        probe = Probe.load("probe")
-        probe.score(photos[:16])
-        batches = torch.randint(255, (20, 8, *probe.info()["image_size"], 3), dtype=torch.uint8)
-        ways = (
-            lambda: list(map(probe.encoder.runner(), batches)),
-            lambda: probe.score(photos[:160]),
-            lambda: usual_script.score(*usual, photos[:160], bank, best),
-        )
-        bare, ours, theirs = 160 / np.median([[seconds(way) for way in ways] for _ in range(3)], 0)
-        row(
-            backbone,
-            "images a second: usual",
-            theirs,
-            f"batch {best}",
-            "ours",
-            ours,
-            "bare forward",
-            bare,
-        )
-        row(backbone, "steady state over usual", ours / theirs, "over bare forward", ours / bare)
+        theirs(some[:4], 4)
+        best = min((4, 8, 32), key=lambda size: theirs(some[:32], size))
+        probes = {way: running(folder, way, photos) for way in arguments.ways.split(",")}
+        turns = [
+            [theirs(some, best), *(seconds(lambda: p.score(some)) for p in probes.values())]
+            for _ in range(arguments.turns)
+        ]
+        baseline, *ours = len(some) / np.median(turns, 0)
+        row(backbone, f"usual, batch {best}", baseline)
+        for way, rate in zip(probes, ours, strict=True):
+            row(backbone, way, rate, "over usual", rate / baseline)
+
+
+def start_up(arguments):
+    """Whole processes on 20 photos, in seconds, with the graph that an earlier job kept."""
+    for backbone, folder, photos in fitted(arguments):
+        pool = Path(backbone + "-photos")
+        pool.mkdir()
+        for photo in photos[:20]:
+            (pool / photo.name).write_bytes(photo.read_bytes())
+        running(folder, "auto", photos)
         script = Path(usual_script.__file__)
-        baseline = process(sys.executable, script, backbone, flowers, "bank.npy", best)[0]
-        row(backbone, f"{len(photos)} photos, seconds: usual", baseline)
-        Probe.fit(flowers / "train", backbone=backbone, precision="int8").save("int8")
-        for folder in ("probe", "int8"):
-            took = process(*COMMAND, "score", flowers, "--probe", folder, "--no-cache")[0]
-            row(
-                backbone,
-                folder,
-                took,
-                "over usual",
-                baseline / took,
-                "AUROC",
-                flowers_auroc("scores.csv"),
+        usual = process(sys.executable, script, backbone, pool, folder / "bank.npy", 8)[0]
+        times = []
+        for os.environ["TAU_PROBE_ENGINE"] in ("torch", ""):
+            times.append(
+                process(*COMMAND, "score", pool, "--probe", folder / "probe", "--no-cache")
             )
+        load = f"import tau_probe; tau_probe.Probe.load({str(folder / 'probe')!r})"
+        bare, loaded = (process(sys.executable, "-c", code)[0] for code in ("import torch", load))
+        row(backbone, "usual", usual, "torch", times[0][0], "kept graph", times[1][0])
+        row(backbone, "import torch", bare, "Probe.load", loaded)
 
 
 def latency(arguments):
-    """One image at a time, in milliseconds; then a cached pool against an uncached one."""
-    for backbone, _, photos in each_backbone(arguments):
-        probe = Probe.load("probe", cache=backbone)
+    """One image at a time, in milliseconds."""
+    for backbone, folder, photos in fitted(arguments):
+        probe = running(folder, "auto", photos)
         one, run = probe.embed(photos[0]), probe.encoder.runner()
         pixels = torch.zeros(1, *probe.info()["image_size"], 3, dtype=torch.uint8)
         steps = (lambda: run(pixels), lambda: probe.score_features(one))
-        times = 1000 * np.array([[seconds(step) for step in steps] for _ in range(100)])
+        times = 1000 * np.array([[seconds(step) for step in steps] for _ in range(110)][10:])
         (network, scorer), slow = np.percentile(times, [50, 99], axis=0)
-        row(
-            backbone,
-            "network p50, p99",
-            network,
-            slow[0],
-            "scorer",
-            scorer,
-            slow[1],
-            "% added",
-            100 * scorer / network,
-        )
-        first, again = (seconds(lambda: probe.score(photos[1:151])) for _ in range(2))
-        row(backbone, "cached over first time", first / again)
+        row(backbone, "network p50, p99", network, slow[0], "scorer", scorer, slow[1])
+        row(backbone, "% added", 100 * scorer / network)
 
 
 def agreement(arguments):
-    """A probe fitted in bf16, scoring the test and novel photos in other ways."""
-    flowers = arguments.data / "flowers"
-    Probe.fit(flowers / "train", backbone="resnet50", precision="bf16").save("probe")
-    ways = (
-        {"precision": "bf16"},
-        {"precision": "fp32", "cache": True},
-        {"precision": "bf16", "batch_size": 1},
-    )
-    flags = [
-        Probe.load("probe", **way).score([flowers / "test", flowers / "ood"]).is_ood for way in ways
-    ]
+    """The test and novel photos in each way, against the first."""
+    for backbone, folder, photos in fitted(arguments):
+        novel, first = np.array(["ood" in photo.parts for photo in photos]), None
+        for way in arguments.ways.split(","):
+            found = running(folder, way, photos).score(photos)
+            first = found if first is None else first
+            gap = np.abs(found.score - first.score).max() / first.score[~novel].std()
+            row(
+                *(backbone, way, "AUROC", auroc(found.score[~novel], found.score[novel])),
+                *("% the same is_ood", 100 * (found.is_ood == first.is_ood).mean()),
+                f"largest gap {gap:.1g} standard deviations",
+            )
+
+
+def clip(arguments):
+    """`clip-b32` against open_clip's own code, on 30 flower photos and their class names."""
+    import open_clip
+
+    photos = sorted((arguments.data / "flowers/test").glob("*/*.jpg"))[::5]
+    names = sorted({photo.parent.name for photo in photos})
+    model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", "openai")
+    tokens = open_clip.get_tokenizer("ViT-B-32")([f"a photo of a {name}." for name in names])
+    with torch.no_grad():
+        theirs = model.eval().encode_image(torch.stack([transform(Image.open(p)) for p in photos]))
+        labels = [
+            names[i] for i in (theirs @ model.encode_text(tokens, normalize=True).T).argmax(1)
+        ]
+    probe = Probe.fit(classes=names, backbone="clip-b32", precision="fp32", resize="crop")
+    ours = probe.embed(photos)
+    same = np.mean(np.array(probe.score_features(ours).label) == labels)
     row(
-        "% the same is_ood: in fp32",
-        100 * (flags[0] == flags[1]).mean(),
-        "at batch 1",
-        100 * (flags[0] == flags[2]).mean(),
+        f"least cosine {torch.cosine_similarity(ours.features, theirs).min():.5f}",
+        "% the same label",
+        100 * same,
     )
 
 
@@ -134,8 +150,13 @@ def exports(arguments):
 
 
 if __name__ == "__main__":
-    defaults = {
-        "backbones": "resnet50,dinov2-small",
-        "scorers": ",".join(n for n, kind in SCORERS.items() if not kind.locates),
-    }
-    run_parts(__doc__, throughput, latency, agreement, exports, **defaults)
+    run_parts(
+        __doc__,
+        *(throughput, start_up, latency, agreement, clip, exports),
+        backbones="resnet50,dinov2-small",
+        ways="fp32:torch,fp32:onnxruntime,fp32,bf16:torch,bf16,int8",
+        photos=96,
+        turns=3,
+        probes="probes",
+        scorers=",".join(SCORERS),
+    )

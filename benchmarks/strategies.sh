@@ -1,15 +1,22 @@
 #!/usr/bin/env bash
-# The seven SCAL strategies on a long-tailed pool, at a size for a CPU.
-# Usage: benchmarks/strategies.sh DATA OUT
+# The seven strategies of "Improving Robustness and Efficiency in Active Learning with Contrastive
+# Loss", beside its tables. Run it again to resume. STRATEGIES="featuresim random" runs only those.
+#   strategies.sh DATA OUT                 a long-tailed pool from DATA/cifar, at a size for a CPU
+#   strategies.sh paper OUT [OPTION...]    the paper's size, for a GPU; add --shift CIFAR-10-C/
 set -euo pipefail
-cifar=$1/cifar out=$2
+data=$1 out=$2
+shift 2
 
-run() {
-  tau-probe scal "$cifar/pool" --oracle --test "$cifar/test" --ood "$cifar/ood/svhn" --shift none \
-    --recipe scal-small --rounds 3 --budget 150 --epochs 15 --set imbalance=10 --set withhold=0 \
-    --set bald_passes=10 --strategy "$1" --objective "$2" --out "$out/$1" >/dev/null
-}
+if [[ $data == paper ]]; then
+  task=(torchvision://cifar10/train --test torchvision://cifar10/test --ood torchvision://svhn/test
+    --recipe scal-cifar10)
+else
+  task=("$data/cifar/pool" --test "$data/cifar/test" --ood "$data/cifar/ood/svhn" --recipe scal-small
+    --rounds 3 --budget 150 --epochs 15 --set imbalance=10 --set withhold=0 --set bald_passes=10)
+fi
 
-for strategy in featuresim fre random; do run $strategy supcon; done
-for strategy in entropy coreset learning-loss bald; do run $strategy cross-entropy; done
+for strategy in ${STRATEGIES:-featuresim fre random entropy coreset learning-loss bald}; do
+  tau-probe scal "${task[@]}" --oracle --shift none "$@" --strategy "$strategy" \
+    --out "$out/$strategy" >/dev/null
+done
 tau-probe compare "$out" --report "$out/report.html"

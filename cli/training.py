@@ -105,11 +105,17 @@ def compare(
     as_json: o.Json = False,
 ) -> None:
     """Compare scal runs with each other, and with the paper."""
+    from tau_probe.jobs.comparison import published_table
+
     rows = tau_probe.compare_runs(runs, report=report)
     if as_json:
         print_json(rows)
     else:
         _print_last_round(rows)
+        header, published = published_table(rows)
+        if published:
+            print_table(header, published)
+            say("The paper's are for a full ResNet-18 on CIFAR-10, with 10,000 labels.")
     if report is not None:
         say(f"Wrote {report}.")
 

@@ -56,13 +56,14 @@ class _Bald(Network):
 
     def run(self, pixels: Tensor, indices: Indices) -> Pass:
         own, outputs, depths = self.model.run(pixels, indices)
-        samples = [self.noisy.run(pixels, ()).outputs["features"] for _ in range(self.passes)]
-        probabilities = self.classifier(torch.stack(samples)).softmax(2)
+        samples = [self.noisy.run(pixels, ()).outputs for _ in range(self.passes)]
+        logits = [s["logits"] if "logits" in s else self.classifier(s["features"]) for s in samples]
+        probabilities = torch.stack(logits).softmax(2)
         return Pass(own, {**outputs, "bald": mutual_information(probabilities)[:, None]}, depths)
 
 
 def with_bald(backbone: Backbone, weight: Tensor, bias: Tensor, passes: int = 50) -> Backbone:
-    """The same backbone with a `bald` output, for a linear classifier on its features."""
+    """The same backbone with a `bald` output: of its own head, or else of this linear one."""
     # Folded now: once its outputs are random, folding could not check itself.
     folded: Any = folded_copy(backbone, test_pattern(backbone.spec.preprocessing))
     with torch.random.fork_rng(devices=[]):

@@ -80,7 +80,7 @@ def openvino(
         "NUM_STREAMS": at_once,
         "INFERENCE_NUM_THREADS": at_once * threads,
         "ENABLE_CPU_PINNING": False,  # Two runs on one machine would pin to the same cores.
-        "CACHE_DIR": str(path.parent),
+        "CACHE_DIR": str(path.parent / precision),
     }
     model = _import_openvino().Core().compile_model(str(path), "CPU", settings)
 

@@ -32,6 +32,8 @@ class EncoderConfig:
     temperature_head: bool = False
     min_temperature: float = 0.1
     loss_head: bool = False
+    projection_bias: bool = True
+    classes: Sequence[str] = ()  # of the classifier that it was trained with, if it was
 
 
 class EncoderNetwork(Network):
@@ -47,10 +49,22 @@ class EncoderNetwork(Network):
                 nn.Linear(width, width),
                 nn.BatchNorm1d(width) if config.head_batchnorm else nn.Identity(),
                 nn.ReLU(inplace=True),
-                nn.Linear(width, config.projection + config.temperature_head),
+                nn.Linear(
+                    width, config.projection + config.temperature_head, config.projection_bias
+                ),
             )
         if config.loss_head:
             self.loss_head = LossHead(self.model.widths)
+        self.classifier = nn.Linear(width, len(config.classes)) if config.classes else None
+
+    def classify_into(self, classes: Sequence[str]) -> None:
+        """Keep the classifier if it has these classes. Otherwise start a new one."""
+        if list(classes) != list(self.config.classes):
+            self.config = replace(self.config, classes=list(classes))
+            self.classifier = nn.Linear(self.config.features, len(classes))
+
+    def class_names(self) -> list[str] | None:
+        return list(self.config.classes) or None
 
     def pooled(self, pixels: Tensor) -> list[Tensor]:
         """The trunk's pooled stages, with the features last."""
@@ -105,6 +119,8 @@ class EncoderNetwork(Network):
         outputs = {"features": pooled[-1].float()}
         if len(pooled) > 1:
             outputs["stages"] = pooled[-2].float()
+        if self.classifier is not None:
+            outputs["logits"] = self.classifier(outputs["features"])
         if self.config.temperature_head:
             certainty = self.project(pooled[-1])[1]
             assert certainty is not None

@@ -14,7 +14,7 @@ from .preprocessing import Preprocessing
 
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # On a CPU, activations that outgrow its caches slow each image down.
-_PIXELS_A_BATCH = {"cpu": 8 * 224 * 224, "mps": 32 * 224 * 224, "cuda": 128 * 224 * 224}
+_IMAGES_A_BATCH = {"cpu": 8, "mps": 32, "cuda": 128}  # of 224 x 224
 _SIZES_KEPT = 8
 
 
@@ -47,15 +47,19 @@ class Runtime:
         return "bf16" if _has_bf16(self.torch_device()) else "fp32"  # fp16 overflows in some ViTs.
 
     def batch_for(self, preprocessing: Preprocessing) -> int:
-        budget = _PIXELS_A_BATCH.get(self.torch_device().type, _PIXELS_A_BATCH["mps"])
+        kind = self.torch_device().type
+        images = _IMAGES_A_BATCH.get(kind, _IMAGES_A_BATCH["mps"])
+        if kind == "cpu":  # A graph gives each core an image of its own.
+            images = max(images, torch.get_num_threads())
         height, width = preprocessing.size
-        return self.batch_size or max(1, min(128, budget // (height * width)))
+        return self.batch_size or max(1, min(128, images * 224 * 224 // (height * width)))
 
 
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.9 does not say.
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 
 class TorchRunner:

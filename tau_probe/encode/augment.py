@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_LUMA = (0.299, 0.587, 0.114)
-_TO_YIQ = (_LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
+_TO_YIQ = ((0.299, 0.587, 0.114), (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
+_BLUR_REACH = 6  # pixels: three times the widest standard deviation
 
 Draw = Callable[[float, float], Tensor]  # one uniform number for each image
 
@@ -51,7 +52,8 @@ def _warp(
             affine[:, axis, axis], affine[:, axis, 2] = extent, uniform(-1, 1) * (1 - extent)
         else:
             pixels = uniform(-(side // 8), side // 8 + 1).floor()
-            affine[:, axis, axis], affine[:, axis, 2] = 1, 2 * pixels / side
+            affine[:, axis, axis].fill_(1)
+            affine[:, axis, 2] = 2 * pixels / side
     if flip:
         affine[:, 0, 0] *= torch.where(uniform(0, 1) < 0.5, -1, 1)
     grid = F.affine_grid(affine, [len(images), 3, *size], align_corners=False)
@@ -59,8 +61,17 @@ def _warp(
     return F.grid_sample(images, grid, mode, padding, align_corners=False)
 
 
+@cache
+def _colour_spaces(device: torch.device) -> tuple[Tensor, Tensor]:
+    """RGB to YIQ, and back. Copying them to a GPU at each step would make the host wait."""
+    with torch.inference_mode(False):
+        to_yiq = torch.tensor(_TO_YIQ)
+        return to_yiq.to(device), to_yiq.inverse().to(device)
+
+
 def _grey(images: Tensor) -> Tensor:
-    return (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+    luma = _colour_spaces(images.device)[0][0]
+    return (images * luma[:, None, None]).sum(1, keepdim=True)
 
 
 def _jitter(images: Tensor, uniform: Draw) -> Tensor:
@@ -71,19 +82,18 @@ def _jitter(images: Tensor, uniform: Draw) -> Tensor:
     # In YIQ, saturation scales the two colour axes and hue turns them.
     saturation, angle = uniform(0.6, 1.4), uniform(-0.1, 0.1) * 2 * math.pi
     turn = torch.zeros(len(images), 3, 3, device=images.device)
-    turn[:, 0, 0] = 1
+    turn[:, 0, 0].fill_(1)
     turn[:, 1, 1] = turn[:, 2, 2] = saturation * angle.cos()
     turn[:, 2, 1] = saturation * angle.sin()
     turn[:, 1, 2] = -turn[:, 2, 1]
-    to_yiq = torch.tensor(_TO_YIQ)
-    colours = to_yiq.inverse().to(turn) @ turn @ to_yiq.to(turn)
+    to_yiq, to_rgb = _colour_spaces(images.device)
+    colours = to_rgb @ turn @ to_yiq
     return (colours @ images.flatten(2)).view_as(images).clamp_(0, 1)
 
 
 def _blur(images: Tensor, uniform: Draw) -> Tensor:
-    """A Gaussian whose kernel spans about a tenth of the image."""
-    count, _, height, width = images.shape
-    reach = max(1, min(height, width) // 20)
+    """A Gaussian with a standard deviation of 0.1 to 2 pixels."""
+    count, reach = len(images), _BLUR_REACH
     offsets = torch.arange(-reach, reach + 1, device=images.device)
     kernels = (-0.5 * (offsets / uniform(0.1, 2)[:, None]) ** 2).softmax(1)
     kernels = kernels.repeat_interleave(3, dim=0)[:, None]

@@ -84,6 +84,14 @@ def shown_columns(rows: Rows) -> Shown:
     return {name: form for name, form in _SHOWN.items() if name in names} | ood
 
 
+def published_table(rows: Rows) -> tuple[list[str], list[list[object]]]:
+    """The paper's figures for the strategies of these rows. Empty if it has none of them."""
+    names = dict.fromkeys(row["strategy"].split(",")[0] for row in rows)
+    header = ["published", "query time", "AUROC SVHN", "shift accuracy %", "shift ECE %"]
+    known = [name for name in names if name in _PUBLISHED]
+    return header, [[name, *(value or "n/a" for value in _PUBLISHED[name])] for name in known]
+
+
 def _runs_in(folder: Path) -> list[Path]:
     found = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*")))
     require(found, f"There is no run in {folder}. Make one with `tau-probe scal`.")
@@ -94,7 +102,7 @@ def _title(run: Run, runs: list[Run]) -> str:
     differing = [
         str(value) if name == "objective" else f"{name} {value}"
         for name, value in run.recipe.items()
-        if name not in ("about", "strategy", "rounds")
+        if name not in ("about", "strategy", "rounds", "compile")
         if not (name == "dropout" and any(r.recipe["strategy"] == "bald" for r in runs))
         if any(other.recipe.get(name) != value for other in runs)
     ]

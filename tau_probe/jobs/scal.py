@@ -1,5 +1,6 @@
 """`scal`: settle the recipe, open the run folder, and go on from wherever it stands."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,10 @@ from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.kinds import Images, ImageSets
+from tau_probe.data.sources import Source
 from tau_probe.detect.detector import check_alpha
 from tau_probe.training import distributed
-from tau_probe.training.recipe import Recipe, Setting, resolve
+from tau_probe.training.recipe import Recipe, Setting, names_objective, resolve
 from tau_probe.training.scal.assessment import Assessment
 from tau_probe.training.scal.pool import Pool
 from tau_probe.training.scal.rounds import Rounds
@@ -30,6 +32,7 @@ from .comparison import compare_runs
 from .training import load_images
 
 _BALD_DROPOUT = 0.3
+_BASELINES = ("random", "entropy", "coreset", "bald")  # The paper trains them with cross-entropy.
 
 
 def run_scal(
@@ -90,6 +93,7 @@ def run_scal(
     else:
         folders = {Path(out) / f"seed-{n}": n for n in range(seed or 0, (seed or 0) + seeds)}
     planned = [_plan(folder, recipe, settings, each) for folder, each in folders.items()]
+    pool = list(pool) if isinstance(pool, Iterator) else pool  # It is read more than once.
     runs = []
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
         leads = distributed.rank() == 0
@@ -97,6 +101,7 @@ def run_scal(
         require(trainer.kind.supervised, "scal learns from labels: use supcon or cross-entropy.")
         if (scorer := STRATEGIES.build(trainer.recipe.strategy).scorer) is not None:
             trainer.scorers = list(dict.fromkeys([*trainer.scorers, scorer]))
+        trainer.learn_window(Source(pool, labelled=False, root=root))
         assessment = Assessment(trainer, test, ood, shift, root)
         held = None if calibration is None else load_images(calibration, trainer, root, False)
         for run in planned:
@@ -113,15 +118,21 @@ def run_scal(
 
 def _plan(folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed: int | None) -> Run:
     check_destination(folder)
+    chosen = settings.get("objective") is not None or names_objective(recipe)
     if not is_run(folder):
-        return Run(folder, _suited(resolve(recipe, settings), settings).to_json(), seed or 0)
+        new = _suited(resolve(recipe, settings), settings)
+        if new.strategy in _BASELINES and not chosen:
+            new = replace(new, objective="cross-entropy")
+        return Run(folder, new.to_json(), seed or 0)
     run = read_run(folder)
     given = {name: value for name, value in settings.items() if value is not None}
     stored = resolve(None, run.recipe).to_json()
     wanted = _suited(resolve(recipe, given if recipe else stored | given), settings).to_json()
+    if not chosen:
+        wanted["objective"] = stored["objective"]
     before, now = stored | {"seed": run.seed}, wanted | {"seed": run.seed if seed is None else seed}
     for name, value in now.items():
-        if name not in ("rounds", "about") and value != before[name]:
+        if name not in ("rounds", "about", "compile") and value != before[name]:
             raise TauProbeError(
                 f"The run in {folder} has {name} = {before[name]!r}, not {value!r}. Only `rounds` "
                 "may change: choose another --out for a new run."

@@ -68,7 +68,7 @@ def train(
     check_report_output(report)
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
         trainer = Trainer(resolved, Runtime(str(place), precision))
-        images = load_images(data, trainer, root, strict)
+        images = load_images(data, trainer, root, strict, sets_window=True)
         if calibration is None:
             images, withheld = _withhold(images, resolved.withhold, seed)
         else:
@@ -94,8 +94,18 @@ def train(
     return Probe.load(out, device=device, precision=precision)
 
 
-def load_images(data: Images, trainer: Trainer, root: PathLike | None, strict: bool) -> ImageSet:
-    items = list(Source(data, labelled=trainer.kind.supervised, root=root))
+def load_images(
+    data: Images,
+    trainer: Trainer,
+    root: PathLike | None,
+    strict: bool,
+    *,
+    sets_window: bool = False,
+) -> ImageSet:
+    source = Source(data, labelled=trainer.kind.supervised, root=root)
+    if sets_window:
+        trainer.learn_window(source)
+    items = list(source)
     if any(item.label for item in items) and (unlabelled := sum(not item.label for item in items)):
         warn(f"{unlabelled:,} images have no label and are left out, as the others have one.")
         items = [item for item in items if item.label]

@@ -49,5 +49,8 @@ class Checkpoint:
             return []
         model.load_state_dict(groups.pop("model"))
         state = {int(index): values for index, values in groups.items()}
+        for index, values in state.items():  # A fused optimiser needs each weight's own layout.
+            weight = optimiser.param_groups[0]["params"][index]
+            values |= {k: torch.empty_like(weight).copy_(v) for k, v in values.items() if v.ndim}
         optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
         return history

@@ -1,7 +1,7 @@
 """Images decoded once, at the network's size, for many epochs."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,6 @@ from tau_probe.core import progress
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import ImageError, TauProbeError, some, warn
 from tau_probe.data.fetch import content_hash, read_content
-from tau_probe.data.images import decode
 from tau_probe.data.items import Item
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.threads import batched, ordered_map
@@ -46,7 +45,7 @@ class ImageSet:
         def read(row: int) -> tuple[str, str]:
             try:
                 content = read_content(items[row])
-                store[row] = decode(content, preprocessing, max(preprocessing.resize))
+                store[row] = preprocessing.pixels(content)
                 return content_hash(content), ""
             except ImageError as error:
                 return "", f"{items[row].path} ({error})"
@@ -69,6 +68,7 @@ class ImageSet:
             labels=[items[row].label for row in rows],
             hashes=[results[row][0] for row in rows],
             picked=[items[row].picked for row in rows],
+            groups=[items[row].group for row in rows],
         )
         return cls(store, np.array(rows, np.int64), about)
 
@@ -101,18 +101,22 @@ class Feeder:
         streamed = isinstance(images.store, np.memmap)
         self._resident = None if streamed else images.pixels().to(device)
 
-    def __call__(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    def __call__(self, batches: Tensor) -> Iterator[Tensor]:
+        """`batches` holds the rows of each batch, [steps, B], on the CPU."""
         if self._resident is not None:
-            yield from (self._resident[rows.to(self._device)] for rows in batches)
+            yield from (self._resident[rows] for rows in batches.to(self._device))
             return
         with ThreadPoolExecutor(1) as reader:
-            waiting = None
-            for rows in batches:
-                ready, waiting = waiting, reader.submit(self._images.pixels, rows.numpy())
-                if ready is not None:
-                    yield ready.result().to(self._device)
-            if waiting is not None:
-                yield waiting.result().to(self._device)
+            waiting = reader.submit(self._read, batches[0])
+            for rows in [*batches[1:], None]:
+                ready = waiting.result()
+                if rows is not None:
+                    waiting = reader.submit(self._read, rows)
+                yield ready.to(self._device, non_blocking=ready.is_pinned())
+
+    def _read(self, rows: Tensor) -> Tensor:
+        pixels = self._images.pixels(rows.numpy())
+        return pixels.pin_memory() if self._device.type == "cuda" else pixels
 
 
 def check_calibration(images: ImageSet, calibration: ImageSet) -> None:

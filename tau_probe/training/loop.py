@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ from .recipe import Recipe
 
 CHECKPOINT_SECONDS = 20.0
 _COLLAPSED_EPOCHS, _COLLAPSED_WITHIN = 5, 1e-3
+_STEPS_THAT_REPAY_COMPILING = 2000
+_STEPS_OF_TEMPERATURES = 200
 
 
 def run_epochs(
@@ -41,10 +45,11 @@ def run_epochs(
     local = min(recipe.batch_size, len(images)) // world
     require(local >= 2, "Training needs at least 2 images a batch in each process.")
     steps = len(images) // (local * world)
-    model = _placed(objective, device)
+    model = _placed(objective, device, recipe.epochs * steps)
     optimiser = make_optimiser([p for p in objective.parameters() if p.requires_grad], recipe)
     history = checkpoint.restore(objective, optimiser) if checkpoint else []
     feed, views = Feeder(images, device), _view_maker(objective, preprocessing, device)
+    targets = targets.to(device)
     mixed = runtime.resolved_precision() == "bf16"
     saved = time.monotonic()
     with (
@@ -55,21 +60,23 @@ def run_epochs(
             order = np.random.default_rng([seed, epoch]).permutation(len(images))
             batches = torch.from_numpy(order[: steps * world * local]).view(steps, world, local)
             mine, total = batches[:, distributed.rank()], torch.zeros((), device=device)
+            scales: deque[Tensor] = deque(maxlen=_STEPS_OF_TEMPERATURES)
             objective.start_epoch(epoch)
             with seeded(device, seed, epoch, distributed.rank()):
-                for step, (rows, pixels) in enumerate(zip(mine, feed(mine), strict=True)):
-                    rate = rate_at(epoch * steps + step, recipe.epochs * steps, recipe)
-                    optimiser.param_groups[0]["lr"] = rate
+                # Nothing in a step reads a tensor's value or copies one from the host.
+                fed = zip(feed(mine), targets[mine.to(device)], strict=True)
+                for step, (pixels, labels) in enumerate(fed, epoch * steps):
+                    optimiser.param_groups[0]["lr"] = rate_at(step, recipe.epochs * steps, recipe)
+                    optimiser.zero_grad()
                     inputs = views(pixels)
                     with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                        loss = model(inputs, targets[rows].to(device))
-                    optimiser.zero_grad()
+                        loss = model(inputs, labels)
+                    total += loss.detach()
+                    if objective.last_scale is not None:
+                        scales.append(objective.last_scale.clone())  # A CUDA graph reuses its own.
                     loss.backward()
                     optimiser.step()
-                    total += loss.detach()
-            history.append(
-                {"loss": float(distributed.mean(total / steps)), **objective.end_epoch()}
-            )
+            history.append({"loss": float(distributed.mean(total / steps))} | _temperatures(scales))
             _check_progress(history, objective.collapsed_loss(local * world), recipe)
             due = time.monotonic() - saved > CHECKPOINT_SECONDS or epoch + 1 == recipe.epochs
             if checkpoint and due and distributed.rank() == 0:
@@ -79,7 +86,14 @@ def run_epochs(
     return history
 
 
-def _placed(objective: Objective, device: torch.device) -> Any:
+def _temperatures(scales: deque[Tensor]) -> dict[str, Any]:
+    if not scales:
+        return {}
+    temperatures = 1 / torch.cat(list(scales)).cpu().clamp(min=1e-6)
+    return {"temperature": temperatures.quantile(torch.tensor([0.05, 0.5, 0.95])).tolist()}
+
+
+def _placed(objective: Objective, device: torch.device, steps: int) -> Any:
     model: Any = objective.to(device).train()
     for module in objective.modules():
         if isinstance(module, nn.Conv2d):
@@ -88,7 +102,12 @@ def _placed(objective: Objective, device: torch.device) -> Any:
         # A pretrained trunk keeps a classifier that no loss reaches.
         unused = bool(objective.recipe.backbone)
         model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
-    return torch.compile(model) if objective.recipe.compile else model
+    one_gpu = device.type == "cuda" and distributed.world() == 1
+    wanted = objective.recipe.compile
+    if wanted is None:
+        wanted = one_gpu and steps >= _STEPS_THAT_REPAY_COMPILING and bool(find_spec("triton"))
+    # Small images leave a GPU waiting for kernel launches, which a CUDA graph replays as one.
+    return torch.compile(model, mode="reduce-overhead" if one_gpu else None) if wanted else model
 
 
 def _view_maker(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .recipe import Recipe
 
-_TRUST = 0.02
+_TRUST = 0.001
 _STEP_AT = 0.8
 
 
@@ -19,19 +19,23 @@ def make_optimiser(parameters: list[Tensor], recipe: Recipe) -> torch.optim.Opti
     rate, decay = base_rate(recipe), recipe.weight_decay
     if recipe.optimiser == "sgd":
         return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, foreach=True)
-    adam = torch.optim.Adam(parameters, rate)
-    adam.register_step_pre_hook(lambda *_: _lars(parameters, adam.param_groups[0]["lr"], decay))
+    adam = torch.optim.Adam(parameters, rate, fused=True)
+    adam.register_step_pre_hook(lambda *_: _lars(parameters, decay))
     return adam
 
 
 @torch.no_grad()
-def _lars(parameters: list[Tensor], rate: float, decay: float) -> None:
-    """Scale each layer's gradient by its trust ratio, clipped so that it never grows."""
+def _lars(parameters: list[Tensor], decay: float) -> None:
+    """g becomes (g + decay w) * trust |w| / (|g| + decay |w|), unless w or g is zero.
+
+    "Large Batch Training of Convolutional Networks" (https://arxiv.org/abs/1708.03888). Adam then
+    takes that gradient, and the ratio is not clipped, as in the code of TaU's authors.
+    """
     for weight in parameters:
-        if weight.grad is not None:
-            size, slope = weight.norm(), weight.grad.norm()
-            trust = (_TRUST * size / (slope + decay * size + 1e-8) / rate).clamp(max=1)
-            weight.grad.add_(weight, alpha=decay).mul_(torch.where(size > 0, trust, 1))
+        if (gradient := weight.grad) is not None:
+            size, slope = weight.norm(), gradient.norm()
+            scaled = (gradient + decay * weight) * (_TRUST * size / (slope + decay * size + 1e-8))
+            gradient.copy_(torch.where(size * slope > 0, scaled, gradient))
 
 
 def rate_at(step: int, steps: int, recipe: Recipe) -> float:

@@ -46,7 +46,7 @@ class Recipe:
     weight_decay: NonNegativeFloat = 5e-4
     schedule: Literal["cosine", "step"] = "cosine"
     warmup: Share = 0.05  # a share of the steps
-    compile: bool = False
+    compile: bool | None = None  # None: for a long run on one CUDA device
 
     augment: Literal["", "crop", "crop-grey", "simclr", "simclr-sharp"] = (
         ""  # empty: the objective's own
@@ -88,6 +88,10 @@ def resolve(recipe: PathLike | None, overrides: Mapping[str, Any]) -> Recipe:
     except ValidationError as error:
         (name, *_), why = error.errors()[0]["loc"], error.errors()[0]["msg"].removeprefix("Input ")
         raise TauProbeError(f"The setting {name} {why}, not {values[str(name)]!r}.") from error
+
+
+def names_objective(recipe: PathLike | None) -> bool:
+    return recipe is not None and "objective" in _read(str(recipe))
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.registry import split_names
 from tau_probe.core.seeding import seeded
+from tau_probe.data.intensity import deep_sample, learn_window
+from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.choosing import choose_encoder
@@ -27,7 +29,8 @@ from .objectives.base import Objective
 from .recipe import Recipe
 
 _COLLAPSED_SPREAD, _AT_THE_FLOOR = 1.01, 1.05
-_QUERY_SETTINGS = ("about", "scorer", "rounds", "budget", "subset", "shift_images")
+_QUERY_SETTINGS = ("about", "scorer", "rounds", "budget", "subset", "shift_images", "compile")
+_CHECKPOINT_VERSION = 2  # An earlier one's weights, or optimiser, are not this one's.
 
 
 def warn_of_collapse(quantiles: list[float], floor: float) -> None:
@@ -61,13 +64,19 @@ class Trainer:
         if recipe.backbone and (self._loss_head or recipe.dropout):
             raise TauProbeError("Dropout, bald and learning-loss need the built-in ResNet-18.")
         self._pretrained = None
-        self.preprocessing = scratch_preprocessing(recipe.image_size or 32)
+        self.preprocessing = scratch_preprocessing(recipe.image_size or 32).framed("squash")
         if recipe.backbone:
             size = recipe.image_size or None
             encoder = choose_encoder(None, backbone=recipe.backbone, image_size=size)
             assert encoder is not None
             self._pretrained = encoder.backbone()
-            self.preprocessing = self._pretrained.spec.preprocessing
+            self.preprocessing = encoder.spec.preprocessing
+
+    def learn_window(self, source: Source) -> None:
+        """Before any image is loaded: deep ones are then all scaled alike."""
+        if self.preprocessing.window is None:
+            window = learn_window(deep_sample([source]), self.preprocessing.bands)
+            self.preprocessing = replace(self.preprocessing, window=window)
 
     def train(
         self,
@@ -90,9 +99,11 @@ class Trainer:
         targets = torch.tensor([numbers.get(label or "", 0) for label in labels])
         with seeded(torch.device("cpu"), seed):
             network = copy.deepcopy(start) if start else self.new_network()
-            objective = self.kind(network.requires_grad_(True), self.recipe, len(classes))
+            objective = self.kind(network.requires_grad_(True), self.recipe, classes)
         settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
-        key = hashlib.sha256(json.dumps([settings, seed, images.about.hashes, labels]).encode())
+        key = hashlib.sha256(
+            json.dumps([_CHECKPOINT_VERSION, settings, seed, images.about.hashes, labels]).encode()
+        )
         resumable = Checkpoint(checkpoint, key.hexdigest()) if checkpoint else None
         history = run_epochs(
             objective, images, targets, self.preprocessing, self.runtime, seed, resumable, title
@@ -121,7 +132,14 @@ class Trainer:
     ) -> Probe:
         encoder = self.encoder_for(network)
         withheld = calibration.embed(encoder) if calibration else None
-        detector = Detector(self.scorers, alpha, seed=seed)
+        classes = network.class_names()
+        detector = Detector(
+            self.scorers,
+            alpha,
+            seed=seed,
+            classifier="model" if classes else "linear",
+            classes=classes,
+        )
         detector.fit(trained_on.embed(encoder), calibration=withheld, trained_on=True)
         detector.details["training"] = {
             "objective": self.recipe.objective,
@@ -141,5 +159,7 @@ class Trainer:
             temperature_head=self.kind.learns_temperature,
             min_temperature=recipe.min_temperature,
             loss_head=self._loss_head,
+            # A bias could move every image's temperature the same way.
+            projection_bias=not self.kind.learns_temperature,
         )
         return EncoderNetwork(config, copy.deepcopy(pretrained.network) if pretrained else None)

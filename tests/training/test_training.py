@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from samples import TINY, files
 from servers import free_ports
 
@@ -23,11 +24,12 @@ from tau_probe.training.trainer import warn_of_collapse
 def test_each_objective_gives_an_ordinary_probe(objective, data):
     probe = train(data.pool, objective=objective, withhold=0.3, queue=32, **TINY)
     kind, info = OBJECTIVES[objective], probe.info()
-    assert (info["images"], info["calibration_images"], info["calibration"]) == (63, 27, "separate")
+    assert (info["images"], info["calibration"]) == (63, "separate")
+    assert 20 < info["calibration_images"] <= 27  # Near-copies count once.
     assert probe.scorers == [kind.scorer]
     assert bool(probe.classes) == kind.supervised
     found = probe.score(data.test)
-    assert np.isfinite(found.score).all()
+    assert len(set(found.score)) > 25
     assert np.isfinite(found.temperature).all() == kind.learns_temperature
 
 
@@ -49,6 +51,28 @@ def test_supcon_learns_and_its_encoder_serves_as_a_backbone(cli, data):
             p.parent.name for p in files(data.test)
         ]
     assert "Most uncertain" in Path("r.html").read_text()
+
+
+def test_cross_entropy_keeps_its_head(data):
+    probe = train(
+        data.train, objective="cross-entropy", learning_rate=0.02, **TINY | {"epochs": 20}
+    )
+    logits = probe.encoder.embed(data.test).extras["logits"]
+    truth = [path.parent.name for path in files(data.test)]
+    assert [probe.classes[index] for index in logits.argmax(1)] == truth
+    assert probe.score(data.test).label == truth
+    assert probe.encoder.backbone().network.class_names() == ["blue", "green", "red"]
+
+
+def test_deep_images_share_one_window():
+    random = np.random.default_rng(0)
+    Path("deep").mkdir()
+    for number in range(8):
+        values = random.integers(29_000, 31_000, (32, 32), np.uint16)
+        Image.fromarray(values).save(f"deep/{number}.png")
+    seen = train("deep", objective="simclr", **TINY).encoder.spec.preprocessing
+    assert seen.window == pytest.approx((29_000, 31_000), abs=500)
+    assert seen.framing == "squash"
 
 
 def test_fine_tuning_moves_a_pretrained_backbone(data, backbone, probe):

@@ -1,6 +1,6 @@
 """What an objective is: a module that holds the encoder and returns a batch's loss."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,29 +21,23 @@ class Objective(nn.Module):
     projects: ClassVar[bool] = True
     learns_temperature: ClassVar[bool] = False
 
-    def __init__(self, encoder: EncoderNetwork, recipe: Recipe, classes: int) -> None:
+    def __init__(self, encoder: EncoderNetwork, recipe: Recipe, classes: list[str]) -> None:
         super().__init__()
         self.encoder, self.recipe = encoder, recipe
-        self._scales: list[Tensor] = []
+        self.last_scale: Tensor | None = None  # the inverse temperatures, if they are learned
 
     def collapsed_loss(self, batch: int) -> float | None:
         """The loss when every image has the same embedding."""
         return None
 
     def start_epoch(self, epoch: int) -> None:
-        self._scales = []
-
-    def end_epoch(self) -> dict[str, Any]:
-        if not self._scales:
-            return {}
-        temperatures = 1 / torch.cat(self._scales[-200:]).cpu().clamp(min=1e-6)
-        return {"temperature": temperatures.quantile(torch.tensor([0.05, 0.5, 0.95])).tolist()}
+        pass
 
     def scale(self, certainty: Tensor | None) -> losses.Scale:
         if certainty is None:
             return 1 / self.recipe.temperature
         scale = losses.tau_scale(certainty, self.recipe.min_temperature)
-        self._scales.append(scale.detach())
+        self.last_scale = scale.detach()
         return scale
 
     def similarity_and_scale(self, views: Tensor) -> tuple[Tensor, losses.Scale]:

@@ -1,6 +1,6 @@
 """Plain supervised training, with the loss prediction head of Learning Loss if there is one."""
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.backbones.from_encoder import EncoderNetwork
@@ -18,9 +18,9 @@ class CrossEntropy(Objective):
     supervised = True
     projects = False
 
-    def __init__(self, encoder: EncoderNetwork, recipe: Recipe, classes: int) -> None:
+    def __init__(self, encoder: EncoderNetwork, recipe: Recipe, classes: list[str]) -> None:
         super().__init__(encoder, recipe, classes)
-        self.classifier = nn.Linear(encoder.config.features, classes)
+        encoder.classify_into(classes)
         self._detached = False
 
     def start_epoch(self, epoch: int) -> None:
@@ -28,7 +28,9 @@ class CrossEntropy(Objective):
 
     def forward(self, views: Tensor, targets: Tensor) -> Tensor:
         pooled = self.encoder.pooled(views)
-        each = F.cross_entropy(self.classifier(pooled[-1]).float(), targets, reduction="none")
+        assert self.encoder.classifier is not None
+        logits = self.encoder.classifier(pooled[-1]).float()
+        each = F.cross_entropy(logits, targets, reduction="none")
         if self.encoder.loss_head is None:
             return each.mean()
         predicted = self.encoder.loss_head([p.detach() if self._detached else p for p in pooled])

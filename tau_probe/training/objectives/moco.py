@@ -21,7 +21,7 @@ class MoCo(Objective):
 
     queue: Tensor
 
-    def __init__(self, encoder: EncoderNetwork, recipe: Recipe, classes: int) -> None:
+    def __init__(self, encoder: EncoderNetwork, recipe: Recipe, classes: list[str]) -> None:
         super().__init__(encoder, recipe, classes)
         self.key_encoder = copy.deepcopy(encoder).requires_grad_(False)
         self.register_buffer("queue", F.normalize(torch.randn(recipe.queue, recipe.projection)))
@@ -31,8 +31,9 @@ class MoCo(Objective):
         keys = self._keys(second)
         queries, certainty = self.encoder.project(self.encoder.pooled(first)[-1])
         with torch.autocast(views.device.type, enabled=False):
-            loss = losses.moco(queries, keys, self.queue, self.scale(certainty))
-        self.queue = torch.cat([gather(keys), self.queue])[: len(self.queue)]
+            loss = losses.moco(queries, keys, self.queue.clone(), self.scale(certainty))
+        # In place, as a CUDA graph needs its state at one address.
+        self.queue.copy_(torch.cat([gather(keys), self.queue])[: len(self.queue)])
         return loss
 
     @torch.no_grad()
