@@ -11,7 +11,7 @@ from tau_probe import Detector, Preprocessing, Probe
 from tau_probe.core import metrics
 
 SETS = ("blood_cells", "trash")
-SIDE, TRAINED_A_CLASS, EPOCHS, SPLITS = 96, 35, 8, 20
+SIDE, TRAINED_A_CLASS, EPOCHS, SPLITS = 128, 35, 10, 20
 MAX_ERRORS = (0.02, 0.05, 0.1, 0.2)
 
 
@@ -22,7 +22,7 @@ def fine_tuned(paths, targets, pixels):
     )
     batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(paths)).split(35)]
     optimiser = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=len(batches))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.5e-3, total_steps=len(batches))
     for step, rows in enumerate(batches):
         with torch.autocast("cpu", torch.bfloat16):
             logits = model(
@@ -62,6 +62,12 @@ def mapie_sets(logits, targets, held, test):
             logits[test], conformity_score_params={"include_last_label": last}
         )[1][..., 0]
         yield score, (sets[np.arange(len(test)), targets[test]].mean(), sets.sum(1).mean())
+
+
+def ece_by_chance(probabilities):
+    """With labels drawn from the probabilities themselves, only the sample's size makes an error."""
+    drawn = torch.multinomial(torch.tensor(probabilities), 20, replacement=True).T.numpy()
+    return np.mean([metrics.classification(probabilities, labels)["ece"] for labels in drawn])
 
 
 def own_model(arguments):
@@ -113,6 +119,8 @@ def own_model(arguments):
                 wrong = (logits.argmax(1) != truth)[test][accepted]
                 results.append((wrong.sum() <= limit * len(wrong), accepted.mean()))
         together = metrics.classification(*map(np.concatenate, zip(*pooled, strict=True)))["ece"]
+        floor = np.mean([ece_by_chance(probabilities) for probabilities, _ in pooled])
+        row(name, "ECE % of a split if the probabilities were exactly right", 100 * floor)
         own = metrics.classification(Softmax().predict_proba(logits), truth)["ece"]
         row(
             name,

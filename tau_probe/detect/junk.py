@@ -10,21 +10,22 @@ from .batches import Batch, FittingSet
 from .scorers import Scorer
 
 _MAX_KNOWN, _MAX_JUNK = 1500, 500
-_PENALTY = 1.0
-_MARGIN = 1.0  # deviations; so that junk takes little of alpha from other unfamiliar images
+_PENALTY = 0.1
+_MARGIN = 0.5  # deviations; so that junk takes little of alpha from other unfamiliar images
 
 
 class JunkLikeness(Scorer):
     """Kernel ridge regression from known images (0) to junk (1), on `sources` side by side."""
 
     centre: Tensor
+    spread: Tensor
     bank: Tensor
     weights: Tensor
     gain: Tensor
     offset: Tensor
 
     def __init__(self, sources: Iterable[str] = ("features",), junk: Batch | None = None) -> None:
-        super().__init__("centre", "bank", "weights", "gain", "offset")
+        super().__init__("centre", "spread", "bank", "weights", "gain", "offset")
         self.sources, self._junk = list(sources), junk
 
     def fit(self, known: FittingSet) -> None:
@@ -32,14 +33,16 @@ class JunkLikeness(Scorer):
         ours = self._joined(known.take(known.sample(_MAX_KNOWN)))
         junk = self._joined(self._junk)[-_MAX_JUNK:]
         self.centre = ours.mean(0)
-        self.bank = F.normalize(torch.cat([ours, junk]) - self.centre)
+        deviation = ours.std(0, correction=0)
+        self.spread = deviation + deviation.mean() / 2 + 1e-6
+        self.bank = self._directions(torch.cat([ours, junk]))
         is_junk = (torch.arange(len(self.bank)) >= len(ours)).float()
         kernel = _kernel(self.bank @ self.bank.T) + _PENALTY * torch.eye(len(self.bank))
         self.weights = torch.linalg.solve(kernel, is_junk)
         self.gain, self.offset = torch.ones(()), torch.zeros(())
 
     def measure(self, batch: Batch) -> Tensor:
-        return _kernel(F.normalize(self._joined(batch) - self.centre) @ self.bank.T) @ self.weights
+        return _kernel(self._directions(self._joined(batch)) @ self.bank.T) @ self.weights
 
     def match(self, own: Tensor, scores: Tensor) -> None:
         """Take on the scale of a scorer, from both one's values on held-out known images."""
@@ -53,9 +56,12 @@ class JunkLikeness(Scorer):
     def combine(self, measures: Tensor) -> Tensor:
         return self.gain * measures + self.offset
 
+    def _directions(self, joined: Tensor) -> Tensor:
+        return F.normalize((joined - self.centre) / self.spread)
+
     def _joined(self, batch: Batch) -> Tensor:
         return torch.cat([F.normalize(batch[name]) for name in self.sources], dim=1)
 
 
 def _kernel(cosines: Tensor) -> Tensor:
-    return (2 * cosines - 2).exp()
+    return (cosines - 1).exp()

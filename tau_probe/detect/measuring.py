@@ -27,13 +27,15 @@ class Measured:
     labelled: torch.Tensor
 
 
-def measure(detector: Detector, embeddings: Embeddings, name: str) -> Measured:
+def measure(
+    detector: Detector, embeddings: Embeddings, name: str, *, unfamiliar: bool = False
+) -> Measured:
     check_finite(embeddings)
     distinct_rows(embeddings)
     detector.fitted_images.check_unseen(embeddings, "test" if name == "id" else name)
     embeddings = embeddings[[i for i, label in enumerate(embeddings.labels) if label != JUNK]]
     require(len(embeddings), f"Every {name} image is labelled {JUNK}.")
-    if name == "id" or not detector.locates:  # A small defect is a near-copy of a good image.
+    if not unfamiliar:  # A small defect is a near-copy of a good image, and must count.
         embeddings = detector.fitted_images.without_near_copies(
             embeddings, "test" if name == "id" else name
         )

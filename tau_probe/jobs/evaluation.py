@@ -57,12 +57,13 @@ def evaluate(
             for name, data in named_sets(sets).items()
         }
 
-    def measured(name: str, reader: Reader) -> Measured:
-        return measure(detector, reader.read(probe.encoder, scoring_request(detector)), name)
+    def measured(sets: dict[str, Reader]) -> dict[str, Measured]:
+        read = ((n, r.read(probe.encoder, scoring_request(detector))) for n, r in sets.items())
+        return {n: measure(detector, e, n, unfamiliar=sets is listed[1]) for n, e in read}
 
     listed = readers({"id": known}, True), readers(ood, False), readers(shift, True)
     marked = masks_for(detector, masks, own_masks, listed[1])
-    inside, outside, shifted = ({n: measured(n, r) for n, r in each.items()} for each in listed)
+    inside, outside, shifted = map(measured, listed)
     for name, other in outside.items():
         _check_apart(inside["id"].embeddings, other.embeddings, name)
     if shortfall := detector.shortfall():
