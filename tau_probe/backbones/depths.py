@@ -1,7 +1,7 @@
 """A network's inner depths, and the outputs `layers` and `patches` that are made from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,9 +35,12 @@ class Depth(NamedTuple):
 def grid_shape(count: int, size: Sequence[int], patch: int | None) -> tuple[int, int]:
     """The finest grid over the image that `count` tokens can fill."""
     height, width = size
-    stated = [patch] if patch else []
-    dividing = [side for side in range(1, min(size) + 1) if height % side == width % side == 0]
-    for side in stated + dividing:
+
+    def sides() -> Iterator[int]:  # Lazily: a search would freeze a trace's image size.
+        yield from [patch] if patch else []
+        yield from (side for side in range(1, min(size) + 1) if height % side == width % side == 0)
+
+    for side in sides():
         cells = (height // side) * (width // side)
         if count / 2 < cells <= count:
             return height // side, width // side
