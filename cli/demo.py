@@ -33,7 +33,7 @@ def demo(
     fitting, scoring = ["--backbone", backbone] if backbone else [], []
     if inspect:
         write_inspection_demo(folder)
-        train, pool = str(folder / "boards" / "train"), str(folder / "boards" / "test")
+        train, pool = str(folder / "boards/train/good"), str(folder / "boards/test")
         say(f"Drew good circuit boards in {train}, and more, some with a fault, in {pool}.")
         kinds = {kind: kind.replace("-", " ") for kind in ("good", *FAULTS)}
         fitting, scoring = ["--inspect", *fitting], ["--maps", str(folder / "maps")]

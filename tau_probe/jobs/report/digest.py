@@ -55,7 +55,8 @@ class PoolDigest:
         images = Embeddings(
             F.normalize(part.features[torch.from_numpy(usable)]),
             paths=[part.paths[i] for i in usable],
-            labels=[scores.label[i] for i in rows],
+            # With one class, "predicted good" under a faulty part would mislead.
+            labels=[scores.label[i] for i in rows] if len(scores.classes) > 1 else [],
             hashes=[part.hashes[i] for i in usable],
         )
         score, p_value = scores.score[rows], scores.p_value[rows]
