@@ -158,5 +158,5 @@ if __name__ == "__main__":
         photos=96,
         turns=3,
         probes="probes",
-        scorers=",".join(SCORERS),
+        scorers=",".join(name for name, kind in SCORERS.items() if not kind.locates),
     )
