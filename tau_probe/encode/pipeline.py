@@ -16,11 +16,14 @@ from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.images import DECODER_VERSION
 from tau_probe.data.items import Item
 from .cache import FeatureCache, entry_key
+from .on_device import resized
 from .threads import batched, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
 
 if TYPE_CHECKING:
     from .encoder import Encoder
+
+Pixels = np.ndarray | torch.Tensor  # uint8 [H, W, 3]
 
 VIEW_COUNT = 3
 _ROWS_A_CHUNK, _ROWS_WITH_PATCHES = 256, 16
@@ -88,7 +91,8 @@ class Pipeline:
         self._augmented = augmented_names(request.seed, VIEW_COUNT) if request.views else []
         self._views = [PLAIN, *self._augmented, SCRAMBLED] if request.views else [PLAIN]
         self._batch_size = encoder.runtime.batch_for(encoder.spec.preprocessing)
-        self._pinned = encoder.runtime.torch_device().type == "cuda"
+        device = encoder.runtime.torch_device()
+        self._gpu = device if device.type == "cuda" else None  # MPS is not safe in threads.
         self._description = encoder.spec.to_json()
         self._cache: FeatureCache | None = None
 
@@ -122,7 +126,7 @@ class Pipeline:
 
     def _prepare(self, items: list[Item]) -> tuple[list[_Row], list[_Stack]]:
         rows = []
-        by_shape: dict[tuple[int, ...], list[tuple[_Row, str, np.ndarray]]] = {}
+        by_shape: dict[tuple[int, ...], list[tuple[_Row, str, Pixels]]] = {}
         for item in items:
             row = _Row(replace(item, content=None) if item.content is not None else item)
             rows.append(row)
@@ -131,15 +135,19 @@ class Pipeline:
                 row.content = content_hash(content)
                 if views := self._fill_from_cache(row):
                     for view, pixels in zip(views, self._render(content, row, views), strict=True):
-                        by_shape.setdefault(pixels.shape, []).append((row, view, pixels))
+                        by_shape.setdefault(tuple(pixels.shape), []).append((row, view, pixels))
             except ImageError as error:
                 row.error = str(error)
         return rows, [self._stack(alike) for alike in by_shape.values()]
 
-    def _stack(self, alike: list[tuple[_Row, str, np.ndarray]]) -> _Stack:
-        pixels = torch.from_numpy(np.stack([each for _, _, each in alike]))
+    def _stack(self, alike: list[tuple[_Row, str, Pixels]]) -> _Stack:
+        pictures = [each for _, _, each in alike]
         missing = [(row, view) for row, view, _ in alike]
-        return _Stack(missing, pixels.pin_memory() if self._pinned else pixels)
+        if self._gpu is None:
+            return _Stack(missing, torch.from_numpy(np.stack(pictures)))
+        return _Stack(
+            missing, torch.stack([torch.as_tensor(p, device=self._gpu) for p in pictures])
+        )
 
     def _fill_from_cache(self, row: _Row) -> list[str]:
         """Return the views that must still be computed."""
@@ -150,14 +158,17 @@ class Pipeline:
         row.vectors = {keys[key]: vector for key, vector in found.items()}
         return list(dict.fromkeys(view for key, (view, _) in keys.items() if key not in found))
 
-    def _render(
-        self, content: bytes | Image.Image, row: _Row, views: list[str]
-    ) -> list[np.ndarray]:
+    def _render(self, content: bytes | Image.Image, row: _Row, views: list[str]) -> list[Pixels]:
         preprocessing = self._encoder.spec.preprocessing
 
-        def rendered(image: Image.Image) -> list[np.ndarray]:
+        def rendered(image: Image.Image) -> list[Pixels]:
             row.size = image.height, image.width
-            return [render(image, view, row.content, preprocessing) for view in views]
+            return [
+                resized(image, preprocessing, self._gpu)
+                if self._gpu is not None and view == PLAIN
+                else render(image, view, row.content, preprocessing)
+                for view in views
+            ]
 
         # A map is in the image's own pixels, so its true size must be seen.
         side = None if self._with_patches else max(preprocessing.resize)

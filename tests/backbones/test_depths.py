@@ -11,6 +11,7 @@ from tau_probe.backbones.runtime import Runtime, TorchRunner
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2}
 VIT = {"image_size": 32, "patch_size": 8, "intermediate_size": 16, **SIZES}
+PATCH_BLOCKS = (1, 3, 4)
 PLAIN = Preprocessing(32, 32, mean=0, std=1)
 
 
@@ -110,7 +111,7 @@ def test_a_vit_gives_its_normed_tokens_at_any_size(build):
         batch = pixels(*size)
         tokens = [norm(each) for each in block_outputs(blocks, lambda: call(floats(batch)))]  # noqa: B023
         parts = [p for i in (1, 3, 5) for p in (tokens[i][:, 0], tokens[i][:, extra:].mean(1))]
-        patches = torch.cat([each[:, extra:] for each in tokens[1:4]], dim=2)
+        patches = torch.cat([tokens[i][:, extra:] for i in PATCH_BLOCKS], dim=2)
         patches = patches.reshape(2, size[0] // 8, size[1] // 8, 48)
         found = run(batch, {"features", "layers", "patches"})
         close(found["layers"], joined(parts[:4] + parts[5:]))
@@ -123,7 +124,7 @@ def test_a_vit_gives_its_normed_tokens_at_any_size(build):
 def test_patches_alone_stop_the_network_early(build):
     model, blocks, *_ = build()
     calls = []
-    blocks[4].register_forward_hook(lambda *_: calls.append(1))
+    blocks[5].register_forward_hook(lambda *_: calls.append(1))
     _, run = runner(model)
     calls.clear()
     assert set(run(pixels(), {"patches"})) == {"patches"}
@@ -160,7 +161,7 @@ def test_a_module_of_one_size_sees_its_input_stretched():
     _, run = runner(model, layer="pre_logits")
     stretched = functional.interpolate(floats(pixels(16, 24)), (32, 32), mode="bilinear")
     tokens = block_outputs(model.encoder.layers, lambda: model(stretched))
-    expected = torch.cat([each[:, 1:] for each in tokens[1:4]], dim=2).reshape(2, 4, 4, 48)
+    expected = torch.cat([tokens[i][:, 1:] for i in PATCH_BLOCKS], dim=2).reshape(2, 4, 4, 48)
     close(run(pixels(16, 24), {"patches"})["patches"], expected)
 
 

@@ -71,7 +71,7 @@ def test_vit_mae_sees_every_patch_in_its_place():
     model.config.mask_ratio = 0.0
     own = model(FLOATS, noise=torch.arange(16.0).repeat(2, 1), output_hidden_states=True)
     close(found["features"], own.last_hidden_state[:, 0])
-    close(found["patches"].flatten(1, 2), model.layernorm(own.hidden_states[1])[:, 1:])
+    close(found["patches"].flatten(1, 2)[..., :16], model.layernorm(own.hidden_states[1])[:, 1:])
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])

@@ -8,6 +8,7 @@ from PIL import Image
 from tau_probe import Preprocessing, Probe
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.encode.on_device import resized
+from tau_probe.encode.pipeline import Pipeline
 
 GPU = [
     pytest.mark.device,
@@ -24,6 +25,17 @@ def test_resizing_matches_pillows(mode, interpolation, device):
         image = Image.fromarray(np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8))
         found = resized(image, settings, Runtime(device).torch_device()).cpu().numpy()
         assert np.abs(found.astype(int) - settings(image)).max() <= 1
+
+
+def test_the_gpus_way_through_the_pipeline_gives_the_same_features(probe, data, monkeypatch):
+    expected, start = probe.embed(data.test).features, Pipeline.__init__
+
+    def as_on_a_gpu(self, *arguments):
+        start(self, *arguments)
+        self._gpu = torch.device("cpu")
+
+    monkeypatch.setattr(Pipeline, "__init__", as_on_a_gpu)
+    assert 0 < (probe.embed(data.test).features - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("device", [pytest.param("auto", marks=GPU)])
