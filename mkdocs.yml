@@ -12,6 +12,7 @@ plugins:
             show_root_heading: true
             show_source: false
             heading_level: 3
+            merge_init_into_class: true
             members_order: source
             docstring_options: {warn_missing_types: false}
 validation:
@@ -28,7 +29,9 @@ nav:
       - detection.md
       - scorers.md
       - guarding.md
+      - inspection.md
       - labelling.md
+      - cleaning.md
       - training.md
       - production.md
       - scale.md
@@ -38,7 +41,9 @@ nav:
       - benchmarks.md
       - benchmarks/detection.md
       - benchmarks/thresholds.md
+      - benchmarks/inspection.md
       - benchmarks/selection.md
+      - benchmarks/audit.md
       - benchmarks/training.md
       - benchmarks/speed.md
       - benchmarks/scale.md

@@ -81,8 +81,8 @@ def score(
     if summary.drifted is None and summary.flagged is not None:
         say("Drift: unknown. The pool or the calibration set is too small to show it.")
     elif summary.drifted is not None:
-        verdict = "yes. The pool has more" if summary.drifted else "no. The pool has no more"
-        say(f"Drift: {verdict} unfamiliar images than chance explains.")
+        verdict = "yes. Chance cannot explain" if summary.drifted else "no. Chance can explain"
+        say(f"Drift: {verdict} this many unfamiliar images.")
     if maps is not None:
         say(f"Wrote a map of each image to {maps}: black wherever nothing is flagged.")
     if report is not None:

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,5 +50,9 @@ def test_examples_run(name, scope):
         assert not doctest.DocTestRunner().run(test, clear_globs=False).failed
 
 
-def test_every_public_name_is_described():
+def test_every_public_name_is_described_with_an_example():
     assert [name for name, value in PUBLIC.items() if not inspect.getdoc(value)] == []
+    top = [name for name in tau_probe.__all__ if callable(PUBLIC[name])]
+    assert [name for name in top if not examples(name)] == []
+    reference = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+    assert [name for name in tau_probe.__all__ if f"::: tau_probe.{name}\n" not in reference] == []

@@ -6,7 +6,15 @@ from types import ModuleType
 
 
 class TauProbeError(Exception):
-    """Bad input or a failed step. The message says what to do; the CLI shows nothing else."""
+    """Bad input or a failed step. The message says what to do; the CLI shows nothing else.
+
+    Example:
+        >>> try:
+        ...     Probe.load("nowhere")
+        ... except TauProbeError as error:
+        ...     print(error)
+        There is no probe at nowhere. Make one with `tau-probe fit`.
+    """
 
 
 class ImageError(TauProbeError):
@@ -14,7 +22,16 @@ class ImageError(TauProbeError):
 
 
 class TauProbeWarning(UserWarning):
-    """The result stands, but is weaker than the user may assume."""
+    """The result stands, but is weaker than the user may assume.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", TauProbeWarning)
+        ...     _ = Detector().fit(features[:5])
+        >>> "no image can be flagged" in str(caught[-1].message)
+        True
+    """
 
 
 def warn(message: str) -> None:

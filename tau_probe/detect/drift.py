@@ -11,6 +11,11 @@ _LEVELS = (0.01, 0.05, 0.2, 0.5)  # p-value cut-offs: a few strange images, or m
 _SHARES = (0.02, 0.1, 0.3, 0.8)  # guesses at the drifted share of the stream
 
 
+def watched_ranks(calibration_images: int) -> list[int]:
+    """The calibration scores, counted from the highest, that drift is measured at."""
+    return sorted({math.floor(level * (calibration_images + 1)) for level in _LEVELS} - {0})
+
+
 class DriftMonitor:
     """Feed it a probe's p-values in arrival order, and read `alarm`.
 
@@ -41,8 +46,7 @@ class DriftMonitor:
         from scipy.special import betaincinv
 
         require(0 < false_alarm < 1, f"false_alarm must be between 0 and 1, not {false_alarm}.")
-        slots = calibration_images + 1
-        ranks = np.array(sorted({math.floor(level * slots) for level in _LEVELS} - {0}))
+        slots, ranks = calibration_images + 1, np.array(watched_ranks(calibration_images))
         require(len(ranks), "A drift monitor needs a probe with calibration images.")
         # The true share of scores above the k-th highest of n follows Beta(k, n + 1 - k).
         bounds = betaincinv(ranks, slots - ranks, 1 - false_alarm / 2 / len(ranks))[:, None]
@@ -87,9 +91,3 @@ class DriftMonitor:
             self.alarm_at = self.seen + 1 + int(crossed.argmax())
         self._log_wealth = wealth[-1]
         self.seen += len(values)
-
-    def rejects(self, p_values: np.ndarray, counts: np.ndarray) -> bool:
-        """The same bet on a whole pool, staked at once, so that order does not matter."""
-        hits = ((p_values <= self._cutoffs) * counts).sum(1, keepdims=True)
-        wealth = hits * self._log_hit + (counts.sum() - hits) * self._log_miss
-        return bool(np.logaddexp.reduce(wealth.ravel()) >= self._log_limit)

@@ -4,9 +4,12 @@ import math
 from collections import Counter
 
 import numpy as np
+import torch
 
 from .detector import Detector
-from .drift import DriftMonitor
+from .drift import watched_ranks
+
+_FALSE_ALARM = 0.01
 
 
 class PoolTally:
@@ -37,8 +40,32 @@ class PoolTally:
         """None where not even a pool of the strangest images could have shown it."""
         if self._detector.shortfall():
             return None
-        monitor, total = DriftMonitor(self._size), np.array([self._counts.total()])
-        return monitor.rejects(*self._sorted()) if monitor.rejects(np.zeros(1), total) else None
+        (values, counts), total = self._sorted(), self._counts.total()
+        ranks = watched_ranks(self._size)
+        limit = _FALSE_ALARM / max(len(ranks), 1)
+        if all(chance_of_as_many(total, total, rank, self._size) > limit for rank in ranks):
+            return None
+        above = {
+            rank: int(counts[values <= (rank + 0.5) / (self._size + 1)].sum()) for rank in ranks
+        }
+        return any(
+            chance_of_as_many(n, total, rank, self._size) <= limit for rank, n in above.items()
+        )
 
     def _sorted(self) -> np.ndarray:
         return np.array(sorted(self._counts.items())).reshape(-1, 2).T
+
+
+def chance_of_as_many(count: int, pool: int, rank: int, calibration: int) -> float:
+    """That `count` or more known images of `pool` outscore the rank-th highest calibration one.
+
+    Then fewer than `rank` of the count + rank - 1 highest of them all are calibration images, which
+    is a hypergeometric tail.
+    """
+
+    def log_ways(total: int, chosen: torch.Tensor) -> torch.Tensor:
+        return math.lgamma(total + 1) - (chosen + 1).lgamma() - (total - chosen + 1).lgamma()
+
+    top, ours = count + rank - 1, torch.arange(rank, dtype=torch.float64)
+    ways = log_ways(calibration, ours) + log_ways(pool, top - ours)
+    return float((ways - log_ways(pool + calibration, ours.new_tensor(top))).exp().sum())

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tau_probe.backbones import loading
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
@@ -323,7 +324,7 @@ class Probe:
             "backbone": encoder and encoder.spec.title,
             "weights": encoder and encoder.spec.weights,
             "image_size": encoder and list(encoder.spec.preprocessing.size),
-            "resize": encoder and encoder.spec.preprocessing.framing,
+            "resize": encoder and _framing(encoder.spec.preprocessing),
             "window": encoder and (list(encoder.spec.preprocessing.window or ()) or None),
             "bands": encoder and (list(encoder.spec.preprocessing.bands or ()) or None),
             "bundled": bool(encoder and encoder.bundle),
@@ -410,6 +411,10 @@ def fitting_request(detector: Detector, *, pooled_only: bool = False) -> Request
     outputs = frozenset(name for scorer in scorers for name in scorer.wants if not pooled_only)
     outputs |= {"logits"} if detector.own_head else set()
     return Request(outputs, any(scorer.wants_views for scorer in scorers), detector.seed)
+
+
+def _framing(settings: Preprocessing) -> str:
+    return "own aspect ratio" if settings.mode == "area" else settings.framing
 
 
 def _device(options: LoadOptions) -> torch.device:

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from samples import clusters, rows
-from scipy.stats import false_discovery_control
+from scipy.stats import betabinom, false_discovery_control
 
 from tau_probe import DriftMonitor, Embeddings, Probe, TauProbeError, TauProbeWarning, score_pool
+from tau_probe.detect.tally import chance_of_as_many
 
 
 def test_p_values_follow_the_conformal_formula():
@@ -82,3 +83,18 @@ def test_the_monitor_fires_after_a_late_drift_however_it_is_fed():
     assert 1000 < whole.alarm_at == single.alarm_at < 1200
     whole.reset()
     assert not whole.alarm
+
+
+@pytest.mark.parametrize(
+    "case", [(14, 30, 2, 40), (0, 5, 3, 99), (5, 5, 1, 19), (60, 900, 15, 300)]
+)
+def test_a_pools_drift_is_a_beta_binomial_tail(case):
+    count, pool, rank, size = case
+    expected = betabinom.sf(count - 1, pool, rank, size + 1 - rank)
+    assert chance_of_as_many(*case) == pytest.approx(expected)
+
+
+def test_a_pools_drift_is_yes_no_or_unknown():
+    probe, strange = Probe.fit_features(clusters(14, seed=0)), clusters(14, seed=2, classes=(6,))
+    pools = ([clusters(5, seed=1), strange], clusters(10, seed=1), strange[:1])
+    assert [score_pool(probe, pool, "s.csv").drifted for pool in pools] == [True, False, None]
