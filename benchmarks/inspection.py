@@ -14,11 +14,12 @@ from common import COMMAND, auroc, process, row, run_parts, seconds
 from PIL import Image
 
 import tau_probe
+from tau_probe.backbones.runtime import Runtime
 from tau_probe.data.inspection_sets import inspection_set
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
 
 PEER = Path(__file__).resolve().with_name("inspection_peers.py")
-TIMED_IMAGES = 8
+KNOWN_IMAGES, TIMED_IMAGES = 4, 8
 
 
 def sets(arguments):
@@ -85,19 +86,23 @@ def ours(arguments):
 
 
 def speed(arguments):
-    """Seconds an image at 448 pixels, from file to score and map, on the first set."""
+    """Seconds an image at 448 pixels, from file to score and map, on the first set.
+
+    A search costs the same whatever its bank holds, so a few known images stand in for many: the
+    peer's bank repeats them, and they already fill ours.
+    """
     found = next(iter(sets(arguments).values()))
-    test = found.defective[:TIMED_IMAGES]
-    row("known images", "AnomalyDINO, fp32", "ours, fp32", "ours, default precision")
+    train, test = found.train[:KNOWN_IMAGES], found.defective[:TIMED_IMAGES]
+    row("method", "known images", "precision", "seconds an image")
     for count in map(int, arguments.known.split(",")):
-        train = found.train[:count]
-        cells = [float(peer(arguments, "AnomalyDINO", train, test, 448)["seconds"])]
-        tau_probe.Probe.fit(train, inspect=True, image_size=448).save("probe")
-        for precision in ("fp32", "auto"):
-            probe = tau_probe.Probe.load("probe", precision=precision)
-            probe.score(test[:2])
-            cells.append(seconds(lambda probe=probe: list(probe.score(test).map)) / len(test))
-        row(len(train), *(f"{cell:.3f}" for cell in cells))
+        taken = peer(arguments, "AnomalyDINO", (train * count)[:count], test, 448)["seconds"]
+        row("AnomalyDINO", count, "fp32", f"{taken:.3f}")
+    tau_probe.Probe.fit(train, inspect=True, image_size=448).save("probe")
+    for precision in dict.fromkeys(("fp32", Runtime().resolved_precision())):
+        probe = tau_probe.Probe.load("probe", precision=precision)
+        probe.score(test[:2])
+        taken = seconds(lambda probe=probe: list(probe.score(test).map)) / len(test)
+        row("inspect", "a full bank", precision, f"{taken:.3f}")
 
 
 def memory(arguments):
@@ -111,10 +116,11 @@ def memory(arguments):
             f"known/{number}.jpg", quality=95
         )
     row("known images", "peak MB of fit --inspect", "MB of the probe")
-    _, peak = process(*COMMAND, "fit", "known", "--inspect")
+    _, peak = process(*COMMAND, "fit", "known", "--inspect", "--backbone", arguments.backbone)
     row(arguments.images, peak, sum(f.stat().st_size for f in Path("probe").iterdir()) / 2**20)
 
 
 if __name__ == "__main__":
-    settings = {"scorer": "inspect,patch-fre", "seed": 0, "known": "10,100", "images": 1000}
-    run_parts(__doc__, peers, ours, speed, memory, **{"peer-python": sys.executable}, **settings)
+    settings = {"scorer": "inspect,patch-fre", "seed": 0, "known": "40,100", "images": 1000}
+    settings |= {"backbone": "dinov2-small", "peer-python": sys.executable}
+    run_parts(__doc__, peers, ours, speed, memory, **settings)

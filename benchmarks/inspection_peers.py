@@ -6,6 +6,7 @@ Usage: inspection_peers.py MODEL SIDE PATHS.json OUT.npz. A SIDE of 0 keeps the 
 import json
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,9 @@ def main(name, side, paths, out):
 
     model.eval()
     model.training = True  # It collects features; its frozen layers stay in evaluation mode.
-    for path in train:
+    for path, copies in Counter(train).items():
         run(path)
+        model.embedding_store += model.embedding_store[-1:] * (copies - 1)
     model.fit() if kind is AnomalyDINO else model.subsample_embedding(CORESET)
     model.eval()
     run(test[0])

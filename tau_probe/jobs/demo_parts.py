@@ -77,12 +77,13 @@ def _board(fault: str, random: np.random.Generator) -> Image.Image:
         block(x + 19, y, 11, 24, _METAL)
         if number != missing:
             block(x, y, 34, 22, colours[number])
-    x, track = 240 + random.choice([-1, 1]) * random.uniform(138, 165), random.integers(5)
+    x, track = 240 + random.choice([-1, 1]) * random.uniform(138, 165), int(random.integers(5))
     if fault == "scratch":
         walk = np.cumsum(random.normal((0, 8), 4, (5, 2)), 0)
         line([(x + dx, 58 + 50 * track + dy) for dx, dy in walk], 3, (170, 200, 170))
     elif fault == "solder-blob":
-        block(x, 80 + 50 * track, *random.uniform(7, 11, 2), _METAL)
+        wide, tall = random.uniform(7, 11, 2)
+        block(x, 80 + 50 * track, wide, tall, _METAL)
     elif fault == "broken-track":
         block(x, 55 + 50 * track, 9, 9, _BOARD)
     return image

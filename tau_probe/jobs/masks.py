@@ -120,7 +120,7 @@ def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
         f"The mask {path} is {image.width} x {image.height} pixels, and its image "
         f"{size[1]} x {size[0]}. They must have one shape.",
     )
-    values = np.atleast_3d(image.resize(size[::-1], Image.Resampling.NEAREST))
+    values = np.atleast_3d(np.asarray(image.resize(size[::-1], Image.Resampling.NEAREST)))
     if image.mode in ("RGBA", "LA"):  # Painted on a clear layer, or else opaque throughout.
         values = values[..., -1:] if not values[..., -1].all() else values[..., :-1]
     return (values > noise).any(2)

@@ -13,9 +13,11 @@ from samples import picture, rows
 import tau_probe
 from tau_probe import Probe, TauProbeError
 from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.detect.patches.maps import Heat
 from tau_probe.encode.reader import Reader
 from tau_probe.jobs import demo_parts
 from tau_probe.jobs.masks import find_masks
+from tau_probe.jobs.report.overlays import overlaid
 from tau_probe.probe.inspecting import side_for
 
 SIZES = ((200, 100), (150, 150))
@@ -98,6 +100,33 @@ def test_eval_takes_a_root_or_masks(cli, root, inspector):
     assert "must have one shape" in cli(*sets, root / "test/spot", code=1).err
     Path("masks/spot/001_mask.png").unlink()
     assert "1 defective images have no mask" in cli(*sets, root / "test/spot", code=1).err
+
+
+def test_masks_as_people_save_them_give_one_result(root, inspector):
+    probe, found = Probe.load(inspector), []
+    mask = Image.fromarray(np.asarray(Image.open(root / "ground_truth/spot/000_mask.png")) > 0)
+    clear = Image.merge("LA", (Image.new("L", mask.size), mask.convert("L")))
+    kinds = [mask, mask.convert("RGBA"), mask.convert("P"), clear, mask.resize((400, 200))]
+    for number, each in enumerate([*kinds, mask.convert("L")]):
+        Path(f"m{number}").mkdir()
+        each.save(f"m{number}/000.{'png' if number < len(kinds) else 'jpg'}")
+        sets = root / "test/good/000.png", root / "test/spot/000.png"
+        found.append(tau_probe.evaluate(probe, *sets, masks=f"m{number}")["detection"][0]["pro"])
+    assert found == [found[0]] * 6
+
+
+def test_an_overlay_tints_only_what_is_above_the_threshold():
+    grid, grey = np.ones((4, 8), np.float32), Image.new("RGB", (80, 40), "grey")
+    grid[1, 6] = 3
+    drawn = np.asarray(overlaid(grey, Heat(grid, (400, 800), 2))).astype(int)
+    assert drawn[15, 65, 0] > drawn[15, 65, 2] + 100
+    assert (drawn[:, :50] == 128).all()
+    assert overlaid(grey, Heat(grid, (400, 800), 3)).tobytes() == grey.tobytes()
+
+
+def test_select_takes_such_a_probe(cli, root, inspector):
+    cli("select --budget 3 --out batch.csv --probe", inspector, root / "test")
+    assert len(rows("batch.csv")) == 3
 
 
 def test_masks_are_never_taken_from_another_kind_of_defect():
