@@ -1,5 +1,8 @@
 """Detection against pytorch-ood on the same features, and calibration."""
 
+import itertools
+from pathlib import Path
+
 import numpy as np
 import torch
 from common import OOD, auroc, features, row, run_parts
@@ -9,6 +12,13 @@ from sklearn.linear_model import LogisticRegression
 from tau_probe import Embeddings, Probe, evaluate
 
 BACKBONES = ("resnet18", "resnet50", "dinov2-small")
+SPLIT_BACKBONES = "dinov2-small,resnet50,clip-b32"
+SPLIT_SETS = {
+    "blood_cells": ["classes/blood_cells"],
+    "trash": ["classes/trash"],
+    "flowers": ["flowers/train", "flowers/test", "flowers/ood/novel"],
+    "cifar": ["cifar/train"],
+}
 
 
 def neighbours(train, ks=(1, 10, 50)):
@@ -20,7 +30,7 @@ def neighbours(train, ks=(1, 10, 50)):
 
 
 def peers(train):
-    """Ten settings. Their logits come from a logistic regression on the same labels."""
+    """Their logits come from a logistic regression on the same labels."""
     x, y = train.features, torch.tensor(np.unique(train.labels, return_inverse=True)[1])
     model = LogisticRegression(max_iter=300).fit(x, y)
     head = torch.nn.Linear(x.shape[1], len(model.classes_)).requires_grad_(False)
@@ -32,9 +42,9 @@ def peers(train):
         "NNGuide": detector.NNGuide(same, head),
         "fDBD": detector.fDBD(same, head),
         "ViM": detector.ViM(None, min(64, len(x) // 4), head.weight, head.bias),
-        "Mahalanobis": detector.Mahalanobis(None),
-        "RMD": detector.RMD(None),
     }
+    if len(x) > x.shape[1]:  # Otherwise their covariance is singular, and they score at chance.
+        fitted |= {"Mahalanobis": detector.Mahalanobis(None), "RMD": detector.RMD(None)}
     found = {name: each.fit_features(x, y).predict_features for name, each in fitted.items()}
     for name, each in {
         "energy": detector.EnergyBased(None),
@@ -61,7 +71,7 @@ def compare(train, test, oods, scorers, rivals):
 def tasks(data):
     for backbone in BACKBONES:
         for task, names in (("cifar", OOD), ("flowers", ("novel",))):
-            train = features(data / task / "train", backbone, "tau")
+            train = features(data / task / "train", backbone)
             test, *oods = (
                 features(data / task / n, backbone) for n in ("test", *(f"ood/{n}" for n in names))
             )
@@ -91,14 +101,14 @@ def cells(arguments):
     names, labelled, unlabelled, few = [], [], [], []
     for titles, train, test, oods in tasks(arguments.data):
         names += titles
-        labelled += compare(train, test, oods, "auto,tau", peers(train))
+        labelled += compare(train, test, oods, "auto,vim,nnguide,fdbd", peers(train))
         bare = train.labelled([None] * len(train))
-        unlabelled += compare(bare, test, oods, "auto,tau", neighbours(train))
+        unlabelled += compare(bare, test, oods, "auto", neighbours(train))
         order = np.random.default_rng(0).permutation(len(train))
         labels = np.array(train.labels)[order]
         ten = train[np.concatenate([order[labels == name][:10] for name in np.unique(labels)])]
         few += compare(ten, test, oods, "auto", peers(ten))
-    row("cell", "auto", "tau", "best peer", "which")
+    row("cell", "auto", "vim", "nnguide", "fdbd", "best peer", "which")
     summarise("100 labels a class", labelled, each=names)
     summarise("10 labels a class", few)
     summarise("no labels", unlabelled)
@@ -115,16 +125,36 @@ def many_labels(arguments):
     summarise("600 labels a class", results)
 
 
+def split(images, seed):
+    """Two thirds of the classes, 60 images each; their other images; and the other classes."""
+    random, labels = np.random.default_rng(seed), np.array(images.labels)
+    names = np.unique(labels)
+    known = random.permutation(names)[: round(len(names) * 2 / 3)]
+    fitted = np.concatenate([random.permutation(np.flatnonzero(labels == n))[:60] for n in known])
+    inside = np.isin(labels, known)
+    return images[fitted], images[np.setdiff1d(np.flatnonzero(inside), fitted)], [images[~inside]]
+
+
 def class_splits(arguments):
-    """Six of CIFAR-10's classes are known, and the other four unfamiliar. Seeds 0 to 2."""
+    """A cell is a backbone and a set, averaged over four seeds from --seed on."""
+    row("backbone", "set", "auto", "best peer", "which", "best peer in each seed")
     results = []
-    for backbone in BACKBONES:
-        train, test = (features(arguments.data / "cifar" / n, backbone) for n in ("train", "test"))
-        for seed in range(3):
-            known = np.random.default_rng(seed).permutation(np.unique(train.labels))[:6]
-            fitted, inside = train[np.isin(train.labels, known)], np.isin(test.labels, known)
-            results += compare(fitted, test[inside], [test[~inside]], "auto", peers(fitted))
-    summarise("6 known classes", results)
+    for backbone, name in itertools.product(arguments.backbones.split(","), SPLIT_SETS):
+        images = Embeddings.concatenate(
+            features(arguments.data / folder, backbone) for folder in SPLIT_SETS[name]
+        )
+        images, runs = images.labelled(Path(path).parent.name for path in images.paths), []
+        for seed in range(arguments.seed, arguments.seed + 4):
+            train, test, oods = split(images, seed)
+            runs += compare(train, test, oods, "auto", peers(train))
+        ours, theirs = (
+            {key: np.mean([run[key] for run in side]) for key in side[0]}
+            for side in zip(*runs, strict=True)
+        )
+        best, by_seed = max(theirs, key=theirs.get), np.mean([max(r[1].values()) for r in runs])
+        row(backbone, name, ours["auto"], theirs[best], best, by_seed)
+        results.append((ours, theirs))
+    summarise("class splits", results)
 
 
 def calibration(arguments):
@@ -154,4 +184,5 @@ def drift(arguments):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, cells, many_labels, class_splits, calibration, drift)
+    parts = (class_splits, cells, many_labels, calibration, drift)
+    run_parts(__doc__, *parts, backbones=SPLIT_BACKBONES, seed=10)

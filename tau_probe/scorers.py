@@ -2,6 +2,7 @@
 
 from .detect.batches import Batch, FittingSet
 from .detect.scorers import (
+    FDBD,
     KNN,
     Auto,
     Energy,
@@ -11,17 +12,20 @@ from .detect.scorers import (
     LinearTau,
     Mahalanobis,
     MaxSoftmax,
+    NNGuide,
     Patch,
     PatchFRE,
     ReconstructionError,
     Scorer,
     Tau,
     UnitReconstructionError,
+    ViM,
     WhitenedCosine,
     register,
 )
 
 __all__ = [
+    "FDBD",
     "KNN",
     "Auto",
     "Batch",
@@ -33,12 +37,14 @@ __all__ = [
     "LinearTau",
     "Mahalanobis",
     "MaxSoftmax",
+    "NNGuide",
     "Patch",
     "PatchFRE",
     "ReconstructionError",
     "Scorer",
     "Tau",
     "UnitReconstructionError",
+    "ViM",
     "WhitenedCosine",
     "register",
 ]

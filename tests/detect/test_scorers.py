@@ -135,9 +135,53 @@ def test_classifier_and_its_scores(case):
     assert found.confidence == pytest.approx(softmax(logits / heat, 1).max(1), abs=0.02)
 
 
+def head(probe):
+    classifier = probe.detector.classifier
+    return classifier.weight.double().numpy(), classifier.bias.double().numpy()
+
+
+def test_vim(case):
+    probe, found, h, _, q = case
+    weight, bias = head(probe)
+    origin = -np.linalg.lstsq(weight, bias, rcond=1e-4)[0]
+    minor = np.linalg.svd(h - origin)[2][min(h.shape) // 4 :].T
+    known, query = (np.linalg.norm((each - origin) @ minor, axis=1) for each in (h, q))
+    virtual = query * (h @ weight.T + bias).max(1).mean() / known.mean()
+    expected = virtual - logsumexp(q @ weight.T + bias, 1)
+    assert found.scores["vim"] == pytest.approx(expected, abs=2e-3)
+
+
+def test_nnguide(case):
+    probe, found, h, _, q = case
+    weight, bias = head(probe)
+    known, query = (logsumexp(each @ weight.T + bias, 1) for each in (h, q))
+    guidance = np.sort((1 - cdist(q, h, "cosine")) * known)[:, -10:].mean(1)
+    assert found.scores["nnguide"] == pytest.approx(-guidance * query, abs=1e-3)
+
+
+def test_fdbd(case):
+    probe, found, h, _, q = case
+    weight, bias = head(probe)
+    for row, score in zip(q, found.scores["fdbd"], strict=True):
+        *others, own = np.argsort(weight @ row + bias)
+        planes = [(weight[own] - weight[c], bias[own] - bias[c]) for c in others]
+        mean = np.mean(
+            [(normal @ row + shift) / np.linalg.norm(normal) for normal, shift in planes]
+        )
+        assert score == pytest.approx(-mean / np.linalg.norm(row - h.mean(0)), rel=1e-3)
+
+
+def test_fre_keeps_no_more_axes_than_max_rank():
+    known = clusters(15, seed=0, classes=(0,))
+    pca, h = PCA(2).fit(known.features.numpy()), known.features.numpy()
+    expected = np.linalg.norm(h - pca.inverse_transform(pca.transform(h)), axis=1)
+    found = Probe.fit_features(known, scorer="fre:max_rank=2").score_features(known)
+    assert found.score == pytest.approx(expected, rel=1e-3)
+
+
 def test_tau_gives_the_temperature_of_its_loss(case):
     found = case[1]
-    inverse = torch.tensor(-found.scores["tau"]).double().sigmoid() / 0.03
+    inverse = torch.tensor(-found.scores["tau"]).double().sigmoid()
     assert found.temperature == pytest.approx(1 / inverse.numpy(), rel=1e-3)
 
 

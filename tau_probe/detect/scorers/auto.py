@@ -83,8 +83,5 @@ class Auto(Evidence):
         return (self.standardised(measures) * self.weights).sum(-1)
 
     def summary(self) -> str:
-        shares = dict(zip(self.signs, (self.weights / self.weights.sum()).tolist(), strict=True))
-        listed = ", ".join(f"{n} {shares[n]:.0%}" for n in sorted(shares, key=lambda n: -shares[n]))
         how = "weighed by leaving classes out" if self.rehearsed else "the usual weights"
-        clustered = f", in {self.clusters} clusters" if self.clusters else ""
-        return f"{listed}; {how}; on {' and '.join(sorted(self.inputs))}{clustered}"
+        return self.described(self.weights, how)

@@ -55,9 +55,12 @@ class Evidence(Scorer):
         for part in self.others.values():
             part.fit(bank)  # type: ignore[operator]
 
-    def measure(self, batch: Batch) -> Tensor:
+    def by_name(self, batch: Batch) -> dict[str, Tensor]:
         found = dict(zip(self.ridge.names, self.ridge.measure(batch).unbind(1), strict=True))
-        found |= {name: part(batch) for name, part in self.others.items()}
+        return found | {name: part(batch) for name, part in self.others.items()}
+
+    def measure(self, batch: Batch) -> Tensor:
+        found = self.by_name(batch)
         return torch.stack([found[name] for name in self.signs], dim=1)
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
@@ -66,6 +69,12 @@ class Evidence(Scorer):
 
     def standardised(self, measures: Tensor) -> Tensor:
         return ((measures - self.offsets) / self.spreads).clamp(min=_MOST_FAMILIAR)
+
+    def described(self, weights: Tensor, how: str) -> str:
+        shares = zip((weights / weights.sum().clamp(min=1e-12)).tolist(), self.signs, strict=True)
+        listed = ", ".join(f"{name} {share:.0%}" for share, name in sorted(shares, reverse=True))
+        clustered = f", in {self.clusters} clusters" if self.clusters else ""
+        return f"{listed}; {how}; on {' and '.join(sorted(self.inputs))}{clustered}"
 
 
 def _clustered(known: FittingSet, count: int) -> FittingSet:

@@ -17,6 +17,8 @@ class ReconstructionError(Scorer):
 
     Args:
         variance: The share of each class's variance that its axes keep.
+        max_rank: The most axes that a class keeps. The default, 20,000 over the number of
+            classes, bounds the probe's size.
 
     Example:
         >>> detector = Detector(scorers.ReconstructionError(variance=0.9)).fit(features, labels)
@@ -28,10 +30,11 @@ class ReconstructionError(Scorer):
     axes: Tensor  # every class's principal axes, stacked
     owners: Tensor
 
-    def __init__(self, variance: float = 0.995) -> None:
+    def __init__(self, variance: float = 0.995, max_rank: int | None = None) -> None:
         super().__init__("means", "axes", "owners")
         require(0 < variance <= 1, "fre's variance must be above 0 and at most 1.")
-        self.variance = variance
+        require(max_rank is None or max_rank >= 1, "fre's max_rank must be at least 1.")
+        self.variance, self.max_rank = variance, max_rank
 
     def _space(self, features: Tensor) -> Tensor:
         return features
@@ -47,7 +50,7 @@ class ReconstructionError(Scorer):
             _, singular, principal = torch.linalg.svd(members - means[-1], full_matrices=False)
             variance = singular.square()
             rank = int((variance.cumsum(0) - variance < self.variance * variance.sum()).sum())
-            axes.append(principal[: min(rank, max(1, MAX_BANK_ROWS // classes))])
+            axes.append(principal[: min(rank, self.max_rank or max(1, MAX_BANK_ROWS // classes))])
         self.means, self.axes = torch.stack(means).float(), torch.cat(axes).float()
         self.owners = torch.repeat_interleave(torch.tensor([len(each) for each in axes]))
 

@@ -20,16 +20,22 @@ class Residual(Scorer):
     def fit(self, known: FittingSet) -> None:
         unit = F.normalize(known.features[known.sample(MAX_BANK_ROWS)])
         self.centre = unit.mean(0)
-        centred = (unit - self.centre).double()
-        count = max(1, min(_AXES, min(centred.shape) // _IMAGES_AN_AXIS))
-        if len(centred) < centred.shape[1]:  # The smaller of the two Gram matrices is quicker.
-            axes = F.normalize(
-                centred.T @ torch.linalg.eigh(centred @ centred.T)[1][:, -count:], dim=0
-            )
-        else:
-            axes = torch.linalg.eigh(centred.T @ centred)[1][:, -count:]
-        self.axes = axes.float().contiguous()
+        self.axes = principal_axes(unit - self.centre, usual_axes(unit))
 
     def forward(self, batch: Batch) -> Tensor:
         centred = F.normalize(batch.features) - self.centre
         return (centred.square().sum(1) - (centred @ self.axes).square().sum(1)).clamp(min=0).sqrt()
+
+
+def usual_axes(rows: Tensor) -> int:
+    return max(1, min(_AXES, min(rows.shape) // _IMAGES_AN_AXIS))
+
+
+def principal_axes(rows: Tensor, count: int) -> Tensor:
+    """[D, count]: the main axes of the rows about the origin."""
+    rows = rows.double()
+    if len(rows) < rows.shape[1]:  # The smaller of the two Gram matrices is quicker.
+        axes = F.normalize(rows.T @ torch.linalg.eigh(rows @ rows.T)[1][:, -count:], dim=0)
+    else:
+        axes = torch.linalg.eigh(rows.T @ rows)[1][:, -count:]
+    return axes.float().contiguous()

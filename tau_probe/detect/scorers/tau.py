@@ -1,27 +1,23 @@
-"""`tau`: a per-image temperature, from "Temperature as Uncertainty in Contrastive Learning".
-
-The head gives u, the contrastive loss scales each anchor's cosines by sigmoid(u) / floor, and the
-score is -u. The published head reads raw features, and its direction is left to chance. This one
-reads how far an image lies from the known ones, through weights that cannot turn negative.
-"""
+"""`tau`."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from tau_probe.core import losses
 from tau_probe.core.embeddings import VIEWS
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.errors import require
 from tau_probe.detect.batches import Batch, FittingSet
+from .auto import starting_point
 from .base import Scorer
-from .blend import Blend
+from .contrast import FLOOR, learn_weights
+from .evidence import MIN_HELD_OUT, Evidence
+from .joining import inner_output
 
 CERTAINTY = "certainty"  # u and the floor, from an encoder trained with its own temperature head
-_STEPS = 300
-_BATCH_IMAGES = 128
 _MAX_IMAGES = 1500
+_DAMAGE_DECAY, _MIX_DECAY = 0.01, 0.1
 
 
 class EncoderTau(Scorer):
@@ -37,10 +33,18 @@ class EncoderTau(Scorer):
         return -batch[CERTAINTY][:, 0]
 
 
-class Tau(Blend):
-    """`tau`: -u, where u = b - sum w_i s_i is learned by the contrastive loss, with w >= 0.
+class Tau(Evidence):
+    """`tau`: -u, where the contrastive loss scales an image's cosines by sigmoid(u) / floor.
 
-    See "Temperature as Uncertainty in Contrastive Learning" (https://arxiv.org/abs/2110.04403).
+    A linear head on the features and inner layers learns `damage`: how badly a view matches the
+    other views of its image. Then u = -sum w_i s_i, over `damage` and `auto`'s signs, is learned
+    on held-out images with w >= 0: once with views of one image as positives and, given labels,
+    once more with images of one class. The two add up. Every weight starts at zero. See
+    ["Temperature as Uncertainty in Contrastive Learning"](https://arxiv.org/abs/2110.04403).
+
+    Args:
+        steps: Training steps for each of these.
+        signs: Set by fitting, as are `inner` and `clusters`.
 
     Example:
         >>> detector = Detector(scorers.Tau()).fit(features, labels)
@@ -48,60 +52,92 @@ class Tau(Blend):
         True
     """
 
-    wants = ("stages", CERTAINTY)
+    wants = ("layers", "stages", CERTAINTY)
     wants_views = True
-    floor: float = 0.03  # Cosines between frozen features lie closer together than trained ones.
+    tunes = True
+    floor: float = FLOOR
 
-    bias: Tensor
+    damage: Tensor
+    weights: Tensor
 
-    def __init__(self, parts: Iterable[str] = ()) -> None:
-        super().__init__(parts)
-        self.register_buffer("bias", torch.zeros(()))
+    def __init__(
+        self,
+        steps: int = 40,
+        signs: Iterable[str] = (),
+        inner: str | None = None,
+        clusters: int = 0,
+    ) -> None:
+        super().__init__(signs, inner, clusters)
+        require(steps >= 0, "tau's steps cannot be negative.")
+        self.steps = steps
+        for name in ("damage", "weights"):
+            self.register_buffer(name, torch.empty(0))
 
     def prepared(self, known: FittingSet) -> Scorer:
         if CERTAINTY in known:
             return EncoderTau(float(known[CERTAINTY][0, 1]))
-        if known.classes < 2 and VIEWS + "features" not in known:
-            raise TauProbeError(
-                "tau needs two or more labelled classes, or augmented views. Fit it on images, or "
-                "on the output of `embed --scorer tau`."
+        viewed, inner = VIEWS + "features" in known, inner_output(known)
+        require(
+            known.classes > 1 or viewed,
+            "tau needs two or more labelled classes, or augmented views. Fit it on images, or on "
+            "the output of `embed --scorer tau`.",
+        )
+        if viewed and f"{VIEWS}{inner}" not in known:
+            inner = None
+        signs, clusters = starting_point(known)
+        return Tau(self.steps, [*signs, *["damage"] * viewed], inner, clusters)
+
+    def fit(self, known: FittingSet) -> None:
+        super().fit(known)
+        if "damage" in self.signs:
+            rows = known.sample(_MAX_IMAGES)
+            views = {name: _with_views(known, name, rows) for name in self.inputs}
+            x = self.ridge.joined(Batch({name: v.flatten(0, 1) for name, v in views.items()}))
+            self.damage = learn_weights(
+                x.unflatten(0, (len(rows), -1)),
+                views["features"],
+                None,
+                known.generator(),
+                steps=self.steps,
+                decay=_DAMAGE_DECAY,
             )
-        return super().prepared(known)
+
+    def by_name(self, batch: Batch) -> dict[str, Tensor]:
+        found = super().by_name(batch)
+        if "damage" in self.signs:
+            found["damage"] = self.ridge.joined(batch) @ self.damage
+        return found
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
-        if len(held_out) < 4:
-            raise TauProbeError(
-                "tau needs at least 4 distinct images in classes of two or more, as it learns "
-                "from held-out images. Add images, or use `auto`."
-            )
+        require(
+            len(held_out) >= MIN_HELD_OUT,
+            f"tau needs at least {MIN_HELD_OUT} distinct images in classes of two or more, as it "
+            "learns from held-out images. Add images, or use `auto`.",
+        )
         super().tune(held_out, measures, view_measures)
         rows = held_out.sample(_MAX_IMAGES)
-        features, evidence = held_out.features[rows, None], measures[rows, None]
+        learn = partial(
+            learn_weights,
+            generator=held_out.generator(),
+            steps=self.steps,
+            decay=_MIX_DECAY,
+            lowest=0,
+        )
+        signs = self.standardised(measures[rows, None])
+        self.weights = torch.zeros(len(self.signs))
+        if held_out.classes > 1:
+            self.weights += learn(signs, held_out.features[rows, None], held_out.targets[rows])
         if view_measures is not None:
-            features = torch.cat([features, held_out[VIEWS + "features"][rows]], dim=1)
-            evidence = torch.cat([evidence, view_measures[rows]], dim=1)
-        # Positives share a class or, with no classes to tell apart, an image.
-        groups = held_out.targets[rows] if held_out.classes > 1 else rows
-        self._learn(features, self.standardised(evidence), groups, held_out.generator())
-
-    def _learn(
-        self, features: Tensor, evidence: Tensor, groups: Tensor, generator: torch.Generator
-    ) -> None:
-        images, views = features.shape[:2]
-        unit = F.normalize(features.flatten(0, 1))
-        similarity = losses.cosines(unit - unit.mean(0))
-        evidence, groups = evidence.flatten(0, 1), groups.repeat_interleave(views)
-        log_weights = (self.weights / 10).log().requires_grad_()
-        bias = torch.zeros((), requires_grad=True)
-        optimiser = torch.optim.Adam([log_weights, bias], lr=0.03)
-        for _ in range(_STEPS):
-            chosen = torch.randperm(images, generator=generator)[:_BATCH_IMAGES]
-            rows = (chosen[:, None] * views + torch.arange(views)).flatten()
-            scale = losses.tau_scale(bias - evidence[rows] @ log_weights.exp(), self.floor)
-            optimiser.zero_grad()
-            losses.supcon(similarity[rows][:, rows], groups[rows], scale).backward()
-            optimiser.step()
-        self.weights, self.bias = log_weights.detach().exp(), bias.detach()
+            signs = torch.cat([signs, self.standardised(view_measures[rows])], dim=1)
+            self.weights += learn(signs, _with_views(held_out, "features", rows), None)
 
     def combine(self, measures: Tensor) -> Tensor:
-        return super().combine(measures) - self.bias
+        return (self.standardised(measures) * self.weights).sum(-1)
+
+    def summary(self) -> str:
+        return self.described(self.weights, "learned by the contrastive loss")
+
+
+def _with_views(known: FittingSet, name: str, rows: Tensor) -> Tensor:
+    """[rows, 1 + views, width], the image itself first."""
+    return torch.cat([known[name][rows, None], known[VIEWS + name][rows]], dim=1)
