@@ -134,13 +134,13 @@ def delaying_proxy(port):
 
 
 def s3_latency(arguments):
-    """Images a second on imagenet/test, from disk and from SeaweedFS (`weed`) behind 50 ms."""
+    """Images a second on flowers/test, from disk and from SeaweedFS (`weed`) behind 50 ms."""
     import fsspec
 
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
     from servers import seaweed_s3
 
-    folder = arguments.data / "imagenet/test"
+    folder = arguments.data / "flowers/test"
     Probe.fit(arguments.data / "flowers/train", backbone=arguments.backbone, cache=True).save(
         "probe"
     )
@@ -152,7 +152,7 @@ def s3_latency(arguments):
         direct.put(f"{folder}/", "pool/images/", recursive=True, batch_size=8)
         port = delaying_proxy(int(environment["AWS_ENDPOINT_URL"].rpartition(":")[2]))
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
-        assert not any(probe.score(arguments.data / "flowers/test").error)  # It warms the backbone.
+        probe.score(sorted(folder.glob("*/*"))[:100])  # Enough to build the fastest runtime.
         results = []
         for _ in range(arguments.runs):
             disk, remote = (

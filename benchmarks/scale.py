@@ -62,6 +62,11 @@ def stored_features(arguments):
     row("fit 1,000,000 in 1,000 classes", *process(*COMMAND, "fit", "pool.npz"))
 
 
+def unlabelled_fit(arguments):
+    np.savez("train.npz", features=blobs(200_000, 1)["features"])
+    row("fit 200,000 with no labels: seconds, MB", *process(*COMMAND, "fit", "train.npz"))
+
+
 def bounded_bank(arguments):
     """kNN's AUROC on CIFAR-100 as its bank is cut down from 6,000 real features."""
     from common import features
@@ -102,4 +107,4 @@ def ray(arguments):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, images, stored_features, bounded_bank, killed_run, ray)
+    run_parts(__doc__, images, stored_features, unlabelled_fit, bounded_bank, killed_run, ray)

@@ -45,7 +45,7 @@ class Preprocessing:
         window: The values shown as black and white, in images of more than 8 bits.
         bands: The one or three bands to show, counted from 1.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> Preprocessing(224, 224, "squash")(Image.new("RGB", (640, 480))).shape
         (224, 224, 3)
