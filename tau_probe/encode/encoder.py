@@ -18,7 +18,7 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, cache_folder
 from tau_probe.data.kinds import Images
-from .graphs import IMAGES_THAT_REPAY, FastestRunner, engine_name
+from .graphs import IMAGES_THAT_REPAY, FastestRunner, engine_names
 from .pipeline import Request
 from .reader import Reader
 
@@ -114,7 +114,7 @@ class Encoder:
 
     def _new_runner(self) -> Runner:
         if not self.spec.graph:
-            if engine_name(self.spec, self.runtime) == "torch":
+            if not engine_names(self.spec, self.runtime):
                 return TorchRunner(self.backbone(), self.runtime)
             folder = self.cache_folder or cache_folder()
             return FastestRunner(self.spec, self.runtime, self.backbone, folder)

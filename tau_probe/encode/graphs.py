@@ -25,7 +25,7 @@ from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.backbones.tracing import graph_of, tracing
 from tau_probe.core.errors import TauProbeError
-from tau_probe.core.files import remove, replacing
+from tau_probe.core.files import replacing
 from . import cache
 
 IMAGES_THAT_REPAY = 100  # Building takes some seconds, once for each backbone and machine.
@@ -33,17 +33,17 @@ WEIGHTS_THAT_REPAY = (5e6, 4e8)  # Smaller networks gain little; larger exceed O
 _TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # against torch in fp32, relative
 
 
-def engine_name(spec: BackboneSpec, runtime: Runtime) -> str:
-    """What runs this backbone, once it has a graph. TAU_PROBE_ENGINE overrides the choice."""
-    # Modules and encoders trained here change too often to repay a graph.
-    if runtime.torch_device().type != "cpu" or spec.library in ("module", "encoder"):
-        return "torch"
+def engine_names(spec: BackboneSpec, runtime: Runtime) -> list[str]:
+    """What could run this backbone's graph, fastest first. TAU_PROBE_ENGINE narrows it to one."""
     chosen = os.environ.get("TAU_PROBE_ENGINE")
     if chosen not in (None, "", "openvino", "onnxruntime", "torch"):
         raise TauProbeError("TAU_PROBE_ENGINE must be openvino, onnxruntime or torch.")
+    # Modules and encoders trained here change too often to repay a graph.
+    lasting = spec.name and spec.library != "encoder"
+    if not (lasting and runtime.torch_device().type == "cpu" and find_spec("onnxscript")):
+        return []
     able = ["openvino", "onnxruntime"] if runtime.resolved_precision() == "fp32" else ["openvino"]
-    installed = [name for name in able if (chosen or name) == name and find_spec(name)]
-    return installed[0] if installed and spec.name and find_spec("onnxscript") else "torch"
+    return [name for name in able if (chosen or name) == name and find_spec(name)]
 
 
 class FastestRunner:
@@ -54,7 +54,7 @@ class FastestRunner:
     ) -> None:
         self.may_build = False
         self._spec, self._runtime, self._backbone = spec, runtime, backbone
-        self._precision = runtime.resolved_precision()
+        self._precision, self._engines = runtime.resolved_precision(), engine_names(spec, runtime)
         seen = spec.preprocessing
         key = [
             spec.title,
@@ -87,33 +87,33 @@ class FastestRunner:
         return self._torch(pixels, wanted)
 
     def _open(self, images: int) -> None:
-        if not self._folder.exists():
+        if not os.path.exists(self._folder):
             if not self.may_build:
                 return
             self._build(self._backbone())
-        path = self._folder / "model.onnx"
-        try:
-            if not path.exists():  # This backbone has no graph.
-                self._failed = True
+        for name in self._engines if os.path.exists(self._folder / "model.onnx") else []:
+            with suppress(Exception):  # The runtimes' errors share no other type.
+                self._graph = self._checked(name, images)
+            if self._graph is not None:
+                cache.mark_used(self._folder)
                 return
-            engine = partial(engines.openvino, path, list(self._spec.widths), self._precision)
-            if engine_name(self._spec, self._runtime) == "onnxruntime":
-                engine = partial(engines.onnx_runtime, path.read_bytes(), "onnx")
-            graph = engines.GraphRunner(engine)
-            # As many images as make the runner open the session that this batch will use.
-            copies = torch.get_num_threads() if images >= torch.get_num_threads() else 1
-            found = graph(test_pattern(self._spec.preprocessing).repeat(copies, 1, 1, 1))
-            self._failed = not all(
-                (found[name][:1] - value).norm() <= _TOLERANCE[self._precision] * value.norm()
-                for name, value in load_file(self._folder / "expected.safetensors").items()
-            )
-        except Exception:  # The runtimes' errors share no other type.
-            self._failed = True
-            with suppress(OSError):
-                remove(self._folder)
-        if not self._failed:
-            self._graph = graph
-            cache.mark_used(self._folder)
+        self._failed = True
+
+    def _checked(self, name: str, images: int) -> engines.GraphRunner | None:
+        """The graph on one runtime, if it gives what torch gave when it was built."""
+        path = self._folder / "model.onnx"
+        engine = partial(engines.openvino, path, list(self._spec.widths), self._precision)
+        if name == "onnxruntime":
+            engine = partial(engines.onnx_runtime, path.read_bytes(), "onnx")
+        graph = engines.GraphRunner(engine)
+        # As many images as make the runner open the session that this batch will use.
+        copies = torch.get_num_threads() if images >= torch.get_num_threads() else 1
+        found = graph(test_pattern(self._spec.preprocessing).repeat(copies, 1, 1, 1))
+        agrees = all(
+            (found[output][:1] - value).norm() <= _TOLERANCE[self._precision] * value.norm()
+            for output, value in load_file(self._folder / "expected.safetensors").items()
+        )
+        return graph if agrees else None
 
     def _build(self, backbone: Backbone) -> None:
         weights = sum(parameter.numel() for parameter in backbone.network.image_parameters())

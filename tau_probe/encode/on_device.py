@@ -1,5 +1,7 @@
 """Resizing decoded pictures on an accelerator, which Pillow on the host could not keep fed."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from PIL import Image
@@ -19,12 +21,16 @@ def resized(image: Image.Image, preprocessing: Preprocessing, device: torch.devi
     """
     whole = preprocessing.mode == "area" or preprocessing.framing == "squash"
     filtered = preprocessing.interpolation in ("bilinear", "bicubic")
-    if not (whole and filtered and image.width * image.height <= _MAX_PIXELS):
+    with suppress(torch.OutOfMemoryError):  # The picture must not pass for an unreadable one.
+        if whole and filtered and image.width * image.height <= _MAX_PIXELS:
+            size = preprocessing.output_size(image.height, image.width)
+            planes = _sent(np.array(image), device).permute(2, 0, 1)[None].float()
+            planes = functional.interpolate(
+                planes, size, mode=preprocessing.interpolation, antialias=True
+            )
+            return planes[0].permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8)
         return _sent(np.array(preprocessing(image)), device)
-    size = preprocessing.output_size(image.height, image.width)
-    planes = _sent(np.array(image), device).permute(2, 0, 1)[None].float()
-    planes = functional.interpolate(planes, size, mode=preprocessing.interpolation, antialias=True)
-    return planes[0].permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8)
+    return torch.from_numpy(np.array(preprocessing(image)))
 
 
 def _sent(pixels: np.ndarray, device: torch.device) -> Tensor:
