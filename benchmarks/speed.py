@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+import common
 import numpy as np
 import torch
 import usual_script
@@ -39,6 +40,13 @@ def running(folder, way, photos):
     probe.score(photos[:8])
     del os.environ["TAU_PROBE_ENGINE"]
     return probe
+
+
+def prepare(arguments):
+    """Fit the probes and build the graphs. Any other part does so too, if it must."""
+    for _, folder, photos in fitted(arguments):
+        for way in arguments.ways.split(","):
+            running(folder, way, photos)
 
 
 def throughput(arguments):
@@ -150,11 +158,13 @@ def exports(arguments):
 
 
 if __name__ == "__main__":
+    # The command's allocator settings would speed up the usual script too, which has none.
+    common.tune_process = lambda: None
     run_parts(
         __doc__,
-        *(throughput, start_up, latency, agreement, clip, exports),
+        *(prepare, throughput, start_up, latency, agreement, clip, exports),
         backbones="resnet50,dinov2-small",
-        ways="fp32:torch,fp32:onnxruntime,fp32,bf16:torch,bf16,int8",
+        ways="fp32,bf16,int8",
         photos=96,
         turns=3,
         probes="probes",

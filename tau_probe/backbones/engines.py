@@ -27,7 +27,8 @@ Engine = Callable[[int, int], Session]  # from the images at once, and the threa
 class GraphRunner:
     """uint8 [N, H, W, 3] to float32 outputs. No image's outputs depend on the rest of its batch."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, queues: bool = False) -> None:
+        self._callers = 2 if queues else 1  # An engine with a queue should never find it empty.
         self._engine, self._cores = engine, torch.get_num_threads()
         self._sessions: dict[int, Session] = {}
         self._lock = threading.Lock()
@@ -43,7 +44,7 @@ class GraphRunner:
         if at_once == 1:
             rows = [self._sessions[1](image) for image in images]
         else:
-            with ThreadPoolExecutor(at_once, "tau-probe-graph") as pool:
+            with ThreadPoolExecutor(self._callers * at_once, "tau-probe-graph") as pool:
                 rows = list(pool.map(self._sessions[at_once], images))
         return {k: torch.from_numpy(np.concatenate([row[k] for row in rows])) for k in rows[0]}
 

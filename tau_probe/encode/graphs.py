@@ -42,7 +42,7 @@ def engine_names(spec: BackboneSpec, runtime: Runtime) -> list[str]:
     lasting = spec.name and spec.library != "encoder"
     if not (lasting and runtime.torch_device().type == "cpu" and find_spec("onnxscript")):
         return []
-    able = ["openvino", "onnxruntime"] if runtime.resolved_precision() == "fp32" else ["openvino"]
+    able = ["onnxruntime", "openvino"] if runtime.resolved_precision() == "fp32" else ["openvino"]
     return [name for name in able if (chosen or name) == name and find_spec(name)]
 
 
@@ -105,7 +105,7 @@ class FastestRunner:
         engine = partial(engines.openvino, path, list(self._spec.widths), self._precision)
         if name == "onnxruntime":
             engine = partial(engines.onnx_runtime, path.read_bytes(), "onnx")
-        graph = engines.GraphRunner(engine)
+        graph = engines.GraphRunner(engine, queues=name == "openvino")
         # As many images as make the runner open the session that this batch will use.
         copies = torch.get_num_threads() if images >= torch.get_num_threads() else 1
         found = graph(test_pattern(self._spec.preprocessing).repeat(copies, 1, 1, 1))

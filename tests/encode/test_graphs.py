@@ -50,7 +50,6 @@ def test_a_kept_graph_gives_torchs_answers_without_loading_the_backbone(engine, 
 @pytest.mark.parametrize("damage", ["unreadable", "other weights"])
 def test_a_damaged_graph_is_not_used(damage, built):
     graph = next(Path(shutil.copytree(built[1], "kept")).glob("*/model.onnx"))
-    shutil.rmtree(graph.parent / "fp32")  # What OpenVINO compiled from it.
     bias = built[0].network.model.fc.bias.numpy()
     changed = graph.read_bytes().replace(bias.tobytes(), (bias + 1).tobytes())
     assert changed != graph.read_bytes()
