@@ -41,6 +41,10 @@ def fit(
             help="Your model's classes in order. With no DATA, fit from these names, with CLIP.",
         ),
     ] = None,
+    negatives: Annotated[
+        str | None,
+        typer.Option(metavar="X,Y", help="With --classes alone, names of what does not belong."),
+    ] = None,
     classifier: Annotated[
         Literal["linear", "model"], typer.Option(help="Fit one, or keep the backbone's own.")
     ] = "linear",
@@ -78,6 +82,7 @@ def fit(
         alpha=alpha,
         calibration=calibration,
         classes=classes,
+        negatives=negatives,
         classifier=classifier,
         per_class=per_class,
         keep_strays=keep_strays,

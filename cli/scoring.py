@@ -38,6 +38,10 @@ def score(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add every class's probability.")
     ] = False,
+    words: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Name flagged groups from these words, with CLIP."),
+    ] = None,
     strict: o.Strict = False,
     root: o.Root = None,
     ray: o.Ray = None,
@@ -55,6 +59,7 @@ def score(
         fdr=fdr,
         report=report,
         maps=maps,
+        words=words,
         strict=strict,
         root=root,
         ray=ray,
@@ -72,6 +77,7 @@ def score(
             f"{summary.flagged:,} ({summary.flagged / scored:.1%}) are flagged as unfamiliar "
             f"at {rule}."
         )
+    say_counts("Flagged groups", summary.named_groups)
     if summary.fdr_floor is not None:
         say(
             f"With {loaded.info()['calibration_images']:,} calibration images, this rate flags "

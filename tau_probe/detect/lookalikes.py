@@ -46,6 +46,10 @@ class Grouper:
         self._highest, self._centre = highest, _centre(highest, known)
         self._directions = F.normalize(highest - self._centre)
 
+    def members(self) -> dict[int, Tensor]:
+        """The features of each group's highest images, by its number."""
+        return {number: self._highest[rows] for number, rows in enumerate(self._groups, 1)}
+
     def __call__(self, features: Tensor) -> list[int | None]:
         if not (self._groups and len(features)):
             return [None] * len(features)

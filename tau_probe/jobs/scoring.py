@@ -1,5 +1,6 @@
 """Scoring a pool into a table, in memory that does not grow with the pool."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from tau_probe.core.files import (
 from tau_probe.data.kinds import Images
 from tau_probe.data.table_writer import Record, check_table_output, write_table
 from tau_probe.detect.lookalikes import Grouper
+from tau_probe.detect.scorers.words import Vocabulary
 from tau_probe.detect.tally import PoolTally
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scored_chunks
@@ -41,6 +43,7 @@ class PoolSummary:
     drifted: bool | None = None
     fdr_floor: int | None = None
     passed_over: dict[str, int] = field(default_factory=dict)
+    named_groups: dict[str, int] = field(default_factory=dict)
 
 
 def summarise_parts(
@@ -70,6 +73,7 @@ def score_pool(
     fdr: float | None = None,
     report: PathLike | None = None,
     maps: PathLike | None = None,
+    words: PathLike | None = None,
     strict: bool = False,
     root: PathLike | None = None,
     ray: str | None = None,
@@ -84,13 +88,15 @@ def score_pool(
         fdr: Flag by Benjamini-Hochberg at this rate, instead of at the probe's alpha.
         report: An HTML file to write.
         maps: A folder for each image's heat map, as a grey PNG. It needs `inspect=True`.
+        words: With a CLIP backbone, a file of words, one a line, to name flagged groups from.
         strict: Fail at the first unreadable image.
         root: What paths in tables are relative to.
         ray: A cluster's address. `out` is then a folder of Parquet parts.
         probabilities: Add a column with every class's probability.
 
     Returns:
-        `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor` and `passed_over`.
+        `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor`, `passed_over`, and the sizes of
+            `named_groups`.
 
     Example:
         >>> summary = score_pool(probe, "novel/", "scores.csv")
@@ -102,9 +108,9 @@ def score_pool(
     rows = ScoreRows(detector, root or (out if ray else out.parent), probabilities)
     if ray is not None:
         require(maps is None, "--maps needs one process. With --ray, the table has the boxes.")
-        if fdr is not None or report is not None:
+        if fdr is not None or report is not None or words is not None:
             raise TauProbeError(
-                "--fdr and --report need one process. Run them on `embed --ray`'s output."
+                "--words, --fdr and --report need one process. Run them on `embed --ray`'s output."
             )
         parts, passed_over = run_on_ray(
             ScoreJob(probe, root and expanded(root).absolute(), probabilities),
@@ -123,6 +129,7 @@ def score_pool(
     check_apart(out, report)
     map_writer = None if maps is None else MapWriter(maps, detector, pool)
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
+    vocabulary = None if words is None else _vocabulary(probe, words)
     if fdr is None and (shortfall := detector.shortfall()):
         warn(shortfall)
     summary, tally, digest = PoolSummary(), PoolTally(detector), PoolDigest()
@@ -145,24 +152,27 @@ def score_pool(
         grouper = Grouper(
             top.images.features[detector.flags(top.p_value, alpha)], rows.nearest.features
         )
+        names = {n: vocabulary.name(x) for n, x in grouper.members().items()} if vocabulary else {}
+        named = Counter[str]()
 
         def finished() -> Iterator[Record]:
             for records, suspects, features in spool:
                 for record in records if fdr else []:
-                    record["is_ood"] = (
-                        None if record["error"] else detector.flags(record["p_value"], alpha)
-                    )
-                    record["abstain"] |= bool(record["is_ood"])
-                    record["box"] = record.get("box") if record["is_ood"] else None
+                    flag = None if record["error"] else detector.flags(record["p_value"], alpha)
+                    box = record.get("box") if flag else None
+                    record.update(is_ood=flag, abstain=record["abstain"] or flag, box=box)
                 for row, group in zip(suspects, grouper(features), strict=True):
-                    records[row]["group"] = group if records[row]["is_ood"] else None
+                    if group and records[row]["is_ood"]:
+                        records[row].update(group=group, group_name=names.get(group))
+                        named.update([names[group]] if names else [])
                 yield from records
 
-        write_table(out, rows.columns, finished(), root)
+        columns = rows.columns | ({"group_name": str} if vocabulary else {})
+        write_table(out, columns, finished(), root)
     summary.images, summary.unreadable = digest.images, digest.unreadable
     summary.flagged, summary.drifted = tally.flagged(alpha), tally.has_drifted()
     summary.fdr_floor = None if fdr is None else tally.fewest_discoveries(fdr)
-    summary.passed_over = reader.left_out()
+    summary.passed_over, summary.named_groups = reader.left_out(), dict(named.most_common())
     if report is not None:
         from .report.pool import write_pool_report
 
@@ -170,3 +180,9 @@ def score_pool(
         rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
         write_pool_report(report, probe, digest, alpha, summary.flagged, rule)
     return summary
+
+
+def _vocabulary(probe: Probe, words: PathLike) -> Vocabulary:
+    if probe.encoder is None:
+        raise TauProbeError("--words needs a probe with a CLIP backbone.")
+    return Vocabulary.read(words, probe.encoder.backbone().network.encode_text)

@@ -75,6 +75,7 @@ class Probe:
         alpha: float = 0.05,
         calibration: Images | None = None,
         classes: Sequence[str] | None = None,
+        negatives: Sequence[str] | None = None,
         classifier: ClassifierChoice = "linear",
         per_class: bool = False,
         keep_strays: bool = False,
@@ -95,6 +96,7 @@ class Probe:
             calibration: Other known images, to set the threshold on.
             classes: With `classifier="model"`, the model's class names in its order. With no data,
                 class names to fit from, with a CLIP backbone.
+            negatives: With `classes` and no data, names of what does not belong.
             classifier: `linear` fits one on the features; `model` keeps the backbone's own.
             per_class: Hold `alpha` and `coverage` within each class.
             keep_strays: Fit on images that seem to belong to no class too.
@@ -127,7 +129,8 @@ class Probe:
                 "model's classes, add --classifier model.",
             )
             encoder = choose_encoder(held, **options)
-            return cls(encoder, detector_for_names(classes, encoder, detector, held))
+            return cls(encoder, detector_for_names(classes, negatives, encoder, detector, held))
+        require(not negatives, "--negatives go with --classes and a CLIP backbone, and no data.")
         require(data is not None, "Pass the images to fit on, or class names as `classes`.")
         fitting = read(training_part(data), labelled=labels is None).require_images()
         request = fitting_request(detector, pooled_only=pooled_only)
