@@ -70,13 +70,13 @@ def _spread(features: Tensor, sets: list[Tensor]) -> float:
 def _linked(features: Tensor, rows: Tensor, radius: float, anchors: int) -> list[Tensor]:
     """The groups of two or more rows that chains of near pairs join."""
     places = torch.linspace(0, len(rows) - 1, min(len(rows), anchors)).round().long()
-    others, ends = F.normalize(features[rows[places]]), []
+    others, ends = F.normalize(features[rows[places]]), torch.empty(len(rows), 2).long()
     for part in torch.arange(len(rows)).split(max(1, _VALUES_AT_ONCE // len(others))):
         near = F.normalize(features[rows[part]]) @ others.T >= 1 - radius / 2
         # Two links a row join nearly all that every link would, and take no memory.
         extremes = near.byte().argmax(1), len(others) - 1 - near.flip(1).byte().argmax(1)
-        ends.append(torch.stack([torch.where(near.any(1), places[e], part) for e in extremes], 1))
-    starts, stops = np.arange(len(rows)).repeat(2), torch.cat(ends).flatten().numpy()
+        ends[part] = torch.stack([torch.where(near.any(1), places[e], part) for e in extremes], 1)
+    starts, stops = np.arange(len(rows)).repeat(2), ends.flatten().numpy()
     if (starts == stops).all():
         return []
     from scipy.sparse import coo_array, csgraph

@@ -87,18 +87,26 @@ def _apartness(known: FittingSet, rows: Tensor) -> tuple[Tensor, Tensor]:
             return F.normalize(F.normalize(known.features[rows[some]]) - centre)
 
         others = unit(among)
-        found = [(unit(part) @ others.T).topk(count) for part in places.split(2048)]
-        return torch.cat([f.values for f in found]), among[torch.cat([f.indices for f in found])]
+        # Written in place: small results kept between large freed blocks would pin the heap.
+        values, nearest = torch.empty(len(places), count), torch.empty(len(places), count).long()
+        for part, *out in zip(
+            *(each.split(2048) for each in (places, values, nearest)), strict=True
+        ):
+            torch.topk(unit(part) @ others.T, count, out=tuple(out))
+        return values, nearest
 
     count = min(_NEIGHBOURS, max(3, len(rows) // 100)) + 1
     similarity, neighbours = closest(torch.arange(len(rows)), order[:_REFERENCES], count)
+    neighbours = order[neighbours]
     apart = torch.empty(2, len(rows))
     for members in filter(
         len, order[targets[order].argsort(stable=True)].split(targets.bincount().tolist())
     ):
         among = members[:_REFERENCES]
         skipped = int(min(_CLUSTER_SHARE * len(rows) / len(members), 0.3) * len(among))
-        far = closest(members, among, 2 * skipped)[0][:, skipped:].mean(1)
+        far = torch.empty(len(members))
+        for part, out in zip(members.split(8192), far.split(8192), strict=True):
+            torch.mean(closest(part, among, 2 * skipped)[0][:, skipped:], 1, out=out)
         values = torch.stack([-far, similarity[members, 1:].mean(1) - far])
         values = values - values.median(1, keepdim=True).values
         apart[:, members] = values / values.abs().median(1, keepdim=True).values.clamp(min=1e-6)
