@@ -1,11 +1,12 @@
 """Detection against pytorch-ood on the same features, and calibration."""
 
 import itertools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import OOD, auroc, features, row, run_parts
+from common import OOD, auroc, features, row, run_parts, seconds
 from pytorch_ood import detector
 from sklearn.linear_model import LogisticRegression
 
@@ -68,8 +69,8 @@ def compare(train, test, oods, scorers, rivals):
     ]
 
 
-def tasks(data):
-    for backbone in BACKBONES:
+def tasks(data, backbones):
+    for backbone in backbones.split(",") if backbones else BACKBONES:
         for task, names in (("cifar", OOD), ("flowers", ("novel",))):
             train = features(data / task / "train", backbone)
             test, *oods = (
@@ -99,7 +100,7 @@ def summarise(title, results, *, each=()):
 
 def cells(arguments):
     names, labelled, unlabelled, few = [], [], [], []
-    for titles, train, test, oods in tasks(arguments.data):
+    for titles, train, test, oods in tasks(arguments.data, arguments.backbones):
         names += titles
         labelled += compare(train, test, oods, "auto,vim,nnguide,fdbd", peers(train))
         bare = train.labelled([None] * len(train))
@@ -138,8 +139,8 @@ def split(images, seed):
 def class_splits(arguments):
     """A cell is a backbone and a set, averaged over four seeds from --seed on."""
     row("backbone", "set", "auto", "best peer", "which", "best peer in each seed")
-    results = []
-    for backbone, name in itertools.product(arguments.backbones.split(","), SPLIT_SETS):
+    results, backbones = [], arguments.backbones or SPLIT_BACKBONES
+    for backbone, name in itertools.product(backbones.split(","), SPLIT_SETS):
         images = Embeddings.concatenate(
             features(arguments.data / folder, backbone) for folder in SPLIT_SETS[name]
         )
@@ -155,6 +156,26 @@ def class_splits(arguments):
         row(backbone, name, ours["auto"], theirs[best], best, by_seed)
         results.append((ours, theirs))
     summarise("class splits", results)
+
+
+def cost(arguments):
+    """Seven classes of `cifar`, then all ten. Scoring is the best of ten runs."""
+    row("backbone", "images", "fit, s", "score one, ms", "network, ms", "share, %")
+    for backbone in BACKBONES[1:]:
+        images = features(arguments.data / "cifar" / "train", backbone)
+        pixels = torch.zeros(1, 224, 224, 3, dtype=torch.uint8)
+        for train in (split(images, 0)[0], images):
+            probe = Probe.fit_features(train[::20])  # to warm up
+            fitting = seconds(partial(probe.detector.fit, train))
+            with torch.no_grad():
+                own, network = (
+                    1000 * min(seconds(work) for _ in range(10))
+                    for work in (
+                        partial(probe.detector, train[:1].outputs),
+                        partial(probe.encoder.runner(), pixels),
+                    )
+                )
+            row(backbone, len(train), fitting, own, network, 100 * own / network)
 
 
 def calibration(arguments):
@@ -184,5 +205,5 @@ def drift(arguments):
 
 
 if __name__ == "__main__":
-    parts = (class_splits, cells, many_labels, calibration, drift)
-    run_parts(__doc__, *parts, backbones=SPLIT_BACKBONES, seed=10)
+    parts = (class_splits, cells, many_labels, cost, calibration, drift)
+    run_parts(__doc__, *parts, backbones="", seed=10)
