@@ -12,8 +12,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from tau_probe import Embeddings, embed
-from tau_probe.jobs.auditing import audit
+from tau_probe import Embeddings, audit, embed
 
 SETS = {"cifar": "cifar/train", "blood_cells": "classes/blood_cells", "trash": "classes/trash"}
 SETS |= {"flowers": "flowers/train"}

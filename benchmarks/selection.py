@@ -15,14 +15,14 @@ from tau_probe import Embeddings, Probe, select
 from tau_probe.active.accuracy import estimate_accuracy
 from tau_probe.jobs.simulation import label_in_rounds
 
-PEERS = {  # how to make it, and whether it takes a classifier
-    "random": (peers.RandomSampling, False),
-    "margin": (lambda **seed: peers.UncertaintySampling("margin_sampling", **seed), True),
-    "BADGE": (peers.Badge, True),
-    "TypiClust": (peers.TypiClust, False),
-    "DropQuery": (peers.DropQuery, True),
-    "CLUE": (peers.Clue, True),
-    "MaxHerding": (peers.MaxHerding, False),
+PEERS = {  # how to make it, and the name of its classifier argument
+    "random": (peers.RandomSampling, None),
+    "margin": (lambda **seed: peers.UncertaintySampling("margin_sampling", **seed), "clf"),
+    "BADGE": (peers.Badge, "clf"),
+    "TypiClust": (peers.TypiClust, None),
+    "DropQuery": (peers.DropQuery, "clf"),
+    "CLUE": (peers.Clue, "estimator"),
+    "MaxHerding": (peers.MaxHerding, None),
 }
 
 
@@ -31,13 +31,13 @@ def judge():
 
 
 def peer_rounds(name, pool, budget, rounds, seed):
-    make, takes_classifier = PEERS[name]
+    make, argument = PEERS[name]
     x, truth = normalize(pool.features.numpy()), np.unique(pool.labels, return_inverse=True)[1]
     y, strategy = np.full(len(x), np.nan), make(random_state=seed)
     classifier = SklearnClassifier(judge(), classes=np.unique(truth), random_state=seed)
     for _ in range(rounds):
         asked = strategy.query(
-            x, y, batch_size=budget, **({"clf": classifier} if takes_classifier else {})
+            x, y, batch_size=budget, **({argument: classifier} if argument else {})
         )
         y[asked] = truth[asked]
         yield pool[~np.isnan(y)]

@@ -34,10 +34,8 @@ def audit(
     **options: Any,
 ) -> None:
     """Find wrong labels, strays, copies, and copies across two sets."""
-    from tau_probe.jobs.auditing import audit
-
     report = report or out.with_suffix(".html")
-    found = audit(data, against=against, out=out, report=report, strict=strict, **options)
+    found = tau_probe.audit(data, against=against, out=out, report=report, strict=strict, **options)
     counts = found.counts()
     likely = sum(each.issue == "wrong_label" and each.severity > 0.5 for each in found.findings)
     say(

@@ -9,10 +9,9 @@ from samples import clusters, rows
 from sklearn.kernel_ridge import KernelRidge
 from torch.nn import functional as F
 
-from tau_probe import Embeddings, TauProbeError, TauProbeWarning
+from tau_probe import Embeddings, TauProbeError, TauProbeWarning, audit
 from tau_probe.active.audit import neighbours, wrong_labels
 from tau_probe.active.audit.pictures import miniature, mismatch
-from tau_probe.jobs.auditing import audit
 
 
 def listed(found, issue, least=0):
@@ -66,7 +65,9 @@ def test_wrong_labels_strays_and_overlap():
 
 def test_a_clean_set_with_a_rare_class_has_no_likely_mistakes():
     images = Embeddings.concatenate([clusters(100, 0, (0, 1)), clusters(6, 0, (2,))])
-    assert not listed(audit(images), "wrong_label", 0.5)
+    found = audit(images)
+    assert not listed(found, "wrong_label", 0.5)
+    assert sum(each.label == "c2" for each in listed(found, "stray")) < 3
     with pytest.warns(TauProbeWarning, match="under 5 images: c2"):
         audit(images[:203])
 

@@ -1,9 +1,13 @@
-"""Images that belong to no class: each half of the set is scored by a detector of the other."""
+"""Images that belong to no class. Two measures find them, and each catches some that the other
+misses: a detector fitted on the other half of the set, and the distance to the bulk of it.
+"""
 
+import math
 import warnings
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeWarning
@@ -12,7 +16,9 @@ from tau_probe.detect.detector import Detector
 
 FEWEST_IMAGES = 40
 _FITTED = 2000
-_SPREADS = 3.0  # above the median, where a spread reaches from there to the 84th percentile
+# A stray lies this many spreads above the median. A spread reaches to the 84th percentile.
+_SCORE_SPREADS, _DISTANCE_SPREADS = 1.9, 2.8
+_BULK = (0.04, 0.06)  # Neighbours from this far down the list lie beyond a small clump of strays.
 
 
 def strangeness(
@@ -34,9 +40,25 @@ def strangeness(
             )
         parts = (Embeddings(features[rows[part]]) for part in scored.split(4096))
         scores = torch.cat([detector.verdicts(part).score for part in parts])
-        middle, upper = scores.quantile(torch.tensor([0.5, 0.84]))
-        spreads = ((scores - middle) / (upper - middle).clamp(min=1e-9)).clamp(min=0)
-        found[scored] = spreads / (spreads + _SPREADS)
+        found[scored] = _spreads(scores) / _SCORE_SPREADS
         if targets is not None:  # A class with one image is in one half only.
             found[scored[~torch.isin(targets[scored], targets[fitted])]] = 0
-    return found
+    distances = _spreads(_from_bulk(features, rows, generator)) / _DISTANCE_SPREADS
+    if targets is not None:  # A rare class is itself a small clump.
+        distances[targets.bincount()[targets] < _BULK[1] * len(rows)] = 0
+    found = found.maximum(distances)
+    return found / (1 + found)
+
+
+def _from_bulk(features: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
+    sample = rows[torch.randperm(len(rows), generator=generator)[:_FITTED]]
+    others = F.normalize(features[sample].float())
+    first, last = (math.ceil(share * len(sample)) for share in _BULK)
+    parts = (F.normalize(features[part].float()) @ others.T for part in rows.split(4096))
+    cosines = torch.cat([part.topk(last + 1).values[:, first:].mean(1) for part in parts])
+    return (1 - cosines).clamp(min=0).sqrt()
+
+
+def _spreads(values: Tensor) -> Tensor:
+    middle, upper = values.quantile(torch.tensor([0.5, 0.84]))
+    return ((values - middle) / (upper - middle).clamp(min=1e-9)).clamp(min=0)
