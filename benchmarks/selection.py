@@ -109,7 +109,8 @@ def junk(arguments):
                 strays = svhn[: len(pool) // 2]
                 pool = Embeddings.concatenate([pool, strays.labelled(["_junk"] * len(strays))])
                 for _ in range(3):
-                    picks = select(pool, 30, probe=Probe.fit_features(labelled), seed=seed).picks
+                    probe = Probe.fit_features(labelled, scorer=arguments.scorer)
+                    picks = select(pool, 30, probe=probe, seed=seed).picks
                     labelled = Embeddings.concatenate([labelled, pool[[p.index for p in picks]]])
                 counts = Counter(labelled.labels)
                 results.append(f"{absent}: {counts[absent]}, {counts['_junk']}")
@@ -173,4 +174,4 @@ def query_cost(arguments):
 if __name__ == "__main__":
     parts = (cold_start, long_tail, larger_budget, junk, stopping, speed, query_cost)
     options = {"backbones": "dinov2-small,resnet50", "sets": "cifar,blood_cells,trash"}
-    run_parts(__doc__, *parts, seeds=3, labels=300, peers=",".join(PEERS), **options)
+    run_parts(__doc__, *parts, seeds=3, labels=300, scorer="auto", peers=",".join(PEERS), **options)

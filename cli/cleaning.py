@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+import tau_probe
 from tau_probe.core.errors import import_extra
 from . import options as o
 from .selecting import probe_at_hand

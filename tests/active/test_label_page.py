@@ -142,7 +142,16 @@ def test_a_review_corrects_a_copy_of_the_labels_and_resumes(data):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 def test_in_a_browser_until_it_is_killed(stored):
-    command = [*COMMAND, "label", stored, "--classes", "blue,green", "--budget", "12", "--no-open"]
+    command = [
+        *COMMAND,
+        "label",
+        stored,
+        "--classes",
+        "blue,green,red",
+        "--budget",
+        "12",
+        "--no-open",
+    ]
     server, errors = subprocess.Popen(command, stdout=subprocess.PIPE, text=True), []
     with server, sync_playwright() as playwright:
         try:
@@ -156,10 +165,11 @@ def test_in_a_browser_until_it_is_killed(stored):
                 page.wait_for_selector("body:not(.busy)")
 
             page.wait_for_selector("#stage img")
-            page.keyboard.type("n<b>red")
+            page.keyboard.type("n<b>new")
             press("Enter", 1)
-            assert page.locator("#classes span").all_inner_texts()[-1] == "<b>red"
+            assert page.locator("#classes span").all_inner_texts()[-1] == "<b>new"
             press("u", 0)
+            assert page.locator("#classes button").count() == 3
             for count in range(1, 13):
                 press(str("bgr".index(page.inner_text("#caption")[0]) + 1), count)
             expect(page.locator("#accuracy")).to_contain_text("%", timeout=60_000)
@@ -172,6 +182,6 @@ def test_in_a_browser_until_it_is_killed(stored):
         server.wait()
         page.keyboard.press("1")
         expect(page.locator("#message")).to_contain_text("has stopped")
-    labels = [(name[0], label.removeprefix("<b>")[0]) for name, label in saved().items()]
+    labels = [(name[0], label[0]) for name, label in saved().items()]
     assert all(truth == given for truth, given in labels[:13])
     assert ([given for _, given in labels[13:]], errors) == (["_"] * 23, [])

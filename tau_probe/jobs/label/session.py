@@ -27,6 +27,7 @@ State = dict[str, object]
 @dataclass(frozen=True)
 class _Step:
     queue: list[Question]  # as it was before
+    classes: list[str]  # likewise, so that a mistyped class goes again
     changes: list[tuple[Row | None, Row]]  # each row before and after; none for a skip
 
 
@@ -71,7 +72,7 @@ class Session:
             require(
                 is_current, "That image was answered in another tab. This one is up to date now."
             )
-            question, changes = self._queue[0], []
+            question, classes, changes = self._queue[0], list(self._classes), []
             if label is None:
                 self._passed.add((image, question.issue))
             else:
@@ -79,7 +80,7 @@ class Session:
                 for each in others:
                     self._check(each)
                 changes = self._record(question, self._class_named(label), others)
-            self._steps.append(_Step(self._queue, changes))
+            self._steps.append(_Step(self._queue, classes, changes))
             answered = others if changes else []
             self._queue = [each for each in self._queue[1:] if each.image not in answered]
             return self.state()
@@ -95,7 +96,7 @@ class Session:
                     if row is not None:
                         at = rows.index(row)
                         rows[at : at + 1] = [replace(before, line=row.line)] if before else []
-            self._rows, self._queue = rows, self._steps.pop().queue
+            self._rows, self._queue, self._classes = rows, step.queue, self._steps.pop().classes
             self._passed.discard((step.queue[0].image, step.queue[0].issue))
             return self.state()
 
