@@ -1,7 +1,9 @@
 """`audit` against cleanlab on the same features, with planted mistakes."""
 
 import io
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +18,12 @@ from tau_probe import Embeddings, audit, embed
 
 SETS = {"cifar": "cifar/train", "blood_cells": "classes/blood_cells", "trash": "classes/trash"}
 SETS |= {"flowers": "flowers/train"}
+
+
+def without_strays(data, seed=0):
+    """They take most of the time, and change no other finding."""
+    with mock.patch("tau_probe.active.audit.findings._strays", return_value={}):
+        return audit(data, seed=seed)
 
 
 def each_set(arguments):
@@ -48,7 +56,8 @@ def datalab(unit, labels, issue):
     from cleanlab import Datalab
 
     lab = Datalab({"label": labels}, label_name="label", verbosity=0)
-    lab.find_issues(features=unit, issue_types={issue: {}})
+    with redirect_stdout(io.StringIO()):
+        lab.find_issues(features=unit, issue_types={issue: {}})
     return lab
 
 
@@ -64,7 +73,7 @@ def wrong_labels(arguments):
             results = []
             for seed in range(arguments.seeds):
                 given = flipped(unit, truth, share, similar, np.random.default_rng(seed))
-                found = audit(Embeddings(images.features, labels=given), seed=seed)
+                found = without_strays(Embeddings(images.features, labels=given), seed)
                 scores = [severities(found, "wrong_label", len(given))]
                 scores.append(-datalab(unit, given, "label").get_issues("label")["label_score"])
                 for inverse_penalty in (10, 100):
@@ -127,7 +136,7 @@ def copies(arguments):
             sets = datalab(normalize(both.features), [0, 1] * (len(both) // 2), "near_duplicate")
             sets = sets.get_issues("near_duplicate")["near_duplicate_sets"]
             pairs = [
-                [(place[f.path], place[f.related]) for f in audit(d).findings if f.issue == "copy"]
+                [(place[f.path], place[f.related]) for f in without_strays(d).findings]
                 for d in (both, Embeddings(both.features))
             ] + [[(a, b) for a, others in enumerate(sets) for b in others if b < a]]
             results.append([])

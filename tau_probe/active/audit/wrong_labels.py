@@ -87,7 +87,7 @@ class _Regression:
                 wanted = torch.zeros(len(unit), classes).scatter_(1, at, value)
                 yield self._kernel(unit), wanted - 1 / classes
 
-        moments = sum((k.T.double() @ y.double() for k, y in parts()), torch.zeros(()))
+        moments = sum(((k.T @ y).double() for k, y in parts()), torch.zeros(()))
         weights = (self._half.double() @ (self._half.T.double() @ moments)).float()
         for (kernel, wanted), leverage in zip(parts(), self._leverage, strict=True):
             yield (kernel @ weights - leverage[:, None] * wanted) / (1 - leverage[:, None])
