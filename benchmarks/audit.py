@@ -62,10 +62,10 @@ def datalab(unit, labels, issue):
 
 
 def wrong_labels(arguments):
-    """Average precision. cleanlab gets its own kNN, and cross-validated logistic regressions."""
+    """Average precision. cleanlab gets its own kNN, and a cross-validated logistic model."""
     from cleanlab.rank import get_label_quality_scores
 
-    row("backbone", "set", "flipped", "audit", "Datalab", "cleanlab, C=10", "cleanlab, C=100")
+    row("backbone", "set", "flipped", "audit", "Datalab", "cleanlab")
     for backbone, name, images in each_set(arguments):
         unit, truth = normalize(images.features), np.unique(images.labels, return_inverse=True)[1]
         span = unit @ np.linalg.svd(unit, full_matrices=False)[2].T  # The same fits, sooner.
@@ -76,10 +76,9 @@ def wrong_labels(arguments):
                 found = without_strays(Embeddings(images.features, labels=given), seed)
                 scores = [severities(found, "wrong_label", len(given))]
                 scores.append(-datalab(unit, given, "label").get_issues("label")["label_score"])
-                for inverse_penalty in (10, 100):
-                    model = LogisticRegression(C=inverse_penalty, max_iter=300)
-                    held = cross_val_predict(model, span, given, cv=5, method="predict_proba")
-                    scores.append(-get_label_quality_scores(given, held))
+                model = LogisticRegression(C=10, max_iter=300)
+                held = cross_val_predict(model, span, given, cv=5, method="predict_proba")
+                scores.append(-get_label_quality_scores(given, held))
                 results.append([100 * average_precision_score(given != truth, s) for s in scores])
             kind = f"{share:.0%} {'similar' if similar else 'random'}"
             row(backbone, name, kind, *np.mean(results, 0))

@@ -40,8 +40,8 @@ def audit(
     counts = found.counts()
     likely = sum(each.issue == "wrong_label" and each.severity > 0.5 for each in found.findings)
     say(
-        f"Of {found.images:,} images: {likely:,} likely wrong labels and "
-        f"{counts['wrong_label'] - likely:,} doubtful ones, {counts['stray']:,} strays, "
+        f"Of {found.images:,} images: {likely:,} likely wrong labels (and "
+        f"{counts['wrong_label'] - likely:,} less likely), {counts['stray']:,} strays, "
         f"{counts['copy']:,} copies" + f", {counts['leak']:,} leaks" * bool(against) + "."
     )
     say_counts("Left out", found.left_out)

@@ -14,7 +14,8 @@ from .strays import FEWEST_IMAGES, strangeness
 from .wrong_labels import judge_labels
 
 ISSUES = ("wrong_label", "stray", "copy", "leak")
-_DOUBTFUL, _STRAY = 0.05, 0.5
+DOUBTFUL = 0.2  # Labels that are less likely to be wrong are listed, for those who want every one.
+_LISTED, _STRAY = 0.01, 0.5
 _SMALLEST_CLASS = 5
 _OVERLAP, _FEWEST_CONFUSED = 0.05, 4
 
@@ -90,7 +91,7 @@ def examine(evidence: Evidence, generator: torch.Generator) -> Audit:
     for row, judged in enumerate(stands_for):
         if strange.get(judged, 0) >= _STRAY:
             note("stray", row, strange[judged], JUNK)
-        if wrong.get(judged, 0) >= _DOUBTFUL:
+        if wrong.get(judged, 0) >= _LISTED:
             note("wrong_label", row, wrong[judged], suggested[judged])
     audit.findings.sort(key=lambda each: (ISSUES.index(each.issue), -each.severity))
     return audit

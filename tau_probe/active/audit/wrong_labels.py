@@ -16,6 +16,7 @@ from tau_probe.core.ranks import rank_within
 
 # Whether each view is whitened, its kernel's sharpness and its ridge: fine, smooth and local.
 _VIEWS = ((True, 1.0, 0.3), (False, 1.0, 10.0), (False, 2.0, 0.5))
+_SMOOTH, _TRUST, _LEAN = 1, 0.5, 0.35
 _WHITENED_AXES, _ROWS = 32, 4096
 _LANDMARKS, _SHORTLIST, _ROUNDS = 1024, 12, 3
 _ANCHOR_SHARE = 0.4  # T comes from each class's clearest images, as hard ones look like mistakes.
@@ -57,6 +58,9 @@ def judge_labels(space: Tensor, targets: Tensor, generator: torch.Generator) -> 
             weights = _fitted_weights(evidence, log_rates, weights)
         logits = evidence @ weights
         belief = (logits + log_rates).softmax(1)
+    # The sharp views are confidently wrong about a few hard images, so the verdict leans smooth.
+    hedged = _TRUST * weights + _LEAN * weights.sum() * (torch.arange(len(views)) == _SMOOTH)
+    belief = (evidence @ hedged + log_rates).softmax(1)
     other = listed.gather(1, 1 + belief[:, 1:].argmax(1, keepdim=True))[:, 0]
     return Opinion(belief[:, 1:].sum(1), other, listed.gather(1, logits.argmax(1, True))[:, 0])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tau_probe.active.audit.findings import DOUBTFUL
 from tau_probe.active.labels.table import LabelTable, Row
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import require, some, warn
@@ -32,6 +33,7 @@ class Review(Questions):
         is_audit = all(cells.get("issue") in _REASONS for cells in found)
         require(is_audit, f"{audit} is not a table that `tau-probe audit` wrote.")
         require(found, f"{audit} lists nothing to review.")
+        found.sort(key=_is_long_shot)
 
         def located(cells: dict[str, str], column: str) -> str:
             return absolute(locate(cells[column], folder)) if cells.get(column) else ""
@@ -86,3 +88,10 @@ class Review(Questions):
             if (self.paths[each.image], each.issue) not in done
             and (each.image, each.issue) not in passed
         ]
+
+
+def _is_long_shot(cells: dict[str, str]) -> bool:
+    try:
+        return float(cells.get("severity", "")) < DOUBTFUL
+    except ValueError:  # A spreadsheet may have written a decimal comma.
+        return False

@@ -1,6 +1,6 @@
 """The report on an audit."""
 
-from tau_probe.active.audit.findings import Audit, Finding
+from tau_probe.active.audit.findings import DOUBTFUL, Audit, Finding
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.files import PathLike
 from .page import Block, Card, Page
@@ -17,7 +17,9 @@ _SECTIONS = {
 def write_audit_report(path: PathLike, audit: Audit, reading: Preprocessing | None) -> None:
     blocks, figures = [], {"images": f"{audit.images:,}"}
     for issue, (title, note) in _SECTIONS.items():
-        found = [each for each in audit.findings if each.issue == issue]
+        found = [
+            each for each in audit.findings if each.issue == issue and each.severity >= DOUBTFUL
+        ]
         figures[title.lower()] = f"{len(found):,}"
         if found:
             note += f" The worst {_SHOWN}." * (len(found) > _SHOWN)
