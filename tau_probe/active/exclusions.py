@@ -39,7 +39,7 @@ class Exclusions:
 
     def add(self, rows: Iterable[Row]) -> None:
         """A recorded hash decides: after a renumbering, the row's path is another image's."""
-        unhashed = {}
+        unhashed: dict[str, str | None] = {}
         for row in rows:
             label = JUNK if row.label == JUNK else None
             if row.hash:

@@ -80,8 +80,8 @@ def _proposals(
     searches = [(rows, among, found[:, : _PROPOSED + 1])]
     rows, among = rows[views.readable[rows]], among[views.readable[among]]
     if len(rows) and len(among):
-        layouts = (sketches(views.pictures[each]) for each in (rows, among))
-        searches.append((rows, among, nearest(*layouts, _PROPOSED + 1, generator)[1]))
+        ours, theirs = (sketches(views.pictures[each]) for each in (rows, among))
+        searches.append((rows, among, nearest(ours, theirs, _PROPOSED + 1, generator)[1]))
     pairs = torch.cat(
         [
             torch.stack([starts[:, None].expand_as(places), ends[places]], 2)[places >= 0]

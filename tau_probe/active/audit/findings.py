@@ -110,8 +110,8 @@ def _copies_and_leaks(
     original = [ours[key] for key in identities[:own]]
 
     def search(among: dict[str, int]) -> list[tuple[int, int, float]]:
-        rows = (torch.tensor(list(each.values())) for each in (ours, among))
-        found = near_copies(evidence.views, *rows, generator)
+        rows, others = (torch.tensor(list(each.values())) for each in (ours, among))
+        found = near_copies(evidence.views, rows, others, generator)
         likeness = found.likeness.clamp(max=0.9999).tolist()  # 1 is kept for the same bytes.
         return list(zip(found.first.tolist(), found.second.tolist(), likeness, strict=True))
 

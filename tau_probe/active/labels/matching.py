@@ -44,8 +44,8 @@ def match(answers: list[Answer], pool: Source) -> list[Match]:
     ]
     renamed = by_content(pool, {m.answer.hash for m in matches if not m.paths and m.answer.hash})
     return [
-        replace(m, paths=[found[0]], hash=found[1])
-        if not m.paths and (found := renamed.get(m.answer.hash))
+        replace(m, paths=[now[0]], hash=now[1])
+        if not m.paths and (now := renamed.get(m.answer.hash))
         else m
         for m in matches
     ]

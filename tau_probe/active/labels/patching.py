@@ -53,11 +53,13 @@ def _text(table: Path, patch: Patch, out: Path) -> None:
             cells[[*names, *new].index(name)] = text_cell(value)
         # Unquoted, a spreadsheet set to semicolons would start a cell, or a formula, at one.
         risky = any(cell[:1] == " " or ";" in cell or "\r" in cell for cell in cells)
-        quoting = csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL
         text = io.StringIO()
-        csv.writer(text, delimiter=delimiter, lineterminator=ending, quoting=quoting).writerow(
-            cells
-        )
+        csv.writer(
+            text,
+            delimiter=delimiter,
+            lineterminator=ending,
+            quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL,
+        ).writerow(cells)
         return text.getvalue()
 
     start, headings = above + reader.line_num, {name: name for name in new}

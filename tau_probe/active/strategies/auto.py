@@ -49,7 +49,7 @@ class Auto(Herding):
             return herd(space, budget, generator)
         strange = space.unfamiliar | _among(space, space.unfamiliar, generator)
         groups = groups_of(candidates, strange.nonzero()[:, 0], generator) if self.explore else []
-        wanted, picks = ~strange, []
+        wanted, picks = ~strange, list[Pick]()
         for group in groups:
             wanted[group.rows] = group.known > group.junk
         if space.probabilities is not None:

@@ -56,7 +56,7 @@ def open_loop(
     hashes = set(images.hashes)
     unhashed = {absolute(p) for p, key in zip(images.paths, images.hashes, strict=True) if not key}
     others = [r for r in rows if r.label and r.hash not in hashes and r.path not in unhashed]
-    found = Source((Item(row.path) for row in others), labelled=False) if encoder else []
+    found = Source((Item(row.path) for row in others if encoder), labelled=False)
     present = {item.path: hash_or_empty(item) for item in found}
     usable = [row.path for row in others if row.hash and present.get(row.path) == row.hash]
     if len(usable) < len(others):
