@@ -71,8 +71,9 @@ class FittingSet(Batch):
         """A new generator, seeded with `seed`."""
         return torch.Generator().manual_seed(self.seed)
 
-    def sample(self, limit: int) -> Tensor:
+    def sample(self, limit: int, among: Tensor | None = None) -> Tensor:
         """At most `limit` rows in their order, from each class in turn so that none is lost."""
-        shuffled = torch.randperm(len(self), generator=self.generator())
+        rows = torch.arange(len(self)) if among is None else among
+        shuffled = rows[torch.randperm(len(rows), generator=self.generator())]
         turn = rank_within(self.targets[shuffled])
         return shuffled[turn.argsort(stable=True)[:limit]].sort().values

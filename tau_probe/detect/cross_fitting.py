@@ -14,6 +14,7 @@ from .classifier import AnyClassifier, ModelHead, with_logits
 from .scorers import Scorer
 
 _ROWS_AT_ONCE = 1024
+_MOST_FITTED, _MOST_A_CLASS = 50_000, 200
 
 
 @dataclass
@@ -41,14 +42,12 @@ def cross_fit(
     found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
     with progress.task("Fitting", len(splits) + 1, "fits") as advance:
         for fitted, left in splits:
-            fit_parts(scorers, classifier, known.take(fitted[usable[fitted]]))
+            fit_parts(scorers, classifier, _bounded(known, fitted[usable[fitted]]))
             for part in left.split(_ROWS_AT_ONCE):
                 for key, value in measure(scorers, classifier, known.take(part)).items():
                     found[key].append(value)
             advance(1)
-        fit_parts(
-            scorers, classifier, known if usable.all() else known.take(usable.nonzero()[:, 0])
-        )
+        fit_parts(scorers, classifier, _bounded(known, usable.nonzero()[:, 0]))
         advance(1)
     rows = torch.cat([torch.empty(0).long(), *(left for _, left in splits)])
     measures = {key: torch.cat(each) for key, each in found.items()}
@@ -65,6 +64,14 @@ def cross_fit(
     }
     scores = torch.stack([scorer.combine(measures[name, ""]) for name, scorer in scorers.items()])
     return OutOfFold(rows, scores.detach(), measures.get((CLASS_LOGITS, "")), directions)
+
+
+def _bounded(known: FittingSet, rows: Tensor) -> FittingSet:
+    """These rows, or a sample of very many: a copy of them all would double the memory."""
+    limit = max(_MOST_FITTED, _MOST_A_CLASS * known.classes)
+    if len(rows) > limit:
+        rows = known.sample(limit, among=rows)
+    return known if len(rows) == len(known) else known.take(rows)
 
 
 def fit_parts(

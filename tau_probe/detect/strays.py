@@ -57,10 +57,9 @@ def suspects(
     rest = torch.cat(
         [rest, (~eligible & ~(candidates[groups] | torch.isin(groups, held))).nonzero()[:, 0]]
     )
-    sample = FittingSet({"features": rest[:, None]}, known.targets[rest], known.classes, known.seed)
     trial, judge = copy.deepcopy((scorer, classifier))
     fit_parts(
-        {"": trial}, judge, known.take(rest[sample.sample(max(_TRIAL_IMAGES, 5 * known.classes))])
+        {"": trial}, judge, known.take(known.sample(max(_TRIAL_IMAGES, 5 * known.classes), rest))
     )
     found = measure({"": trial}, judge, known.take(held))
     trial.tune(known.take(held), found["", ""], found.get(("", VIEWS)))
