@@ -7,20 +7,29 @@ from pathlib import Path
 import pytest
 from samples import rows
 
-from tau_probe import Probe, compare_runs, merge_labels, run_scal
+from tau_probe import Probe, TauProbeError, compare_runs, merge_labels, run_scal
 
 
-@pytest.fixture(
-    autouse=True, params=sorted(Path(__file__).with_name("frozen").iterdir()), ids=lambda p: p.name
-)
-def _release(request, _own_folders):
-    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+FROZEN = Path(__file__).with_name("frozen")
 
 
-def test_probes_score_as_they_did():
-    for folder, expected in json.loads(Path("expected.json").read_text()).items():
-        found = Probe.load(folder, precision="fp32").score(["query-red.png", "query-noise.png"])
-        assert found.label == expected["label"]
+@pytest.fixture(autouse=True)
+def _first_release(_own_folders):
+    shutil.copytree(FROZEN / "v1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("release", sorted(FROZEN.iterdir()), ids=lambda path: path.name)
+def test_probes_score_as_they_did(release):
+    for folder, expected in json.loads((release / "expected.json").read_text()).items():
+        probe = Probe.load(release / folder, precision="fp32")
+        queries = (
+            release / "queries.npz"
+            if probe.encoder is None
+            else ["query-red.png", "query-noise.png"]
+        )
+        found = probe.score(queries)
+        for name in expected.keys() - {"scores"}:
+            assert list(getattr(found, name)) == expected[name]
         assert found.scores == {
             k: pytest.approx(v, rel=0.01, abs=2e-3) for k, v in expected["scores"].items()
         }
@@ -43,3 +52,13 @@ def test_a_label_table_takes_more_labels():
 def test_a_run_goes_on():
     assert [row["labels"] for row in compare_runs(["run"], report="r.html")] == [9, 18]
     assert len(run_scal("images", oracle=True, rounds=3)[0].rounds) == 3
+
+
+def test_a_first_format_probe_is_saved_again_whole():
+    (before := Probe.load("probe", precision="fp32")).save("again")
+    after = Probe.load("again", precision="fp32")
+    assert list(after.score("images").records()) == list(before.score("images").records())
+    with pytest.raises(TauProbeError, match="tau-probe calibrate"):
+        Probe.load("again", coverage=0.9)
+    with pytest.raises(TauProbeError, match="cannot be updated"):
+        after.update("query-noise.png", ["noise"])

@@ -110,7 +110,7 @@ def load_images(
         warn(f"{unlabelled:,} images have no label and are left out, as the others have one.")
         items = [item for item in items if item.label]
     images = ImageSet.load(items, trainer.preprocessing, strict=strict)
-    require(len(images), f"There are no readable images in {data}. Training needs images.")
+    require(len(images), "The data holds no readable images, and training needs images.")
     return images[distinct_rows(images.about)]
 
 

@@ -29,9 +29,9 @@ class Assessment:
         def loaded(data: Any, labelled: bool) -> ImageSet:
             items = [i for i in Source(data, labelled=labelled, root=root) if i.label != JUNK]
             if labelled and not all(item.label for item in items):
-                raise TauProbeError(f"{data} is tested on, so every image in it needs a label.")
+                raise TauProbeError("Every image in --test and --shift needs a label.")
             if not len(images := ImageSet.load(items, trainer.preprocessing)):
-                raise TauProbeError(f"There are no readable images in {data}.")
+                raise TauProbeError("One of --test, --ood and --shift has no readable images.")
             return images
 
         if test is None and (ood or shift not in (None, "none")):
