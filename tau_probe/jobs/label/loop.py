@@ -19,7 +19,7 @@ from tau_probe.detect.detector import Detector
 from .questions import Question, Questions
 
 _SCORER = "knn"  # It only marks the unfamiliar images, and someone is waiting for it.
-_CANDIDATES, _POOL_FOR_ACCURACY, _LOOK_ALIKES = 5000, 3000, 23
+_CANDIDATES, _POOL_FOR_ACCURACY, _LOOK_ALIKES = 3000, 3000, 23
 _CURVE_UP_TO = 3000
 
 
