@@ -10,11 +10,11 @@ from tau_probe import Detector, Embeddings, Probe
 
 
 def bursts(arguments):
-    """100 scenes as random 64-d vectors, with noise of 1% of their length. Seeds 0 to 4."""
+    """100 scenes as random 64-d vectors, with noise of 1% of their length. Seeds 0 to 9."""
     row("frames a scene", "% of new scenes flagged: mean", "least", "most")
     for frames in (1, 5, 20, 100):
         rates = []
-        for random in map(np.random.default_rng, range(5)):
+        for random in map(np.random.default_rng, range(10)):
             known = random.normal(size=(100, 64)).repeat(frames, axis=0)
             detector = Detector().fit(known + 0.01 * random.normal(size=known.shape))
             rates.append(100 * detector.score(random.normal(size=(2000, 64))).is_ood.mean())

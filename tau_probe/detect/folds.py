@@ -56,9 +56,12 @@ def folds(
         by_class = leaders[known.targets[leaders].argsort(stable=True)]
         # With no more folds than a class has images, each fold takes from every class alike.
         # Otherwise the held-out image's class is always the smallest, and seems the least likely.
+        # A fit on few scenes improves with each one, so small folds keep the threshold from
+        # running high. Without classes they cost little.
+        few = 10 if known.classes else 25
         most = max(int(known.targets[leaders].bincount().max()), 2)
         cheap = len(leaders) < _FEW_GROUPS and PATCHES not in known
-        count = min(10 if cheap else 5, most, len(leaders))
+        count = min(few if cheap else 5, most, len(leaders))
         sets = [by_class[start::count] for start in range(count)]
     sizes = known.targets.bincount()
     for each in sets:
