@@ -33,7 +33,7 @@ class Embeddings:
     Rows that share one of `groups`, such as a patient or a video, stay together in a fold.
     Each list has N entries, and may be left out. Indexing takes rows.
 
-    Example:
+    Examples:
         >>> images = Embeddings(np.eye(3), labels=["cat", "dog", None])
         >>> len(images), images[[1, 2]].labels
         (3, ['dog', None])

@@ -8,7 +8,7 @@ from types import ModuleType
 class TauProbeError(Exception):
     """Bad input or a failed step. The message says what to do; the CLI shows nothing else.
 
-    Example:
+    Examples:
         >>> try:
         ...     Probe.load("nowhere")
         ... except TauProbeError as error:
@@ -24,7 +24,7 @@ class ImageError(TauProbeError):
 class TauProbeWarning(UserWarning):
     """The result stands, but is weaker than the user may assume.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(record=True) as caught:
         ...     warnings.simplefilter("always", TauProbeWarning)

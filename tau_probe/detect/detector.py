@@ -53,7 +53,7 @@ class Detector(FittedModule):
         scorers: The scorers by name. A second of one kind is named as in `knn-2`.
         classes: The class names, in the order of `probabilities`.
 
-    Example:
+    Examples:
         >>> detector = Detector(["auto", scorers.KNN(k=5)], alpha=0.05).fit(features, labels)
         >>> result = detector.score(novel)
         >>> bool(result.is_ood.all()), list(result.scores)
@@ -145,7 +145,7 @@ class Detector(FittedModule):
         Returns:
             The detector.
 
-        Example:
+        Examples:
             >>> detector = Detector().fit(features[::2], labels[::2])
             >>> detector.calibrate(features[1::2], labels[1::2]).calibrated
             'separate'
@@ -173,7 +173,7 @@ class Detector(FittedModule):
         Returns:
             The detector.
 
-        Example:
+        Examples:
             >>> Detector().fit(features, labels).update(novel, ["new"] * len(novel)).classes
             ['c0', 'c1', 'c2', 'new']
         """
@@ -207,7 +207,7 @@ class Detector(FittedModule):
         Returns:
             The detector.
 
-        Example:
+        Examples:
             >>> detector = Detector().fit(features, labels).decide(coverage=0.95, max_error=0.1)
             >>> bool(detector.score(novel).abstain.all())
             True

@@ -34,7 +34,7 @@ class DriftMonitor:
     Attributes:
         alarm_at: How many images had been `seen` when the alarm was raised, or None.
 
-    Example:
+    Examples:
         >>> monitor = probe.monitor(false_alarm=0.01)
         >>> monitor.update(probe.score("test/").p_value)
         False

@@ -28,7 +28,7 @@ class DetectorEstimator(OutlierMixin, BaseEstimator):
         detector_: The fitted `Detector`.
         offset_: `decision_function` is `score_samples` less this, and negative for an outlier.
 
-    Example:
+    Examples:
         >>> DetectorEstimator(alpha=0.05).fit(features, labels).predict(novel[:3])
         array([-1, -1, -1])
     """

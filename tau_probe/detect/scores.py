@@ -69,7 +69,7 @@ class Scores:
         abstain: Whether not to trust `label`, bool [N]: the image is flagged, unreadable, or below
             the confidence that `max_error` asks for.
 
-    Example:
+    Examples:
         >>> result = probe.score("test/red")
         >>> len(result), result.label[0], next(result.records())["error"]
         (10, 'red', '')

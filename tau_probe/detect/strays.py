@@ -64,9 +64,8 @@ def suspects(
     found = measure({"": trial}, judge, known.take(held))
     trial.tune(known.take(held), found["", ""], found.get(("", VIEWS)))
     usual, limit = trial.combine(found["", ""]).quantile(torch.tensor([0.5, _BEYOND]))
-    scores = trial.combine(
-        measure({"": trial}, judge, known.take(candidates.nonzero()[:, 0]))["", ""]
-    )
+    parts = (known.take(part) for part in candidates.nonzero()[:, 0].split(1024))
+    scores = trial.combine(torch.cat([measure({"": trial}, judge, p)["", ""] for p in parts]))
     beyond = nobody.masked_scatter(candidates, scores > limit)
     # A lone odd image hides little, and may be the class's rightful edge.
     company = beyond[rows][neighbours].float().mean(1) >= 0.5

@@ -35,7 +35,7 @@ class Encoder:
 
     Take one from `probe.encoder`. Its backbone loads when the first image needs it.
 
-    Example:
+    Examples:
         >>> embeddings = probe.encoder.embed("test/")
         >>> len(probe.detector.score(embeddings))
         30

@@ -62,7 +62,7 @@ def audit(
         `findings`, each with the table's columns; `overlaps` between classes, each with `first`,
             `second` and `share`; and the counts `images` and `left_out`.
 
-    Example:
+    Examples:
         >>> found = audit("train/", against="train/red/r000.png", backbone=model).findings
         >>> [each.path for each in found if each.issue == "leak"]
         ['train/red/r000.png']

@@ -51,7 +51,7 @@ def compare_backbones(
         A dict for each: `backbone`, `accuracy`, the splits' mean `auroc` and its deviation
             `auroc_spread`, and the network's `images_a_second`.
 
-    Example:
+    Examples:
         >>> compare_backbones("train/", [model])[0]["accuracy"]
         1.0
     """

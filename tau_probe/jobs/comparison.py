@@ -55,7 +55,7 @@ def compare_runs(folders: Sequence[PathLike], *, report: PathLike | None = None)
     Returns:
         A dict for each round of each run.
 
-    Example:
+    Examples:
         >>> _ = run_scal("train/", oracle=True, rounds=1, budget=12, width=4, epochs=1)
         >>> compare_runs(["run"])[0]["labels"]
         12

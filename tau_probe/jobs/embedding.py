@@ -41,7 +41,7 @@ def embed(
 
     The arguments are those of `Probe.fit`.
 
-    Example:
+    Examples:
         >>> embed("train/", backbone=model).labels[:2]
         ['blue', 'blue']
     """
@@ -64,7 +64,7 @@ def embed_pool(
 ) -> PoolSummary:
     """Like `embed`, but streamed to `out`: an .npz or .parquet file, or with `ray` a folder.
 
-    Example:
+    Examples:
         >>> embed_pool("test/", "features.npz", backbone=model).images
         30
     """

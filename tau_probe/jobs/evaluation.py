@@ -43,7 +43,7 @@ def evaluate(
     Returns:
         What `tau-probe eval --json` prints.
 
-    Example:
+    Examples:
         >>> evaluate(probe, "test/", "novel/")["detection"][0]["auroc"]
         1.0
     """

@@ -79,7 +79,7 @@ def run_scal(
     Returns:
         For each seed: its `folder`, its `rounds`, and the table `waiting` for labels, if any.
 
-    Example:
+    Examples:
         >>> run_scal("train/", "first-run", budget=6)[0].waiting.name
         'round-01.csv'
     """

@@ -98,7 +98,7 @@ def score_pool(
         `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor`, `passed_over`, and the sizes of
             `named_groups`.
 
-    Example:
+    Examples:
         >>> summary = score_pool(probe, "novel/", "scores.csv")
         >>> summary.images, summary.flagged, summary.drifted
         (20, 20, True)

@@ -92,7 +92,7 @@ def select(
         `picks`, each with the table's columns, `confidence` and its `index` in the pool; and the
             counts `images`, `candidates` and `left_out`.
 
-    Example:
+    Examples:
         >>> [pick.rank for pick in select("test/", 3, probe=probe).picks]
         [1, 2, 3]
     """

@@ -65,7 +65,7 @@ def simulate(
     Returns:
         A dict for each strategy, seed and round.
 
-    Example:
+    Examples:
         >>> rows = simulate("train/", "test/", budget=6, rounds=1, seeds=1, backbone=model)
         >>> [(row["strategy"], row["labels"]) for row in rows]
         [('auto', 6), ('random', 6)]

@@ -58,7 +58,7 @@ def train(
     Returns:
         The saved probe.
 
-    Example:
+    Examples:
         >>> train("train/", "trained", width=4, epochs=1, precision="fp32").classes
         ['blue', 'green', 'red']
     """

@@ -56,7 +56,7 @@ class Probe:
         encoder: Images to embeddings. None for a probe fitted on bare features.
         detector: Embeddings to scores.
 
-    Example:
+    Examples:
         >>> Probe.fit("train/", backbone=model).save("my-probe")
         >>> Probe.load("my-probe", backbone=model).score("test/red/r000.png").label
         ['red']
@@ -163,7 +163,7 @@ class Probe:
     ) -> "Probe":
         """Like `fit`, on an [N, D] array or on `Embeddings`.
 
-        Example:
+        Examples:
             >>> Probe.fit_features(features, labels).score_features(features[:2]).label
             ['c0', 'c0']
         """
@@ -262,7 +262,7 @@ class Probe:
         With labels, `confidence`, the prediction sets and `abstain` are calibrated too. The
         arguments are those of `fit`.
 
-        Example:
+        Examples:
             >>> Probe.fit("train/", backbone=model).calibrate("test/").info()["calibration"]
             'separate'
         """
@@ -281,7 +281,7 @@ class Probe:
 
         The arguments are those of `fit`.
 
-        Example:
+        Examples:
             >>> Probe.fit("train/", backbone=model).update("novel/").classes
             ['blue', 'green', 'noise', 'red']
         """
@@ -349,7 +349,7 @@ class Probe:
     def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
         """What `score_features` needs for these images. An unreadable one is an error.
 
-        Example:
+        Examples:
             >>> len(probe.score_features(probe.embed("test/")))
             30
         """
@@ -388,7 +388,7 @@ class Probe:
     def attach(self, model: nn.Module) -> Attached:
         """Share a forward pass with `model`, which must hold the backbone's weights.
 
-        Example:
+        Examples:
             >>> attached = probe.attach(model)
             >>> logits, result = attached(attached.preprocess("test/"))
             >>> len(logits), len(result)

@@ -62,7 +62,7 @@ def merge_labels(
     Returns:
         What was added, and what was not.
 
-    Example:
+    Examples:
         >>> merge_labels("test/", "test/", "labels.csv").added
         30
     """

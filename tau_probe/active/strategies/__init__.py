@@ -39,7 +39,7 @@ StrategyChoice = str | Strategy
 def register(name: str, kind: type[Strategy]) -> None:
     """Name a subclass of `Strategy`, so that `strategy=` takes the name, with any settings.
 
-    Example:
+    Examples:
         >>> class Narrow(strategies.Herding): ...
         >>> strategies.register("narrow", Narrow)
         >>> select(Embeddings(features), 2, strategy="narrow:dimensions=4").picks[0].picked

@@ -30,7 +30,7 @@ class Auto(Herding):
         explore: The least share of picks for unfamiliar clusters; 0 for none at all.
         dimensions: As for `Herding`.
 
-    Example:
+    Examples:
         >>> chooser = strategies.Auto()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3

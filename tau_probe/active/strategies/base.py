@@ -58,7 +58,7 @@ class Strategy:
         output: The output of a trained encoder that is `candidates.signal`.
         explore: If set, `candidates.unfamiliar` is filled in, and this share may go to them.
 
-    Example:
+    Examples:
         >>> class Longest(strategies.Strategy):
         ...     def choose(self, candidates, budget, generator):
         ...         rows = candidates.features.norm(dim=1).topk(budget).indices

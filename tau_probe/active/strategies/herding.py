@@ -24,7 +24,7 @@ class Herding(Strategy):
     Args:
         dimensions: How many of the pool's principal axes the kernel sees.
 
-    Example:
+    Examples:
         >>> chooser = strategies.Herding()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3

@@ -17,7 +17,7 @@ def _top(values: Tensor, budget: int, reason: str, shown: Tensor | None = None) 
 class Random(Strategy):
     """`random`: a uniform sample.
 
-    Example:
+    Examples:
         >>> chooser = strategies.Random()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3
@@ -30,7 +30,7 @@ class Random(Strategy):
 class Margin(Strategy):
     """`margin`: the smallest gaps between the two most probable classes.
 
-    Example:
+    Examples:
         >>> chooser = strategies.Margin()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3
@@ -46,7 +46,7 @@ class Margin(Strategy):
 class Entropy(Strategy):
     """`entropy`: the largest -sum p log p.
 
-    Example:
+    Examples:
         >>> chooser = strategies.Entropy()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3
@@ -95,7 +95,7 @@ class FeatureSimilarity(_ClassBalanced):
     See ["Improving Robustness and Efficiency in Active Learning with Contrastive
     Loss"](https://arxiv.org/abs/2109.06873).
 
-    Example:
+    Examples:
         >>> chooser = strategies.FeatureSimilarity()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3
@@ -110,7 +110,7 @@ class ReconstructionError(_ClassBalanced):
     See ["Improving Robustness and Efficiency in Active Learning with Contrastive
     Loss"](https://arxiv.org/abs/2109.06873).
 
-    Example:
+    Examples:
         >>> chooser = strategies.ReconstructionError()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3
@@ -125,7 +125,7 @@ class Tau(_ClassBalanced):
     See ["Improving Robustness and Efficiency in Active Learning with Contrastive
     Loss"](https://arxiv.org/abs/2109.06873).
 
-    Example:
+    Examples:
         >>> chooser = strategies.Tau()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3

@@ -12,7 +12,7 @@ class CoreSet(Strategy):
     See ["Active Learning for Convolutional Neural Networks: A Core-Set
     Approach"](https://arxiv.org/abs/1708.00489).
 
-    Example:
+    Examples:
         >>> chooser = strategies.CoreSet()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3
@@ -43,7 +43,7 @@ class Badge(Strategy):
     See ["Deep Batch Active Learning by Diverse, Uncertain Gradient Lower
     Bounds"](https://arxiv.org/abs/1906.03671).
 
-    Example:
+    Examples:
         >>> chooser = strategies.Badge()
         >>> len(select(Embeddings(novel), 3, probe=feature_probe, strategy=chooser).picks)
         3

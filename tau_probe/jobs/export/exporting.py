@@ -48,7 +48,7 @@ def export(probe: Probe, out: PathLike, *, check: Images | None = None) -> dict[
     Returns:
         How many `images` were compared, and the `largest_difference` in standard deviations.
 
-    Example:
+    Examples:
         >>> export(probe, "probe.pt2", check="test/red")["largest_difference"] < 0.1
         True
     """
