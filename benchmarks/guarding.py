@@ -1,5 +1,7 @@
 """Guarding a fine-tuned classifier, against MAPIE; and updating a probe."""
 
+from pathlib import Path
+
 import numpy as np
 import timm
 import torch
@@ -65,7 +67,7 @@ def mapie_sets(logits, targets, held, test):
 
 
 def ece_by_chance(probabilities):
-    """With labels drawn from the probabilities themselves, only the sample's size makes an error."""
+    """With labels drawn from the probabilities, only the sample's size makes an error."""
     drawn = torch.multinomial(torch.tensor(probabilities), 20, replacement=True).T.numpy()
     return np.mean([metrics.classification(probabilities, labels)["ece"] for labels in drawn])
 
@@ -78,8 +80,8 @@ def own_model(arguments):
         targets = np.unique([path.split("/")[-2] for path in paths], return_inverse=True)[1]
         trained = np.arange(len(paths)) % 100 < TRAINED_A_CLASS
         pixels = torch.from_numpy(
-            np.stack([preprocessing.pixels(open(p, "rb").read()) for p in paths])
-        )  # noqa: SIM115
+            np.stack([preprocessing.pixels(Path(p).read_bytes()) for p in paths])
+        )
         pixels = (
             (pixels / 255 - torch.tensor(preprocessing.mean)) / torch.tensor(preprocessing.std)
         ).permute(0, 3, 1, 2)

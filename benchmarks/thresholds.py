@@ -62,7 +62,8 @@ def strays(arguments):
                         "{:.1f}, {:.0f}, {:.1f}".format(auroc(known.score, new.score), *shares)
                     )
                 named = set(detector.details["strays"])
-                found = f"{len(named & set(planted.paths))} of {count}, and {len(named - set(planted.paths))} others"
+                right = len(named & set(planted.paths))
+                found = f"{right} of {count}, and {len(named) - right} others"
                 row(f"{backbone}, {name}", "yes" if labelled else "no", *cells, found)
 
 

@@ -9,7 +9,6 @@ from samples import rows
 
 from tau_probe import Probe, TauProbeError, compare_runs, merge_labels, run_scal
 
-
 FROZEN = Path(__file__).with_name("frozen")
 
 

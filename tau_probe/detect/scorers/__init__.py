@@ -65,7 +65,7 @@ def register(name: str, kind: type[Scorer]) -> None:
         name: Letters, digits, `-` and `_`.
         kind: A subclass of `Scorer`.
 
-    Example:
+    Examples:
         >>> class Largest(scorers.Scorer):
         ...     def forward(self, batch):
         ...         return batch.features.amax(1)

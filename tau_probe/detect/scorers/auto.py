@@ -46,7 +46,7 @@ class Auto(Evidence):
     Args:
         signs: Set by fitting, as are `inner`, `clusters` and `rehearsed`.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.Auto()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

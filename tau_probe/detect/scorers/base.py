@@ -46,7 +46,7 @@ class Scorer(FittedModule):
         locates: Whether it writes `locate`, and so gives maps when it is the first scorer.
         floor: With a learned temperature, its least value. The score is then -u.
 
-    Example:
+    Examples:
         >>> class Length(scorers.Scorer):
         ...     def forward(self, batch):
         ...         return batch.features.norm(dim=1)

@@ -14,7 +14,7 @@ class FDBD(Scorer):
     logits l and classifier weights w. See ["Fast Decision Boundary based Out-of-Distribution
     Detector"](https://arxiv.org/abs/2312.11536).
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.FDBD()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

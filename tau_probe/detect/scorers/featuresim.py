@@ -15,7 +15,7 @@ class FeatureSimilarity(Scorer):
     See ["Improving Robustness and Efficiency in Active Learning with Contrastive
     Loss"](https://arxiv.org/abs/2109.06873), equation 2.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.FeatureSimilarity()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

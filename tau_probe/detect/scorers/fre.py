@@ -20,7 +20,7 @@ class ReconstructionError(Scorer):
         max_rank: The most axes that a class keeps. The default, 20,000 over the number of
             classes, bounds the probe's size.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.ReconstructionError(variance=0.9)).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True
@@ -64,7 +64,7 @@ class ReconstructionError(Scorer):
 class UnitReconstructionError(ReconstructionError):
     """`fre-z`: `fre` on z = h / |h|.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.UnitReconstructionError()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

@@ -12,7 +12,7 @@ class MaxSoftmax(Scorer):
     See ["A Baseline for Detecting Misclassified and Out-of-Distribution Examples in Neural
     Networks"](https://arxiv.org/abs/1610.02136).
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.MaxSoftmax()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True
@@ -29,7 +29,7 @@ class Energy(Scorer):
 
     See ["Energy-based Out-of-distribution Detection"](https://arxiv.org/abs/2010.03759).
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.Energy()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True
@@ -44,7 +44,7 @@ class Energy(Scorer):
 class Entropy(Scorer):
     """`entropy`: -sum p log p, with p = softmax(logits).
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.Entropy()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

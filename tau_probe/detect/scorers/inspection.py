@@ -30,7 +30,7 @@ class Inspection(Patch):
         bank: The most known patches to keep.
         layers: Set by fitting: whether the backbone has pooled inner layers.
 
-    Example:
+    Examples:
         >>> Probe.fit("train/", backbone=model, scorer=scorers.Inspection(bank=256)).scorers
         ['inspect']
     """

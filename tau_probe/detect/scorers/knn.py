@@ -19,7 +19,7 @@ class KNN(Scorer):
         k: How many neighbours.
         centred: Subtract the known images' mean z first, and normalise again.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.KNN(k=5)).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

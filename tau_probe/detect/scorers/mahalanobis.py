@@ -18,7 +18,7 @@ class Mahalanobis(Scorer):
     Args:
         shrinkage: The weight of the identity in the covariance. None is D / (D + images).
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.Mahalanobis(shrinkage=0.5)).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

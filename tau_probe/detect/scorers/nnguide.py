@@ -17,7 +17,7 @@ class NNGuide(Scorer):
     Args:
         k: How many neighbours.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.NNGuide(k=5)).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

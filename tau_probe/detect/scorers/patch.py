@@ -71,7 +71,7 @@ class Patch(Locating):
     Args:
         bank: The most known patches to keep. It sets the cost of scoring.
 
-    Example:
+    Examples:
         >>> Probe.fit("train/", backbone=model, scorer=scorers.Patch(bank=256)).scorers
         ['patch']
     """
@@ -99,7 +99,7 @@ class PatchFRE(Locating):
     Args:
         variance: The share of the known patches' variance that the axes keep.
 
-    Example:
+    Examples:
         >>> Probe.fit("train/", backbone=model, scorer=scorers.PatchFRE(0.9)).scorers
         ['patch-fre']
     """

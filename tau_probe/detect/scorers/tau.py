@@ -46,7 +46,7 @@ class Tau(Evidence):
         steps: Training steps for each of these.
         signs: Set by fitting, as are `inner` and `clusters`.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.Tau()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

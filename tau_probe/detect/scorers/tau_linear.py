@@ -29,7 +29,7 @@ class LinearTau(Scorer):
     Args:
         source: The output x. None is `logits` where the backbone has them, else `features`.
 
-    Example:
+    Examples:
         >>> probe = Probe.fit("train/", backbone=model, scorer=scorers.LinearTau())
         >>> probe.score("test/").temperature.shape
         (30,)

@@ -21,7 +21,7 @@ class ViM(Scorer):
         axes: How many main axes. The default is a quarter of the images or of the width, whichever
             is less, and at most 64. More than half of either is cut to that half.
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.ViM(axes=4)).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True

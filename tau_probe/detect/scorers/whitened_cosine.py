@@ -15,7 +15,7 @@ class WhitenedCosine(Scorer):
     Args:
         shrinkage: The weight of the identity in the covariance. None is D / (D + images).
 
-    Example:
+    Examples:
         >>> detector = Detector(scorers.WhitenedCosine()).fit(features, labels)
         >>> bool(detector.score(novel).is_ood.mean() > 0.5)
         True
