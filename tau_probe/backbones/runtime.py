@@ -58,7 +58,7 @@ class Runtime:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.9 does not say.
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # not in 2.9
     return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 

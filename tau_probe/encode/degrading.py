@@ -23,5 +23,6 @@ def _occlude(pixels: np.ndarray, strength: float, random: np.random.Generator) -
     height, width = extent = (sides * np.sqrt(0.15 + 0.7 * strength)).astype(int)
     top, left = random.integers(sides - extent + 1)
     covered = pixels.copy()
-    covered[top : top + height, left : left + width] = random.choice([0, 128, random.integers(256)])
+    grey = random.choice([0, 128, int(random.integers(256))])
+    covered[top : top + height, left : left + width] = grey
     return covered

@@ -123,4 +123,4 @@ def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
     values = np.atleast_3d(np.asarray(image.resize(size[::-1], Image.Resampling.NEAREST)))
     if image.mode in ("RGBA", "LA"):  # Painted on a clear layer, or else opaque throughout.
         values = values[..., -1:] if not values[..., -1].all() else values[..., :-1]
-    return (values > noise).any(2)
+    return np.asarray((values > noise).any(2))
