@@ -15,6 +15,7 @@ from tau_probe import Probe, merge_labels, run_scal, score_pool, train
 from tau_probe.backbones.runtime import TorchRunner
 from tau_probe.encode import cache
 from tau_probe.encode.reader import Reader
+from tau_probe.probe.probe import scored_chunks
 
 # Runs a command, and kills it just before the nth file or folder takes its final name.
 KILLED_AT_RENAME = """
@@ -49,7 +50,7 @@ def many(tmp_path_factory):
 
 
 def cached_images():
-    return sum(file.entries for file in cache.describe(Path(".cache"))) // 2
+    return sum(file.entries for file in cache.describe(Path(".cache"))) // 3  # outputs an image
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
@@ -136,5 +137,5 @@ def test_a_file_that_vanishes_after_it_was_listed(probe, data):
     paths = files(shutil.copytree(data.test, "pool"))
     reader = Reader(paths, labelled=False)
     paths[4].unlink()
-    errors = [error for _, scores in probe._stream(reader) for error in scores.error]
+    errors = [error for _, scores in scored_chunks(probe, reader) for error in scores.error]
     assert [row for row, error in enumerate(errors) if error] == [4]

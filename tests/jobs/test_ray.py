@@ -63,7 +63,8 @@ def test_the_same_rows_despite_a_killed_worker(address, encoder, monkeypatch):
     assert killed
     assert summary == score_pool(probe, "pool", "one.parquet")
     found, expected = (pq.read_table(path).to_pylist() for path in ("scores", "one.parquet"))
-    assert found == [pytest.approx(row, abs=1e-4) for row in expected]
+    # Groups need the whole pool, which no worker sees.
+    assert found == [pytest.approx(row | {"group": None}, abs=1e-4) for row in expected]
 
     written = {part: part.stat().st_mtime_ns for part in parts("scores")}
     shutil.copy("pool/red/r000.png", "pool/red/z.png")
