@@ -1,4 +1,4 @@
-"""Data on which a threshold used to be wrong in silence."""
+"""Data on which a threshold could be wrong in silence."""
 
 import numpy as np
 import pytest
