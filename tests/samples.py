@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from tau_probe import Embeddings
@@ -65,3 +66,11 @@ def write_rows(table, records):
 def fill_in(table):
     """Answer a batch from the class folders that its images are in."""
     write_rows(table, [{**row, "label": Path(row["path"]).parent.name} for row in rows(table)])
+
+
+def with_views(embeddings):
+    noise = torch.randn(
+        len(embeddings), 2, embeddings.features.shape[1], generator=torch.Generator().manual_seed(0)
+    )
+    embeddings.extras["view_features"] = embeddings.features[:, None] + noise
+    return embeddings

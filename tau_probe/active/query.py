@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tau_probe.core.devices import CPU, on_device
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.detect.classifier import AnyClassifier, Classifier, ModelHead, with_logits
@@ -34,9 +35,15 @@ class Batch:
 
 
 class Query:
-    """With no probe, or too few classes, a strategy that needs them is random, as in SCAL."""
+    """With no probe, or too few classes, a strategy that needs them is random, as in SCAL.
 
-    def __init__(self, strategy: StrategyChoice, detector: Detector | None) -> None:
+    It runs on the detector's device, or without a detector, on `device`.
+    """
+
+    def __init__(
+        self, strategy: StrategyChoice, detector: Detector | None, device: torch.device = CPU
+    ) -> None:
+        self._device = detector.device if detector else device
         strategy, classes = STRATEGIES.build(strategy), len(detector.classes) if detector else 0
         needs_probe = strategy.scorer or strategy.output
         if (needs_probe and detector is None) or (strategy.needs_classes and classes < 2):
@@ -67,9 +74,9 @@ class Query:
             )
             raise TauProbeError(f"{self.name} needs the backbone's {missing[0]}. {advice}")
         found: dict[str, list[Tensor]] = defaultdict(list)
-        device = self._detector.calibration.device if self._detector else None
         for start in range(0, len(images), 1024):
-            outputs = {n: images.outputs[n][start : start + 1024].to(device) for n in self.inputs}
+            rows = slice(start, start + 1024)
+            outputs = {name: images.outputs[name][rows].to(self._device) for name in self.inputs}
             if self.strategy.output:
                 found[SIGNAL].append(outputs[self.strategy.output][:, 0])
             elif self._scorer:
@@ -91,25 +98,12 @@ class Query:
         known, junk = self._covered(pool, excluded)
         everything = self._candidates(pool, torch.cat([known, junk]))
         everything = replace(everything, known=self._covered(pool, None)[0], junk=junk)
-        trained = self._detector and "training" in self._detector.details
-        within = TRAINED_COPY_WITHIN if trained else COPY_WITHIN
         random = budget if self.name == "random" else random
-        drawn = without_copies(Random().choose, everything, random, generator, within)
-
-        chosen: list[Pick] = []
-        unwanted = torch.zeros(len(pool), dtype=torch.bool)
-        if budget > random:
-            unwanted = like_junk(pool.features, junk, known)
-            open_rows = ~unwanted
-            open_rows[[pick.row for pick in drawn]] = False
-            rows = open_rows.nonzero()[:, 0]
-            rest = everything if open_rows.all() else everything[rows]
-            rest = rest.covering(pool.features[[pick.row for pick in drawn]])
-            found = without_copies(
-                self.strategy.choose, rest, budget - len(drawn), generator, within
-            )
-            chosen = [Pick(int(rows[pick.row]), pick.reason) for pick in found]
-
+        chosen, drawn, unwanted = on_device(
+            lambda device: self._pick(everything.to(device), known, budget, random, generator),
+            self._device,
+            [self.strategy],
+        )
         picks = [(pick, self.name) for pick in chosen] + [(pick, "random") for pick in drawn]
         guesses = self._predicted(pool, [pick.row for pick, _ in picks])
         selected = [
@@ -118,7 +112,30 @@ class Query:
                 zip(picks, guesses, strict=True), 1
             )
         ]
-        return Batch(selected, int(unwanted.sum()))
+        return Batch(selected, unwanted)
+
+    def _pick(
+        self,
+        everything: Candidates,
+        known: Tensor,
+        budget: int,
+        random: int,
+        generator: torch.Generator,
+    ) -> tuple[list[Pick], list[Pick], int]:
+        """The strategy's picks, the random ones, and how many candidates were like junk."""
+        trained = self._detector and "training" in self._detector.details
+        within = TRAINED_COPY_WITHIN if trained else COPY_WITHIN
+        drawn = without_copies(Random().choose, everything, random, generator, within)
+        if budget <= random:
+            return [], drawn, 0
+        features, taken = everything.features, [pick.row for pick in drawn]
+        unwanted = like_junk(features, everything.junk, known.to(features.device))
+        open_rows = ~unwanted
+        open_rows[taken] = False
+        rows = open_rows.nonzero()[:, 0]
+        rest = (everything if open_rows.all() else everything[rows]).covering(features[taken])
+        found = without_copies(self.strategy.choose, rest, budget - len(drawn), generator, within)
+        return [Pick(int(rows[row]), reason) for row, reason in found], drawn, int(unwanted.sum())
 
     def map_of(self, batch: Batch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
         """The picks and some others, with their predicted classes. `pool` is in random order."""
@@ -150,7 +167,7 @@ class Query:
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         assert self._classifier is not None
-        return self._classifier.probabilities(logits.to(self._classifier.temperature.device)).cpu()
+        return self._classifier.probabilities(logits.to(self._device)).cpu()
 
     def _covered(self, pool: Embeddings, excluded: Embeddings | None) -> tuple[Tensor, Tensor]:
         sets = filter(
@@ -197,8 +214,13 @@ def _scorer_named(detector: Detector, name: str) -> tuple[Scorer, AnyClassifier 
         return detector.scorers[name], detector.classifier
     require(len(detector.fitted_images.sample), f"{name} needs a probe that was fitted on images.")
     data = sort_images(detector.fitted_images.sample, detector.seed)
-    scorer = SCORERS.build(name).prepared(data.known)
-    splits = folds(data.known, data.fair) if scorer.tunes else []
-    classifier, device = Classifier() if data.classes else None, detector.calibration.device
-    cross_fit({name: scorer}, classifier, data.known, splits)
-    return scorer.to(device), classifier and classifier.to(device)
+    unfitted = SCORERS.build(name)
+
+    def fit(device: torch.device) -> tuple[Scorer, AnyClassifier | None]:
+        known = data.known.to(device)
+        scorer, classifier = unfitted.prepared(known), Classifier() if data.classes else None
+        splits = folds(known, data.fair) if scorer.tunes else []
+        cross_fit({name: scorer}, classifier, known, splits)
+        return scorer.to(detector.device), classifier and classifier.to(detector.device)
+
+    return on_device(fit, detector.device, [unfitted])

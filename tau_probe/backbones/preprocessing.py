@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from PIL import Image
@@ -23,6 +23,15 @@ _FILTERS = {
     "bicubic": Image.Resampling.BICUBIC,
     "lanczos": Image.Resampling.LANCZOS,
 }
+
+
+class Span(NamedTuple):
+    """One axis: resized to `length`, of which `start` to `stop` is kept, after `padding`."""
+
+    length: int
+    start: int
+    stop: int
+    padding: int
 
 
 @dataclass(frozen=True)
@@ -137,12 +146,7 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """An RGB picture as uint8 [height, width, 3]."""
-        if self.mode == "area":
-            height, width = self.output_size(image.height, image.width)
-            return np.asarray(image.resize((width, height), self.filter))
-        height, width = self._resized(image.height, image.width)
-        top, bottom, above = self._span(height, self.size[0])
-        left, right, beside = self._span(width, self.size[1])
+        (height, top, bottom, above), (width, left, right, beside) = self.spans(*image.size[::-1])
         # Resizing only the part that is kept bounds memory, however thin the picture is.
         box = (
             left * image.width / width,
@@ -151,11 +155,17 @@ class Preprocessing:
             bottom * image.height / height,
         )
         kept = image.resize((right - left, bottom - top), self.filter, box)
-        if kept.size != self.size[::-1]:
+        if self.mode != "area" and kept.size != self.size[::-1]:
             canvas = Image.new("RGB", self.size[::-1], self.fill)
             canvas.paste(kept, (beside, above))
             kept = canvas
         return np.asarray(kept)
+
+    def spans(self, height: int, width: int) -> tuple[Span, Span]:
+        """What becomes of a picture's rows, and of its columns."""
+        wanted = self.output_size(height, width)
+        resized = wanted if self.mode == "area" else self._resized(height, width)
+        return self._span(resized[0], wanted[0]), self._span(resized[1], wanted[1])
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if self.mode == "squash":
@@ -168,12 +178,11 @@ class Preprocessing:
             max(1, int(width * target / side + self.rounding)),
         )
 
-    def _span(self, length: int, wanted: int) -> tuple[int, int, int]:
-        """Where the kept span starts and ends, and how much padding comes before it."""
+    def _span(self, length: int, wanted: int) -> Span:
         if length <= wanted:
-            return 0, length, (wanted - length) // 2
+            return Span(length, 0, length, (wanted - length) // 2)
         start = round((length - wanted) / 2) if self.round_crop else (length - wanted) // 2
-        return start, start + wanted, 0
+        return Span(length, start, start + wanted, 0)
 
 
 def check_resize(resize: Resize) -> Resize:

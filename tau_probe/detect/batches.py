@@ -1,6 +1,7 @@
 """What a scorer is given: a backbone's outputs, and while fitting, their classes."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -32,6 +33,13 @@ class Batch:
         return self["features"]
 
     @property
+    def device(self) -> torch.device:
+        return self.features.device
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, outputs={name: v.to(device) for name, v in self.outputs.items()})
+
+    @property
     def class_logits(self) -> Tensor:
         """The detector's classifier before its temperature, [N, K]. It needs labels."""
         return self[CLASS_LOGITS]
@@ -51,7 +59,7 @@ class FittingSet(Batch):
     """The images to fit on.
 
     Attributes:
-        targets: Each image's class, int64 [N]; all 0 without labels.
+        targets: Each image's class, int64 [N] on the CPU; all 0 without labels.
         classes: How many classes there are; 0 without labels.
         seed: The source of every random choice.
         head: In `fit`, given labels, the classifier's weight [K, D] and bias [K].

@@ -65,13 +65,13 @@ class Classifier(_Calibrated):
     def fit(self, known: FittingSet) -> None:
         """Multinomial logistic regression with an L2 penalty."""
         rows = known.sample(max(_MAX_ROWS, 10 * known.classes))
-        features, targets = known.features[rows], known.targets[rows]
+        features, targets = known.features[rows], known.targets[rows].to(known.device)
         centre = features.mean(0)
         features = features - centre
         length = features.square().sum(1).mean().sqrt().clamp(min=1e-12)
         features /= length
-        weight = torch.zeros(known.classes, features.shape[1], requires_grad=True)
-        bias = torch.zeros(known.classes, requires_grad=True)
+        weight = features.new_zeros(known.classes, features.shape[1], requires_grad=True)
+        bias = features.new_zeros(known.classes, requires_grad=True)
         optimiser = torch.optim.LBFGS(
             [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
         )

@@ -35,7 +35,8 @@ def cross_fit(
 ) -> OutOfFold:
     """Leave every part fitted on all of `known`, and tuned on the rows that `folds` hold out.
 
-    Rows that are `left_out` are scored, but never fitted or tuned on.
+    Rows that are `left_out` are scored, but never fitted or tuned on. The parts end on `known`'s
+    device, and the result on the CPU.
     """
     splits = list(folds)
     usable = torch.ones(len(known), dtype=torch.bool) if left_out is None else ~left_out
@@ -58,12 +59,15 @@ def cross_fit(
     if not splits:
         return OutOfFold(rows, torch.empty(len(scorers), 0), None, {})
     directions = {
-        name: metrics.auroc(*(scorer.combine(measures[name, v]).numpy() for v in ("", SCRAMBLED)))
+        name: metrics.auroc(
+            *(scorer.combine(measures[name, v]).cpu().numpy() for v in ("", SCRAMBLED))
+        )
         for name, scorer in scorers.items()
         if scorer.wants_views
     }
     scores = torch.stack([scorer.combine(measures[name, ""]) for name, scorer in scorers.items()])
-    return OutOfFold(rows, scores.detach(), measures.get((CLASS_LOGITS, "")), directions)
+    logits = measures[CLASS_LOGITS, ""].cpu() if classifier is not None else None
+    return OutOfFold(rows, scores.detach().cpu(), logits, directions)
 
 
 def _bounded(known: FittingSet, rows: Tensor) -> FittingSet:
@@ -78,10 +82,10 @@ def fit_parts(
     scorers: Mapping[str, Scorer], classifier: AnyClassifier | None, known: FittingSet
 ) -> None:
     if classifier is not None:
-        classifier.fit(known)
+        classifier.to(known.device).fit(known)
         known = replace(known, head=(classifier.weight, classifier.bias))
     for scorer in scorers.values():
-        scorer.fit(known)
+        scorer.to(known.device).fit(known)
 
 
 @torch.no_grad()

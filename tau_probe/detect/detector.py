@@ -5,19 +5,21 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tau_probe.core.devices import on_device
 from tau_probe.core.embeddings import Embeddings, Features, Labels, Outputs, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.patches import NEEDS_IMAGES, PATCHES, joined
 from .answers import DEFAULT_COVERAGE, Answers, fewest_to_hold
 from .calibration import counts_by_class, p_values, p_values_by_class
 from .classifier import AnyClassifier, with_logits
-from .fitted_images import FittedImages, calibration_images, room_for
+from .fitted_images import FittedImages, calibration_images, room_for, sort_images
 from .fitting import FittedParts, fit_everything
 from .junk import JunkLikeness
 from .scorers import SCORERS, Scorer, ScorerChoice
@@ -36,8 +38,8 @@ Values = TypeVar("Values", Tensor, np.ndarray)
 class Detector(FittedModule):
     """Embeddings to `Scores`: scorers, a classifier, and the calibration that flags an image.
 
-    It is an `nn.Module`. Calling it gives tensors, and is what `export` traces; scoring follows
-    `.to(device)`.
+    It is an `nn.Module`. Calling it gives tensors, and is what `export` traces. Fitting and
+    scoring follow `.to(device)`.
 
     Args:
         scorers: Names such as `"knn:k=5,fre"`, or `Scorer` instances, which are copied. The first
@@ -116,16 +118,17 @@ class Detector(FittedModule):
         Returns:
             The detector.
         """
-        with self._fitting():
-            parts = fit_everything(
-                self._unfitted,
-                as_embeddings(features, labels),
-                own_head=self.own_head,
-                names=self.model_classes,
-                keep_strays=self.keep_strays,
-                trained_on=trained_on,
-                seed=self.seed,
-            )
+        fit = partial(
+            fit_everything,
+            self._unfitted,
+            sort_images(as_embeddings(features, labels), self.seed),
+            own_head=self.own_head,
+            names=self.model_classes,
+            keep_strays=self.keep_strays,
+            trained_on=trained_on,
+        )
+        with self._fitting() as device:
+            parts = on_device(lambda place: fit(device=place), device, self._unfitted.values())
             self._adopt(parts, trained_on)
         warn_of_fit(parts)
         if calibration is not None:
@@ -152,8 +155,8 @@ class Detector(FittedModule):
         """
         images = calibration_images(as_embeddings(features, labels), self.fitted_images)
         targets = self.targets_of(images, "calibration", "It must hold known images only.")
+        scores = self.verdicts(images).scores.T
         with self._fitting():
-            scores = self.verdicts(images).scores.T
             batch = with_logits(self.classifier, images.outputs)
             self._calibrate(
                 scores, batch.class_logits if self.classifier else None, targets, SEPARATE
@@ -223,7 +226,7 @@ class Detector(FittedModule):
         self.max_error, self.least_confidence = max_error or self.max_error, 0.0
         level, count = self.coverage or DEFAULT_COVERAGE, len(self.classes)
         floors = self.answers.set_floors(level, count, per_class=self.per_class)
-        self.set_floors = floors.to(self.calibration.device)
+        self.set_floors = floors.to(self.device)
         if self.max_error:
             familiar = ~self.flags(self.answers.p_value)
             self.least_confidence = self.answers.least_confidence(self.max_error, familiar)
@@ -285,7 +288,7 @@ class Detector(FittedModule):
         """`forward` on checked inputs, in bounded memory, with the result on the CPU."""
         empty = {name: torch.empty(0, width) for name, width in self.widths.items()}
         outputs = self._checked(images.outputs if len(images) else empty)
-        device, parts = self.calibration.device, []
+        device, parts = self.device, []
         with torch.autocast(device.type, enabled=False):
             for start in range(0, max(len(images), 1), _ROWS_AT_ONCE):
                 rows = slice(start, start + _ROWS_AT_ONCE)
@@ -342,6 +345,10 @@ class Detector(FittedModule):
                 + advice
             )
         return torch.tensor([number.get(label or "", -1) for label in images.labels])
+
+    @property
+    def device(self) -> torch.device:
+        return self.calibration.device
 
     @property
     def calibration_size(self) -> int:
@@ -419,13 +426,18 @@ class Detector(FittedModule):
         return outputs
 
     @contextmanager
-    def _fitting(self) -> Iterator[None]:
-        """Fitting runs on the CPU, and may be called from a service's no_grad or autocast block."""
-        device = self.calibration.device
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    def _fitting(self) -> Iterator[torch.device]:
+        """Keeps its state on the CPU meanwhile, and undoes a service's no_grad or autocast."""
+        device = self.device
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast(device.type, enabled=False),
+        ):
             try:
                 self.cpu()
-                yield
+                yield device
             finally:
                 self.to(device).eval()
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require
 from tau_probe.core.patches import PATCHES
 from .batches import Batch, FittingSet
 from .classifier import AnyClassifier, Classifier, ModelHead
 from .cross_fitting import OutOfFold, cross_fit
-from .fitted_images import SortedImages, sort_images
+from .fitted_images import SortedImages
 from .folds import folds, grouped
 from .junk import JunkLikeness
 from .model_classes import model_classes
@@ -42,15 +42,15 @@ class FittedParts:
 
 def fit_everything(
     unfitted: Mapping[str, Scorer],
-    images: Embeddings,
+    data: SortedImages,
     *,
     own_head: bool,
     names: Sequence[str] | None,
     keep_strays: bool,
     trained_on: bool,
-    seed: int,
+    device: torch.device,
 ) -> FittedParts:
-    data = sort_images(images, seed)
+    """The work is done on `device`, and the parts come back on the CPU."""
     known, classes = data.known, data.classes
     classifier: AnyClassifier | None = Classifier() if classes else None
     targets = known.targets if classes else known.targets - 1
@@ -62,6 +62,7 @@ def fit_everything(
         else:  # With no labels, the scorers learn the classes that the model predicts.
             classifier.fitted, predicted = known["logits"].argmax(1).unique(return_inverse=True)
             known = replace(known, targets=predicted, classes=len(classifier.fitted))
+    known = known.to(device)
     scorers = {name: _prepared(name, scorer, known) for name, scorer in unfitted.items()}
     groups, distinct = grouped(known, data.images.groups)
     first, strays = next(iter(scorers.values())), torch.zeros_like(distinct)
@@ -70,11 +71,13 @@ def fit_everything(
     junk = None
     if len(data.junk):
         sources = sorted(n for n in (first.inputs | {"features"}) - {PATCHES} if known[n].ndim == 2)
-        junk = JunkLikeness(sources, Batch(data.junk.outputs))
+        junk = JunkLikeness(sources, Batch(data.junk.outputs).to(device))
     needed = not trained_on or junk or any(scorer.tunes for scorer in scorers.values())
     splits = [(fit, held[distinct[held]]) for fit, held in folds(known, data.fair, groups)]
     splits = [(fit, held) for fit, held in with_patches(known, splits) if needed and len(held)]
     found = cross_fit(scorers | ({JUNK: junk} if junk else {}), classifier, known, splits, strays)
+    for part in filter(None, (*scorers.values(), classifier, junk)):
+        part.cpu()
     if junk is not None:
         found.scores, own = found.scores[:-1], found.scores[-1]
         junk.match(own, found.scores[0])

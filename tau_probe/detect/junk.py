@@ -36,8 +36,9 @@ class JunkLikeness(Scorer):
         deviation = ours.std(0, correction=0)
         self.spread = deviation + deviation.mean() / 2 + 1e-6
         self.bank = self._directions(torch.cat([ours, junk]))
-        is_junk = (torch.arange(len(self.bank)) >= len(ours)).float()
-        kernel = _kernel(self.bank @ self.bank.T) + _PENALTY * torch.eye(len(self.bank))
+        is_junk = (torch.arange(len(self.bank), device=known.device) >= len(ours)).float()
+        kernel = _kernel(self.bank @ self.bank.T)
+        kernel.diagonal().add_(_PENALTY)
         self.weights = torch.linalg.solve(kernel, is_junk)
         self.gain, self.offset = torch.ones(()), torch.zeros(())
 

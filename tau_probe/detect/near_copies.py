@@ -75,7 +75,8 @@ def _linked(features: Tensor, rows: Tensor, radius: float, anchors: int) -> list
         near = F.normalize(features[rows[part]]) @ others.T >= 1 - radius / 2
         # Two links a row join nearly all that every link would, and take no memory.
         extremes = near.byte().argmax(1), len(others) - 1 - near.flip(1).byte().argmax(1)
-        ends[part] = torch.stack([torch.where(near.any(1), places[e], part) for e in extremes], 1)
+        linked = places[torch.stack(extremes, 1).cpu()]
+        ends[part] = torch.where(near.any(1, keepdim=True).cpu(), linked, part[:, None])
     starts, stops = np.arange(len(rows)).repeat(2), ends.flatten().numpy()
     if (starts == stops).all():
         return []

@@ -74,7 +74,7 @@ def rebuild(stored: dict[str, Any], tensors: Outputs, passed: Iterable[type[Scor
 @torch.no_grad()
 def _trial(detector: Detector) -> torch.Tensor:
     """Find now, not in the middle of a pool, that the tensors do not fit the description."""
-    device = detector.calibration.device
+    device = detector.device
     found = detector(
         {n: torch.ones(1, width, device=device) for n, width in detector.widths.items()}
     )

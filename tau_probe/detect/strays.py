@@ -63,9 +63,9 @@ def suspects(
     )
     found = measure({"": trial}, judge, known.take(held))
     trial.tune(known.take(held), found["", ""], found.get(("", VIEWS)))
-    usual, limit = trial.combine(found["", ""]).quantile(torch.tensor([0.5, _BEYOND]))
+    usual, limit = trial.combine(found["", ""]).cpu().quantile(torch.tensor([0.5, _BEYOND]))
     parts = (known.take(part) for part in candidates.nonzero()[:, 0].split(1024))
-    scores = trial.combine(torch.cat([measure({"": trial}, judge, p)["", ""] for p in parts]))
+    scores = trial.combine(torch.cat([measure({"": trial}, judge, p)["", ""] for p in parts])).cpu()
     beyond = nobody.masked_scatter(candidates, scores > limit)
     # A lone odd image hides little, and may be the class's rightful edge.
     company = beyond[rows][neighbours].float().mean(1) >= 0.5
@@ -86,12 +86,13 @@ def _apartness(known: FittingSet, rows: Tensor) -> tuple[Tensor, Tensor]:
 
         others = unit(among)
         # Written in place: small results kept between large freed blocks would pin the heap.
-        values, nearest = torch.empty(len(places), count), torch.empty(len(places), count).long()
+        values = others.new_empty(len(places), count)
+        nearest = torch.empty_like(values, dtype=torch.long)
         for part, *out in zip(
             *(each.split(2048) for each in (places, values, nearest)), strict=True
         ):
             torch.topk(unit(part) @ others.T, count, out=tuple(out))
-        return values, nearest
+        return values.cpu(), nearest.cpu()
 
     count = min(_NEIGHBOURS, max(3, len(rows) // 100)) + 1
     similarity, neighbours = closest(torch.arange(len(rows)), order[:_REFERENCES], count)

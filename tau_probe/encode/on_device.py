@@ -1,6 +1,8 @@
-"""Resizing decoded pictures on an accelerator, which Pillow on the host could not keep fed."""
+"""Resizing decoded pictures on a GPU, which Pillow on the host could not keep fed."""
 
-from contextlib import suppress
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 import torch
@@ -10,34 +12,69 @@ from torch.nn import functional
 
 from tau_probe.backbones.preprocessing import Preprocessing
 
+Pixels = np.ndarray | Tensor  # uint8 [H, W, 3]
+
 _MAX_PIXELS = 4_000_000  # Each decoding thread holds one picture on the device, in floats.
 
 
-def resized(image: Image.Image, preprocessing: Preprocessing, device: torch.device) -> Tensor:
-    """`preprocessing(image)` on the device, uint8 [H, W, 3].
+class DeviceResizer:
+    """Each thread works in a CUDA stream of its own, so its copies overlap the network's pass."""
 
-    It differs by a level or so, as Pillow also rounds and clips between the two axes.
-    Pillow keeps the pictures that are cropped, padded or very large, and its other filters.
-    """
-    whole = preprocessing.mode == "area" or preprocessing.framing == "squash"
-    filtered = preprocessing.interpolation in ("bilinear", "bicubic")
-    with suppress(torch.OutOfMemoryError):  # The picture must not pass for an unreadable one.
-        if whole and filtered and image.width * image.height <= _MAX_PIXELS:
-            size = preprocessing.output_size(image.height, image.width)
-            planes = _sent(np.array(image), device).permute(2, 0, 1)[None].float()
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+        self._preprocessing, self._device = preprocessing, device
+        self._thread = threading.local()
+
+    def __call__(self, image: Image.Image) -> Pixels:
+        """`preprocessing(image)`, to be passed to `stack` by the same thread.
+
+        It differs by a level or so, as Pillow also rounds and clips between the two axes. Pillow
+        keeps the pictures that are very large, and its other filters.
+        """
+        settings = self._preprocessing
+        rows, columns = settings.spans(image.height, image.width)
+        largest = max(image.height * image.width, rows.length * columns.length)
+        if settings.interpolation not in ("bilinear", "bicubic") or largest > _MAX_PIXELS:
+            return settings(image)
+        # For want of memory, the picture must not pass for an unreadable one.
+        with suppress(torch.OutOfMemoryError), self._own_stream():
+            planes = self._sent(np.array(image)).permute(2, 0, 1)[None].float()
             planes = functional.interpolate(
-                planes, size, mode=preprocessing.interpolation, antialias=True
+                planes, (rows.length, columns.length), mode=settings.interpolation, antialias=True
             )
-            return planes[0].permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8)
-        return _sent(np.array(preprocessing(image)), device)
-    return torch.from_numpy(np.array(preprocessing(image)))
+            kept = planes[0, :, rows.start : rows.stop, columns.start : columns.stop]
+            kept = kept.permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8)
+            size = settings.output_size(image.height, image.width)
+            if kept.shape[:2] == size:
+                return kept
+            canvas = self._sent(np.array(settings.fill, np.uint8)).repeat(*size, 1)
+            canvas[rows.padding :, columns.padding :][: kept.shape[0], : kept.shape[1]] = kept
+            return canvas
+        return settings(image)
 
+    def stack(self, pictures: Sequence[Pixels]) -> Tensor:
+        """[N, H, W, 3], which any stream may read; on the host if the device has no room."""
+        with self._own_stream():
+            try:
+                stacked = torch.stack(
+                    [p if isinstance(p, Tensor) else self._sent(np.array(p)) for p in pictures]
+                )
+            except torch.OutOfMemoryError:
+                on_host = [p.cpu().numpy() if isinstance(p, Tensor) else p for p in pictures]
+                stacked = torch.from_numpy(np.stack(on_host))
+        if self._device.type == "cuda":
+            self._thread.stream.synchronize()
+        return stacked
 
-def _sent(pixels: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, so that the thread goes on decoding while the copy is made."""
-    host = torch.from_numpy(pixels)
-    return (
-        host.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else host.to(device)
-    )
+    def _own_stream(self) -> AbstractContextManager[object]:
+        if self._device.type != "cuda":
+            return nullcontext()
+        if not hasattr(self._thread, "stream"):
+            self._thread.stream = torch.cuda.Stream(self._device)
+        return torch.cuda.stream(self._thread.stream)
+
+    def _sent(self, pixels: np.ndarray) -> Tensor:
+        """From pinned memory, so that the thread goes on decoding while the copy is made."""
+        host = torch.from_numpy(pixels)
+        if self._device.type != "cuda":
+            return host.to(self._device)
+        return host.pin_memory().to(self._device, non_blocking=True)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tau_probe.core.devices import FULL_DEVICES
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
@@ -16,14 +17,12 @@ from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.images import DECODER_VERSION
 from tau_probe.data.items import Item
 from .cache import FeatureCache, entry_key
-from .on_device import resized
+from .on_device import DeviceResizer, Pixels
 from .threads import batched, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
 
 if TYPE_CHECKING:
     from .encoder import Encoder
-
-Pixels = np.ndarray | torch.Tensor  # uint8 [H, W, 3]
 
 VIEW_COUNT = 3
 _ROWS_A_CHUNK, _ROWS_WITH_PATCHES = 256, 16
@@ -92,7 +91,8 @@ class Pipeline:
         self._views = [PLAIN, *self._augmented, SCRAMBLED] if request.views else [PLAIN]
         self._batch_size = encoder.runtime.batch_for(encoder.spec.preprocessing)
         device = encoder.runtime.torch_device()
-        self._gpu = device if device.type == "cuda" else None  # MPS is not safe in threads.
+        resizes = device.type in FULL_DEVICES
+        self._gpu = DeviceResizer(encoder.spec.preprocessing, device) if resizes else None
         self._description = encoder.spec.to_json()
         self._cache: FeatureCache | None = None
 
@@ -145,9 +145,7 @@ class Pipeline:
         missing = [(row, view) for row, view, _ in alike]
         if self._gpu is None:
             return _Stack(missing, torch.from_numpy(np.stack(pictures)))
-        return _Stack(
-            missing, torch.stack([torch.as_tensor(p, device=self._gpu) for p in pictures])
-        )
+        return _Stack(missing, self._gpu.stack(pictures))
 
     def _fill_from_cache(self, row: _Row) -> list[str]:
         """Return the views that must still be computed."""
@@ -164,7 +162,7 @@ class Pipeline:
         def rendered(image: Image.Image) -> list[Pixels]:
             row.size = image.height, image.width
             return [
-                resized(image, preprocessing, self._gpu)
+                self._gpu(image)
                 if self._gpu is not None and view == PLAIN
                 else render(image, view, row.content, preprocessing)
                 for view in views

@@ -19,7 +19,7 @@ from tau_probe.detect.folds import folds, grouped
 from tau_probe.detect.scorers import ScorerChoice
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.choosing import BackboneLike, EncoderOptions, choose_encoder
+from tau_probe.probe.choosing import BackboneLike, EncoderOptions, choose_encoder, device_of
 from tau_probe.probe.probe import fitting_request
 
 _SPLITS, _TIMED_BATCHES = 4, 3
@@ -62,7 +62,7 @@ def compare_backbones(
     )
     rows = []
     for backbone in listed:
-        detector = Detector(scorer, seed=seed)
+        detector = Detector(scorer, seed=seed).to(device_of(options))
         options["backbone"] = backbone
         encoder = choose_encoder(reader, **options)
         assert encoder is not None

@@ -32,7 +32,7 @@ from tau_probe.detect.scores import NOT_FINITE
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.choosing import EncoderOptions, choose_encoder, shaping
+from tau_probe.probe.choosing import EncoderOptions, choose_encoder, device_of, shaping
 from tau_probe.probe.probe import Probe
 
 MAX_BUDGET = 50_000
@@ -110,7 +110,7 @@ def select(
     wanted = copy.copy(STRATEGIES.build(strategy))
     if explore is not None and wanted.explore is not None:
         wanted.explore = explore
-    query = Query(wanted, probe.detector if probe else None)
+    query = Query(wanted, probe.detector) if probe else Query(wanted, None, device_of(options))
     if query.strategy is not wanted:
         warn(f"{strategy} needs a probe with labels, so this batch is random. `auto` needs none.")
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()

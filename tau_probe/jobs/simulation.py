@@ -12,6 +12,7 @@ import torch
 from tau_probe.active.query import Query
 from tau_probe.active.strategies import STRATEGIES, Strategy, StrategyChoice
 from tau_probe.core import metrics, progress
+from tau_probe.core.devices import CPU
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, TauProbeWarning, require, some
 from tau_probe.core.files import PathLike, check_apart, check_not_an_input, check_report_output
@@ -22,7 +23,7 @@ from tau_probe.detect.detector import Detector
 from tau_probe.detect.fitted_images import sort_images
 from tau_probe.detect.measuring import classified
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.choosing import EncoderOptions, choose_encoder
+from tau_probe.probe.choosing import EncoderOptions, choose_encoder, device_of
 from tau_probe.probe.probe import fitting_request
 
 _COLUMNS = {
@@ -96,7 +97,8 @@ def simulate(
             size = max(round(_POOL_SHARE * len(pool)), budget * rounds)
             drawn = pool[np.random.default_rng(repeat).permutation(len(pool))[:size]]
             for name, each in names.items():
-                for number, step in enumerate(label_in_rounds(drawn, each, budget, rounds, repeat)):
+                steps = label_in_rounds(drawn, each, budget, rounds, repeat, device_of(options))
+                for number, step in enumerate(steps):
                     quality = _quality(step[0], step[1], held, classes)
                     where = {"strategy": name, "seed": repeat, "round": number + 1}
                     rows.append({**where, **quality, "query_seconds": step[2]})
@@ -112,7 +114,12 @@ def simulate(
 
 
 def label_in_rounds(
-    pool: Embeddings, strategy: StrategyChoice, budget: int, rounds: int, seed: int
+    pool: Embeddings,
+    strategy: StrategyChoice,
+    budget: int,
+    rounds: int,
+    seed: int,
+    device: torch.device = CPU,
 ) -> Iterator[tuple[Detector | None, Embeddings, float]]:
     """After each round: the fit, every image labelled so far, and the query's seconds."""
     generator = torch.Generator().manual_seed(seed)
@@ -125,7 +132,7 @@ def label_in_rounds(
         ready = STRATEGIES.build(strategy).scorer != "tau" or sum(
             n for n in classes.values() if n > 1
         ) >= 4 <= 2 * len(classes)
-        query = Query(strategy if ready else "random", detector)
+        query = Query(strategy if ready else "random", detector, device)
         picks = query.choose(query.assess(pool[rest]), budget, generator).picks
         seconds = time.perf_counter() - started
         asked = np.r_[asked, rest[[pick.index for pick in picks]]]
@@ -133,7 +140,7 @@ def label_in_rounds(
         if set(labelled.labels) - {JUNK}:
             with warnings.catch_warnings():  # They are about thresholds, which nothing here uses.
                 warnings.simplefilter("ignore", TauProbeWarning)
-                detector = Detector(seed=seed).fit(labelled)
+                detector = Detector(seed=seed).to(device).fit(labelled)
         yield detector, labelled, seconds
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
+import torch
 from torch import nn
 
 from tau_probe.backbones import loading
@@ -73,6 +74,10 @@ def running(options: LoadOptions, known: type = EncoderOptions) -> tuple[Runtime
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     device, precision = options.get("device", "auto"), options.get("precision", "auto")
     return Runtime(device, precision, options.get("batch_size")), options.get("cache", False)
+
+
+def device_of(options: LoadOptions) -> torch.device:
+    return running(options)[0].torch_device()
 
 
 def shaping(options: EncoderOptions) -> set[str]:

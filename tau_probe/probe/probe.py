@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
 
-import torch
 from torch import nn
 
 from tau_probe.backbones import loading
@@ -29,7 +28,7 @@ from tau_probe.encode.pipeline import Chunk, Request
 from tau_probe.encode.reader import Reader, check_same_backbone
 from . import storage
 from .attached import Attached
-from .choosing import EncoderOptions, LoadOptions, choose_encoder, running
+from .choosing import EncoderOptions, LoadOptions, choose_encoder, device_of, running
 from .inspecting import inspecting, patch_encoder
 from .own_model import configured_classes, warn_if_trained_on, with_features_before_head
 from .thumbnails import thumbnails
@@ -119,7 +118,7 @@ class Probe:
             per_class=per_class,
             keep_strays=keep_strays,
             seed=seed,
-        )
+        ).to(device_of(options))
         read = partial(Reader, root=root, strict=strict)
         held = None if calibration is None else read(calibration, labelled=True)
         if classes is not None and not detector.own_head:
@@ -144,7 +143,7 @@ class Probe:
         detector.fit(embeddings, calibration=withheld).details["left_out"] |= fitting.left_out()
         if held is None:
             warn_if_trained_on(encoder.spec if encoder else None, detector)
-        return cls(encoder, detector.to(_device(options)))
+        return cls(encoder, detector)
 
     @classmethod
     def fit_features(
@@ -213,7 +212,7 @@ class Probe:
         """
         runtime, cache = running(options, LoadOptions)
         detector, saved = storage.read(path, scorers)
-        detector.decide(alpha=alpha, coverage=coverage, max_error=max_error).to(_device(options))
+        detector.decide(alpha=alpha, coverage=coverage, max_error=max_error).to(device_of(options))
         backbone, checkpoint = options.get("backbone"), options.get("checkpoint")
         if saved is None:
             named = backbone is not None or checkpoint is not None
@@ -418,10 +417,6 @@ def fitting_request(detector: Detector, *, pooled_only: bool = False) -> Request
 
 def _framing(settings: Preprocessing) -> str:
     return "own aspect ratio" if settings.mode == "area" else settings.framing
-
-
-def _device(options: LoadOptions) -> torch.device:
-    return running(options)[0].torch_device()
 
 
 def _warn_if_blind(detector: Detector) -> None:

@@ -40,7 +40,7 @@ def detector_for_names(
     )
     detector.classes, detector.details = names, {"images": 0}
     detector.widths = {"features": encoder.spec.widths["features"]}
-    detector.decide()
+    detector.to(asked.device).decide()
     if calibration is not None:
         detector.calibrate(calibration.read(encoder, Request()))
     elif shortfall := detector.shortfall():

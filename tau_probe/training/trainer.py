@@ -139,7 +139,7 @@ class Trainer:
             seed=seed,
             classifier="model" if classes else "linear",
             classes=classes,
-        )
+        ).to(self.runtime.torch_device())
         detector.fit(trained_on.embed(encoder), calibration=withheld, trained_on=True)
         detector.details["training"] = {
             "objective": self.recipe.objective,

@@ -106,15 +106,6 @@ def test_calling_it_gives_tensors_on_its_device():
     assert {value.device.type for value in found if value is not None} == {"meta"}
 
 
-@pytest.mark.device
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="there is no CUDA or MPS device")
-def test_a_device_gives_the_cpus_scores():
-    detector, new = Detector().fit(clusters(30, seed=0)), clusters(10, seed=1)
-    expected = detector.score(new).score
-    moved = detector.to(torch.accelerator.current_accelerator())
-    assert moved.score(new).score == pytest.approx(expected, abs=1e-2)
-
-
 def test_missing_labels_from_pandas_are_no_class():
     import pandas
 

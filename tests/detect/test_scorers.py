@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from samples import clusters
+from samples import clusters, with_views
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
@@ -17,14 +17,6 @@ from tau_probe.core import metrics
 from tau_probe.detect.scorers import SCORERS
 
 POOLED = [name for name, kind in SCORERS.items() if not kind.locates]
-
-
-def with_views(embeddings):
-    noise = torch.randn(
-        len(embeddings), 2, embeddings.features.shape[1], generator=torch.Generator().manual_seed(0)
-    )
-    embeddings.extras["view_features"] = embeddings.features[:, None] + noise
-    return embeddings
 
 
 @pytest.mark.parametrize("name", POOLED)

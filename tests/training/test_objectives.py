@@ -112,7 +112,6 @@ def test_training_lowers_each_loss(objective):
 
 
 @pytest.mark.device
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="not run: there is no GPU")
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_training_on_the_device(objective):
     assert learns(objective, "auto")

@@ -47,14 +47,15 @@ class Auto(Herding):
         space = compacted(candidates, self.dimensions, generator)
         if space.unfamiliar is None:
             return herd(space, budget, generator)
-        strange = space.unfamiliar | _among(space, space.unfamiliar, generator)
+        marked = space.unfamiliar | _among(space, space.unfamiliar, generator)
+        strange = marked.cpu()
         groups = groups_of(candidates, strange.nonzero()[:, 0], generator) if self.explore else []
         wanted, picks = ~strange, list[Pick]()
         for group in groups:
             wanted[group.rows] = group.known > group.junk
         if space.probabilities is not None:
             # The classifier's doubt says nothing about an image from outside its classes.
-            level = space.probabilities.masked_fill(strange[:, None], 0)
+            level = space.probabilities.masked_fill(marked[:, None], 0)
             space = replace(space, probabilities=level)
 
         def take(rows: Tensor, count: int, reason: str | None = None) -> None:

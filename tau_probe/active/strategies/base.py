@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,12 @@ class Candidates:
         names = ("features", "probabilities", "signal", "unfamiliar")
         present = {name: value for name in names if (value := getattr(self, name)) is not None}
         return replace(self, **{name: value[rows] for name, value in present.items()})
+
+    def to(self, device: torch.device) -> "Candidates":
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
+        return replace(self, **moved)
 
     def covering(self, features: Tensor) -> "Candidates":
         return replace(self, covered=torch.cat([self.covered, features]))
@@ -86,5 +92,5 @@ def centred_on(features: Tensor) -> Callable[[Tensor], Tensor]:
 def best_similarity(unit: Tensor, others: Tensor) -> Tensor:
     """Each row's largest cosine to `others`, or -1 if there are none."""
     if not len(others):
-        return torch.full([len(unit)], -1.0)
+        return unit.new_full([len(unit)], -1.0)
     return torch.cat([(part @ others.T).amax(1) for part in unit.split(2048)])

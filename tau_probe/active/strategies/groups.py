@@ -31,12 +31,13 @@ def groups_of(candidates: Candidates, rows: Tensor, generator: torch.Generator) 
     sample = rows[torch.randperm(len(rows), generator=generator)[:_SAMPLE]]
     unit = centred(candidates.features[sample])
     upper = torch.triu_indices(len(unit), len(unit), 1).unbind()
-    distances = (1 - unit @ unit.T)[upper].clamp(min=0).double().numpy()
+    distances = (1 - unit @ unit.T)[upper].clamp(min=0).cpu().double().numpy()
     found = torch.from_numpy(fcluster(linkage(distances, "average"), 1 - _ALIKE, "distance")) - 1
-    centres = F.normalize(F.one_hot(found.long()).T.float() @ unit)
+    centres = F.normalize(F.one_hot(found.long()).T.to(unit) @ unit)
     nearest = [(centred(candidates.features[p]) @ centres.T).max(1) for p in rows.split(4096)]
-    closeness, member = (torch.cat(column) for column in zip(*nearest, strict=True))
-    known, junk = (centred(each) @ centres.T for each in (candidates.known, candidates.junk))
+    closeness, member = (torch.cat(column).cpu() for column in zip(*nearest, strict=True))
+    labelled = candidates.known, candidates.junk
+    known, junk = ((centred(each) @ centres.T).cpu() for each in labelled)
     groups = []
     for number in member.unique():
         edge = closeness[member == number].quantile(_EDGE)

@@ -55,6 +55,7 @@ def compacted(candidates: Candidates, dimensions: int, generator: torch.Generato
 def _principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
     # torch.svd_lowrank does this too, but draws from the caller's global generator.
     axes = torch.randn(centred.shape[1], min(count, centred.shape[1]), generator=generator)
+    axes = axes.to(centred)
     for _ in range(3):
         axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
     return axes
@@ -62,7 +63,7 @@ def _principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> 
 
 def herd(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
     """On unit features. A large pool is stood in for by random samples of it."""
-    doubt = torch.ones(len(candidates))
+    doubt = candidates.features.new_ones(len(candidates))
     if candidates.probabilities is not None:
         doubt = (1 - candidates.margin()).clamp(min=1e-3)
     picks: list[Pick] = []
@@ -76,8 +77,8 @@ def herd(candidates: Candidates, budget: int, generator: torch.Generator) -> lis
         count = min(budget - len(picks), _PICKS_A_SAMPLE)
         chosen = rows[lazy_greedy(_kernel(unit @ unit.T), doubt[rows], coverage, count)]
         free[chosen] = False
-        for row in chosen.tolist():
-            unsure = candidates.probabilities is not None and doubt[row] > 0.5
+        for row, its_doubt in zip(chosen.tolist(), doubt[chosen].tolist(), strict=True):
+            unsure = candidates.probabilities is not None and its_doubt > 0.5
             reason = "typical of a region with few labels"
             picks.append(Pick(row, reason + (", and between two classes" if unsure else "")))
     return picks

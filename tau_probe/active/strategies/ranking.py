@@ -8,10 +8,9 @@ from .base import Candidates, Pick, Strategy
 
 
 def _top(values: Tensor, budget: int, reason: str, shown: Tensor | None = None) -> list[Pick]:
-    rows = values.argsort(descending=True, stable=True)[:budget].tolist()
-    return [
-        Pick(row, reason.format(float((values if shown is None else shown)[row]))) for row in rows
-    ]
+    rows = values.argsort(descending=True, stable=True)[:budget]
+    figures = (values if shown is None else shown)[rows].tolist()
+    return [Pick(row, reason.format(f)) for row, f in zip(rows.tolist(), figures, strict=True)]
 
 
 class Random(Strategy):
@@ -78,9 +77,10 @@ class _ClassBalanced(Strategy):
 
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
         assert candidates.signal is not None
-        order = candidates.signal.argsort(descending=True, stable=True)
+        order = candidates.signal.argsort(descending=True, stable=True).cpu()
         known = candidates.probabilities
-        ranks = rank_within(torch.zeros_like(order) if known is None else known.argmax(1)[order])
+        classes = torch.zeros_like(order) if known is None else known.argmax(1).cpu()
+        ranks = rank_within(classes[order])
         return [
             Pick(
                 int(order[i]), f"number {int(ranks[i]) + 1} in its predicted class by unfamiliarity"

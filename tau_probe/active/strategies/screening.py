@@ -23,7 +23,7 @@ def like_junk(features: Tensor, junk: Tensor, known: Tensor) -> Tensor:
     parts = map(centred, features.split(8192))
     return torch.cat(
         [best_similarity(p, junk) > best_similarity(p, known).clamp(min=_LIKE_JUNK) for p in parts]
-    )
+    ).cpu()
 
 
 def without_copies(
@@ -57,7 +57,7 @@ def without_copies(
             repeated = near(features, candidates.covered).any(1)
             copies.append(repeated | near(features, features).tril(-1).any(1))
             candidates = candidates.covering(features[~copies[-1]])
-        is_copy = torch.cat(copies)
+        is_copy = torch.cat(copies).cpu()
         picks += [
             Pick(int(rows[pick.row]), pick.reason)
             for pick, copy in zip(offered, is_copy.tolist(), strict=True)
@@ -65,7 +65,8 @@ def without_copies(
         ]
         if is_copy.any():
             repeats = candidates.features[places[is_copy]]
-            spent = torch.cat([near(p, repeats).any(1) for p in candidates.features.split(4096)])
+            parts = candidates.features.split(4096)
+            spent = torch.cat([near(part, repeats).any(1) for part in parts]).cpu()
             spent[places] = True
             rows, candidates = rows[~spent], candidates[~spent]
     return picks

@@ -57,10 +57,10 @@ class Badge(Strategy):
         residuals = probabilities - F.one_hot(probabilities.argmax(1), probabilities.shape[1])
         lengths = residuals.square().sum(1) * features.square().sum(1)
         gaps = torch.full_like(lengths, torch.inf)
-        free = torch.ones_like(lengths)
+        free = torch.ones(len(lengths))
         rows: list[int] = []
         for _ in range(budget):
-            weights = gaps.clamp(min=1e-20) * free
+            weights = gaps.clamp(min=1e-20).cpu() * free
             rows.append(
                 int(
                     torch.multinomial(weights, 1, generator=generator) if rows else lengths.argmax()

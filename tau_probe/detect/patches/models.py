@@ -23,7 +23,7 @@ class _Model(nn.Module):
 def whitener(rows: Tensor, floor: float) -> Tensor:
     """W with W W' = (S + floor * mean variance * I)^-1, S being the second moment of `rows`."""
     moment = (rows.T @ rows).double() / len(rows)
-    identity = torch.eye(len(moment), dtype=moment.dtype)
+    identity = torch.eye(len(moment), dtype=moment.dtype, device=moment.device)
     root = torch.linalg.cholesky(moment + (floor * moment.diagonal().mean() + _TINY) * identity)
     return torch.linalg.solve_triangular(root, identity, upper=False).T.float().contiguous()
 
@@ -44,7 +44,8 @@ class PatchBank(_Model):
         self.centre = some.mean(0)
         self.whitening = whitener(self._unit(some), floor=0.01)
         # A random projection keeps distances well enough to choose by, and is far narrower.
-        sketch = self.whitening @ torch.randn(sample.shape[1], _SKETCH_WIDTH, generator=generator)
+        projection = torch.randn(sample.shape[1], _SKETCH_WIDTH, generator=generator)
+        sketch = self.whitening @ projection.to(known.device)
         points = torch.cat([self._unit(part) @ sketch for part in sample.split(_ROWS_AT_ONCE)])
         self.rays = F.normalize(self._unit(sample[farthest_first(points, size)]) @ self.whitening)
 

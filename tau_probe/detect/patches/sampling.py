@@ -36,7 +36,7 @@ def sample_patches(
     rows = patches.present.nonzero()[:, 0].tolist()
     require(rows, "None of these images has its patches.")
     share, filled = max(1, limit // len(rows)), 0
-    sample = torch.empty(share * len(rows), patches.width, dtype=torch.half)
+    sample = torch.empty(share * len(rows), patches.width, dtype=torch.half, device=known.device)
     for row in rows:
         flat = change(patches.grid(row)).flatten(0, -2)
         chosen = flat[torch.randperm(len(flat), generator=generator)[:share]]
@@ -64,8 +64,8 @@ def farthest_first(points: Tensor, count: int) -> Tensor:
         distances[new] = -torch.inf
         waiting = len(points) - len(chosen)
         far, candidates = distances.topk(min(_CANDIDATES_A_ROUND, waiting))
-        between = torch.cdist(points[candidates], points[candidates]).square().numpy()
-        left, picks = far.numpy(), []
+        between = torch.cdist(points[candidates], points[candidates]).square().cpu().numpy()
+        left, picks = far.cpu().numpy(), []
         for _ in range(min(_PICKS_A_ROUND, count - len(chosen), waiting)):
             picks.append(int(left.argmax()))
             left = np.minimum(left, between[picks[-1]])

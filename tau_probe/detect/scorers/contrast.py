@@ -36,8 +36,9 @@ def learn_weights(
     unit = F.normalize(features, dim=2)
     unit = unit - unit[:, 0].mean(0)
     groups = torch.arange(images) if classes is None else classes
+    groups = groups.to(inputs.device)
     inputs = inputs - inputs.mean(1 if classes is None else (0, 1), keepdim=True)
-    weight = torch.zeros(inputs.shape[2], requires_grad=True)
+    weight = inputs.new_zeros(inputs.shape[2], requires_grad=True)
     optimiser = torch.optim.Adam([weight], _RATE, weight_decay=decay)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):

@@ -86,4 +86,4 @@ def _clustered(known: FittingSet, count: int) -> FittingSet:
     for _ in range(_CLUSTERING_ROUNDS):
         found, targets = (unit @ centres.T).argmax(1).unique(return_inverse=True)
         centres = F.normalize(F.one_hot(targets).T.float() @ unit)
-    return replace(sample, targets=targets, classes=len(found))
+    return replace(sample, targets=targets.cpu(), classes=len(found))

@@ -29,7 +29,8 @@ class FeatureSimilarity(Scorer):
 
     def fit(self, known: FittingSet) -> None:
         rows = known.sample(max(MAX_BANK_ROWS, known.classes))
-        self.bank, self.owners = F.normalize(known.features[rows]), known.targets[rows]
+        self.bank = F.normalize(known.features[rows])
+        self.owners = known.targets[rows].to(known.device)
 
     def forward(self, batch: Batch) -> Tensor:
         elsewhere = batch.predicted[:, None] != self.owners

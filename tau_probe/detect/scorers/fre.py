@@ -52,7 +52,8 @@ class ReconstructionError(Scorer):
             rank = int((variance.cumsum(0) - variance < self.variance * variance.sum()).sum())
             axes.append(principal[: min(rank, self.max_rank or max(1, MAX_BANK_ROWS // classes))])
         self.means, self.axes = torch.stack(means).float(), torch.cat(axes).float()
-        self.owners = torch.repeat_interleave(torch.tensor([len(each) for each in axes]))
+        ranks = torch.tensor([len(each) for each in axes])
+        self.owners = torch.repeat_interleave(ranks).to(known.device)
 
     def forward(self, batch: Batch) -> Tensor:
         predicted = batch.predicted

@@ -35,7 +35,7 @@ class KNN(Scorer):
 
     def fit(self, known: FittingSet) -> None:
         unit = F.normalize(known.features[known.sample(MAX_BANK_ROWS)])
-        self.centre = unit.mean(0) if self.centred else torch.zeros(unit.shape[1])
+        self.centre = unit.mean(0) if self.centred else torch.zeros_like(unit[0])
         self.bank = F.normalize(unit - self.centre)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -30,7 +30,7 @@ def rehearsed_weights(
     rounds = list(_gaps(evidence, sample))
     if not rounds:
         return {}
-    gaps, start = torch.cat(rounds), torch.tensor(list(usual.values()))
+    gaps, start = torch.cat(rounds).cpu(), torch.tensor(list(usual.values()))
     pull, logits = _PULL + (_PULL_IMAGES / len(sample)) ** 2, start.log()
     for _ in range(_STEPS):  # Mirror ascent, which keeps every weight positive.
         wins = (_SHARPNESS * gaps @ logits.softmax(0)).sigmoid()

@@ -49,13 +49,14 @@ class Ridge(Scorer):
         residuals = _sketch(self.joined(known, rows) - means[known.targets[rows]], known)
         # Each row of the sketch stands for several images, so the penalty must keep pace.
         penalty = _PENALTY * len(rows) / len(residuals)
-        gram = (residuals @ residuals.T).double() + penalty * torch.eye(len(residuals))
+        gram = (residuals @ residuals.T).double()
+        gram.diagonal().add_(penalty)
         root = torch.linalg.cholesky(gram).float()
         self.reduction = torch.linalg.solve_triangular(root, residuals, upper=False).contiguous()
         self.directions = means - means @ self.reduction.T @ self.reduction
         between = (self.directions @ means.T).double()
         self.mean_lengths = between.diag().float().clamp(min=0)
-        prior = penalty * len(means) / len(rows) * torch.eye(len(means))
+        prior = penalty * len(means) / len(rows) * torch.eye(len(means), device=known.device)
         self.mixing = torch.linalg.inv(between + prior).float().contiguous()
 
     def measure(self, batch: Batch) -> Tensor:
@@ -74,10 +75,10 @@ class Ridge(Scorer):
         return torch.stack([found[name] for name in self.names], dim=1)
 
     def _class_means(self, known: FittingSet) -> Tensor:
-        counts = known.targets.bincount()
-        sums = torch.zeros(len(counts), len(self.joined.scale))
+        counts, targets = known.targets.bincount().to(known.device), known.targets.to(known.device)
+        sums = known.features.new_zeros(len(counts), len(self.joined.scale))
         for rows in torch.arange(len(known)).split(_ROWS_AT_ONCE):
-            sums.index_add_(0, known.targets[rows], self.joined(known, rows))
+            sums.index_add_(0, targets[rows], self.joined(known, rows))
         return sums / counts[:, None]
 
 
@@ -86,5 +87,5 @@ def _sketch(residuals: Tensor, known: FittingSet) -> Tensor:
     rank = min(_MAX_RANK, residuals.shape[1])
     if len(residuals) <= rank:
         return residuals
-    mixed = torch.randn(rank, len(residuals), generator=known.generator()) @ residuals
+    mixed = torch.randn(rank, len(residuals), generator=known.generator()).to(residuals) @ residuals
     return torch.linalg.qr(residuals @ mixed.T).Q.T @ residuals

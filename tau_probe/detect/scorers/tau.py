@@ -124,7 +124,7 @@ class Tau(Evidence):
             lowest=0,
         )
         signs = self.standardised(measures[rows, None])
-        self.weights = torch.zeros(len(self.signs))
+        self.weights = signs.new_zeros(len(self.signs))
         if held_out.classes > 1:
             self.weights += learn(signs, held_out.features[rows, None], held_out.targets[rows])
         if view_measures is not None:

@@ -63,8 +63,8 @@ class LinearTau(Scorer):
         views = known[VIEWS + str(self.source)][known.sample(_MAX_IMAGES), :2]
         images, outputs = len(views), views.transpose(0, 1).flatten(0, 1)
         similarity = losses.cosines(outputs)
-        weight = torch.zeros(outputs.shape[1], requires_grad=True)
-        bias = torch.zeros((), requires_grad=True)
+        weight = outputs.new_zeros(outputs.shape[1], requires_grad=True)
+        bias = outputs.new_zeros((), requires_grad=True)
         optimiser = torch.optim.SGD([weight, bias], lr=_LEARNING_RATE, momentum=0.9)
         generator = known.generator()
         for _ in range(_STEPS if images > 1 else 0):

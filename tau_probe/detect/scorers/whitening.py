@@ -32,8 +32,9 @@ class Whitening(FittedModule):
         if shrinkage is None:
             shrinkage = min(max(width / (width + count), 0.1), 0.95)
         require(0 < shrinkage <= 1, "The shrinkage must be above 0 and at most 1.")
+        targets = targets.to(features.device)
         chunks = list(zip(features.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True))
-        sums = torch.zeros(int(targets.max()) + 1, width, dtype=torch.float64)
+        sums = features.new_zeros(int(targets.max()) + 1, width, dtype=torch.float64)
         for part, labels in chunks:
             sums.index_add_(0, labels, F.normalize(part).double())
         means = (sums / targets.bincount()[:, None]).float()
@@ -48,7 +49,7 @@ class Whitening(FittedModule):
             axes = axes.T
         variances = scatter.clamp(min=0) / count
         # One image a class leaves no spread to whiten by: fall back on plain distances.
-        floor = shrinkage * variances.sum() / width if variances.sum() > 1e-10 else torch.ones(())
+        floor = torch.where(variances.sum() > 1e-10, shrinkage * variances.sum() / width, 1)
         kept = floor / ((1 - shrinkage) * variances + floor)
         self.reduction = ((1 - kept).sqrt()[:, None] * axes).float()
         self.gain = (1 / floor).float()

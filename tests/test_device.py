@@ -1,0 +1,202 @@
+"""Fitting, scoring and selection on a GPU, against the CPU."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from samples import TINY, clusters, rows, with_views
+
+from tau_probe import Detector, Embeddings, Probe, TauProbeWarning, scorers, select, strategies
+from tau_probe import train as train_encoder
+from tau_probe.active.strategies import STRATEGIES, herding
+from tau_probe.backbones.runtime import Runtime
+from tau_probe.core.devices import FULL_DEVICES
+from tau_probe.detect.classifier import Classifier
+from tau_probe.detect.scorers import SCORERS
+
+on_a_gpu = pytest.mark.device
+
+
+def test_the_gpu_tests_pass_on_a_mock_gpu(request):
+    """This keeps every tensor in its place. It says nothing of CUDA's own kernels."""
+    tests = Path(__file__).parent
+    files = [__file__, tests / "encode/test_on_device.py"]
+    command = [sys.executable, "-m", "pytest", "-p", "mock_gpu", "-m", "device", "-q", *files]
+    done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
+
+
+@pytest.fixture
+def gpu():
+    return Runtime().torch_device()
+
+
+@pytest.fixture
+def places(gpu, monkeypatch):
+    """Where classifiers were fitted and batches herded: "gpu" or "cpu", in order."""
+    seen = []
+
+    def watch(owner, name, features):
+        usual = getattr(owner, name)
+
+        def watched(*arguments):
+            there = features(*arguments).device.type == gpu.type
+            # MPS is meant to leave this work to the CPU.
+            seen.append("gpu" if there == (gpu.type in FULL_DEVICES) else "cpu")
+            return usual(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(Classifier, "fit", lambda _, known: known.features)
+    watch(herding, "lazy_greedy", lambda kernel, *_: kernel)
+    return seen
+
+
+def described(each, seed, **options):
+    images = with_views(clusters(each, seed, **options))
+    random = np.random.default_rng(seed)
+    grids = images.features[:, None, None, :12] + random.normal(size=(len(images), 4, 4, 12))
+    extras = {"patches": grids.float(), "logits": images.features[:, :4]}
+    extras["view_logits"] = images.extras["view_features"][..., :4]
+    return Embeddings(images.features, images.paths, images.labels, extras=images.extras | extras)
+
+
+def assert_alike(found, expected):
+    assert np.abs(found.score - expected.score).max() < 0.02 * expected.score.std()
+    assert found.label == expected.label
+    assert (found.is_ood == expected.is_ood).mean() > 0.9
+
+
+@on_a_gpu
+@pytest.mark.parametrize("name", SCORERS)
+def test_each_scorer_fits_as_on_the_cpu(name, gpu, places):
+    name += ":steps=3" * (name == "tau")
+    known, new = described(3, 0, classes=range(4)), described(4, 1, classes=range(6))
+    fitted = Detector(name).to(gpu).fit(known)
+    assert set(places) == {"gpu"}
+    assert {tensor.device.type for tensor in fitted.buffers()} == {gpu.type}
+    assert_alike(fitted.score(new), Detector(name).fit(known).score(new))
+
+
+def messy(labelled):
+    """Strays, near-copies and junk, with more images than the ridge's sketch has rows."""
+    known = clusters(180, 0, width=40)
+    strays = clusters(8, 1, classes=[7], width=40).labelled(["c0"] * 8)
+    copies = Embeddings(known.features[:5] + 0.01, labels=known.labels[:5])
+    images = Embeddings.concatenate([known, strays, copies])
+    images = images if labelled else images.labelled([None] * len(images))
+    junk = clusters(6, 2, classes=[8], width=40).labelled(["_junk"] * 6)
+    return Embeddings.concatenate([images, junk])
+
+
+@on_a_gpu
+@pytest.mark.parametrize("labelled", [True, False])
+def test_messy_data_fits_as_on_the_cpu(labelled, gpu):
+    cpu, other = (Detector().to(device).fit(messy(labelled)) for device in ("cpu", gpu))
+    assert other.details["strays"] == cpu.details["strays"] != []
+    new = clusters(5, 3, classes=range(9), width=40)
+    assert_alike(other.score(new), cpu.score(new))
+
+
+@on_a_gpu
+@pytest.mark.parametrize("classifier", ["linear", "model"])
+def test_calibrating_and_updating_as_on_the_cpu(classifier, gpu):
+    names = {"classes": ["c0", "c1", "c2", "c3"]} if classifier == "model" else {}
+    found = [
+        Detector("knn,vim", classifier=classifier, per_class=True, **names)
+        .to(device)
+        .fit(described(3, 0).pooled())
+        .update(described(2, 1).pooled())
+        .calibrate(described(20, 2))
+        .decide(coverage=0.8, max_error=0.3)
+        .score(described(5, 3, classes=range(5)))
+        for device in (gpu, "cpu")
+    ]
+    assert_alike(*found)
+    assert found[0].prediction_set == found[1].prediction_set
+
+
+@on_a_gpu
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "bald"])
+def test_each_strategy_picks_as_on_the_cpu(name, gpu):
+    junk = clusters(3, 2, classes=[5]).labelled(["_junk"] * 3)
+    detector = Detector("knn").fit(Embeddings.concatenate([clusters(12, 0), junk]))
+    pool = clusters(20, 1, classes=range(6))
+    pool = Embeddings.concatenate([pool, Embeddings(pool.features + 1e-3)])
+    pool.extras = {"predicted_loss": pool.features[:, :1]}
+    options = {"strategy": name, "random_share": 0.2}
+    cpu, other = (
+        select(pool, 15, probe=Probe(None, detector.to(device)), **options)
+        for device in ("cpu", gpu)
+    )
+    # Rounding may choose either of two near-copies.
+    first, second = ({pick.index % 120 for pick in each.picks} for each in (cpu, other))
+    assert len(second) == 15
+    assert len(first & second) >= 12
+    assert other.left_out == cpu.left_out
+
+
+@on_a_gpu
+def test_a_users_own_scorer_and_strategy_get_tensors_on_the_cpu(gpu):
+    class Mean(scorers.Scorer):
+        def fit(self, known):
+            self.register_buffer("mean", torch.from_numpy(known.features.numpy().mean(0)))
+
+        def forward(self, batch):
+            return (batch.features - self.mean).norm(dim=1)
+
+    class Largest(strategies.Strategy):
+        def choose(self, candidates, budget, generator):
+            order = np.argsort(-candidates.features.numpy()[:, 0])
+            return [strategies.Pick(int(row), "large") for row in order[:budget]]
+
+    probe, pool = Probe(None, Detector(Mean()).to(gpu).fit(clusters(5, 0))), clusters(5, 1)
+    picked = select(pool, 1, probe=probe, strategy=Largest()).picks[0].index
+    assert picked == pool.features[:, 0].argmax()
+
+
+@on_a_gpu
+def test_a_fit_that_does_not_fit_in_the_gpu_runs_on_the_cpu(gpu, monkeypatch):
+    def fit(self, known, usual=Classifier.fit):
+        if known.device.type != "cpu":
+            raise torch.OutOfMemoryError
+        usual(self, known)
+
+    monkeypatch.setattr(Classifier, "fit", fit)
+    monkeypatch.setattr("tau_probe.core.devices.FULL_DEVICES", {gpu.type})
+    known, new = clusters(8, 0), clusters(5, 1, classes=range(5))
+    with pytest.warns(TauProbeWarning, match="do not fit in the memory"):
+        fitted = Detector("msp").to(gpu).fit(known)
+    assert fitted.device.type == gpu.type
+    assert_alike(fitted.score(new), Detector("msp").fit(known).score(new))
+
+
+@on_a_gpu
+def test_the_commands_follow_the_device(cli, data, backbone, places):
+    running = "--precision fp32 --no-cache --device"
+    for device, place in (("auto", "gpu"), ("cpu", "cpu")):
+        places.clear()
+        cli("fit", data.train, "--backbone", backbone, running, device, "--scorer knn")
+        cli("select", data.pool, "--budget 5", f"--out {place}-batch.csv", running, device)
+        assert len(set(places)) == 1
+        assert places[0] == place or torch.backends.mps.is_available()
+        cli("score", data.test, data.novel, f"--out {place}.csv", running, device)
+    cpu, gpu = ([float(row["score"]) for row in rows(name)] for name in ("cpu.csv", "gpu.csv"))
+    assert gpu == pytest.approx(cpu, abs=0.05 * np.std(cpu))
+
+
+@on_a_gpu
+def test_a_cold_start_follows_the_device(places):
+    assert len(select(clusters(10, 0), 3).picks) == 3
+    assert set(places) == {"gpu"}
+
+
+@on_a_gpu
+def test_a_trained_encoder_gives_a_probe_on_the_device(data, gpu):
+    probe = train_encoder(data.train, "probe", objective="tau-moco", **TINY | {"epochs": 1})
+    assert probe.detector.device.type == gpu.type
+    assert np.isfinite(probe.score(data.test).score).all()
