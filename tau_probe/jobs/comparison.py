@@ -104,7 +104,7 @@ def _title(run: Run, runs: list[Run]) -> str:
         for name, value in run.recipe.items()
         if name not in ("about", "strategy", "rounds", "compile")
         if not (name == "dropout" and any(r.recipe["strategy"] == "bald" for r in runs))
-        if any(other.recipe.get(name) != value for other in runs)
+        if any(other.recipe.get(name, value) != value for other in runs)
     ]
     return ", ".join([run.recipe["strategy"], *differing])
 

@@ -1,7 +1,8 @@
-"""Small pictures of scored images, made when a notebook shows them."""
+"""Small pictures of scored images, for a notebook or a report."""
 
 import base64
 import io
+from collections.abc import Callable
 from contextlib import suppress
 
 from PIL import Image, ImageOps
@@ -25,9 +26,11 @@ def thumbnails(reader: Reader, preprocessing: Preprocessing, rows: list[int]) ->
     return list(found.values())
 
 
-def thumbnail(image: Image.Image) -> bytes:
-    thin = max(image.size) > SIDE * min(image.size)
-    small = image.resize((SIDE, SIDE)) if thin else ImageOps.contain(image, (SIDE, SIDE))
+def thumbnail(
+    image: Image.Image, side: int = SIDE, draw: Callable[[Image.Image], Image.Image] | None = None
+) -> bytes:
+    thin = max(image.size) > side * min(image.size)
+    small = image.resize((side, side)) if thin else ImageOps.contain(image, (side, side))
     small.info.clear()  # Comments and profiles can be large, and private.
-    small.save(buffer := io.BytesIO(), "JPEG", quality=70)
+    (draw(small) if draw else small).save(buffer := io.BytesIO(), "JPEG", quality=70)
     return buffer.getvalue()

@@ -54,6 +54,7 @@ class Recipe:
     flip: bool = True
     temperature: Annotated[float, Field(ge=1e-3)] = 0.1
     min_temperature: Annotated[float, Field(ge=1e-3)] = 0.1  # the floor of a learned temperature
+    anchor: NonNegativeFloat = 0.0  # how firmly learned ones are held around `temperature`
     queue: PositiveInt = 4096
     key_momentum: Share = 0.99
 

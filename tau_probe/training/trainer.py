@@ -37,7 +37,10 @@ def warn_of_collapse(quantiles: list[float], floor: float) -> None:
     """`quantiles` are the temperatures at 5%, 50% and 95%."""
     low, median, high = quantiles
     if median < _AT_THE_FLOOR * floor:
-        cause = "half lie within 5% of min_temperature. Lower that or, with MoCo, shorten the queue"
+        cause = (
+            "half lie within 5% of min_temperature. To hold them off it, set anchor=20 and "
+            "min_temperature=0.05"
+        )
     elif high < _COLLAPSED_SPREAD * low:
         cause = "90% lie within 1% of each other"
     else:
@@ -58,6 +61,11 @@ class Trainer:
         self.scorers = split_names(recipe.scorer or self.kind.scorer)
         if "tau-linear" in Detector(self.scorers).scorers:
             raise TauProbeError("Fit tau-linear afterwards, with `fit --backbone` and this probe.")
+        require(
+            not (self.kind.learns_temperature and recipe.anchor)
+            or recipe.min_temperature < recipe.temperature,
+            "`anchor` holds the temperatures around `temperature`, so set min_temperature lower.",
+        )
         self._loss_head = recipe.strategy == "learning-loss"
         if self._loss_head and recipe.objective != "cross-entropy":
             raise TauProbeError("learning-loss predicts a classifier's loss: use cross-entropy.")
@@ -101,6 +109,8 @@ class Trainer:
             network = copy.deepcopy(start) if start else self.new_network()
             objective = self.kind(network.requires_grad_(True), self.recipe, classes)
         settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
+        if not settings["anchor"]:
+            del settings["anchor"]  # Checkpoints that lack the setting still resume.
         key = hashlib.sha256(
             json.dumps([_CHECKPOINT_VERSION, settings, seed, images.about.hashes, labels]).encode()
         )

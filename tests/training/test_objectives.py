@@ -10,7 +10,7 @@ from PIL import Image, ImageFilter
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tau_probe import Embeddings
+from tau_probe import Embeddings, TauProbeError
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.encode import augment
 from tau_probe.training.image_set import ImageSet
@@ -78,6 +78,29 @@ def test_moco_follows_its_encoder_slowly_and_queues_the_keys(name):
     logits = torch.stack([scale[i] * torch.cat([keys[[i]], queue]) @ queries[i] for i in range(4)])
     torch.testing.assert_close(objective(views, TARGETS), F.cross_entropy(logits, 0 * TARGETS))
     torch.testing.assert_close(objective.queue, torch.cat([keys, queue[:12]]))
+
+
+@pytest.mark.parametrize("name", ["tau-simclr", "tau-moco"])
+def test_the_anchor_against_a_hand_worked_value(name):
+    """u = 0 everywhere is an inverse temperature of 0.5 / 0.02, which is 2.5 times 1 / 0.1."""
+    found = []
+    for anchor in (0.0, 4.0):
+        objective, views = build(name, anchor=anchor, min_temperature=0.02)
+        objective.encoder.projector[-1].weight.data[-1] = 0
+        found.append(objective(views, TARGETS).item())
+    assert found[1] - found[0] == pytest.approx(4 * 1.5**2)
+
+
+def test_the_anchor_keeps_the_temperatures_off_their_floor():
+    settings = {"epochs": 20, "augment": "crop", "min_temperature": 0.05}
+    free, held = (
+        trainer("tau-simclr", anchor=anchor, **settings).train(patterns(), 0)[1][-1]["temperature"]
+        for anchor in (0.0, 20.0)
+    )
+    assert free[1] < 0.06
+    assert 0.07 < held[1] < 0.14
+    with pytest.raises(TauProbeError, match="set min_temperature lower"):
+        trainer("tau-simclr", anchor=20.0)
 
 
 def test_learning_loss_stops_shaping_the_features_late_in_training():

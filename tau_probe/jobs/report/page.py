@@ -1,15 +1,12 @@
 """Assembling a report from blocks. Jinja escapes every piece of text."""
 
 import base64
-import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-
-from PIL import Image, ImageOps
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
@@ -18,9 +15,9 @@ from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.images import Content
 from tau_probe.data.items import Item, is_url
 from tau_probe.detect.patches.maps import Heat
+from tau_probe.probe.thumbnails import SIDE, thumbnail
 from .overlays import overlaid
 
-_THUMBNAIL_SIDE = 112
 _MAX_THUMBNAILS = 500  # at most 9 kB each, or 30 for 48 large ones: any report is under 10 MB
 _MAX_TEXT = 300
 
@@ -40,7 +37,7 @@ class Card:
 
     @property
     def side(self) -> int:
-        return _THUMBNAIL_SIDE * (2 if self.large else 1)
+        return SIDE * (2 if self.large else 1)
 
 
 @dataclass
@@ -102,14 +99,6 @@ def contents(cards: list[Card]) -> Iterator[tuple[Card, Content]]:
 def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
     for card, content in contents(cards):
         with suppress(ImageError):  # The card shows that its picture is unavailable.
-            jpeg = preprocessing.decode(content, partial(_thumbnail, card), card.side)
-            card.source = _data_url("jpeg", jpeg)
-
-
-def _thumbnail(card: Card, image: Image.Image) -> bytes:
-    buffer, side = io.BytesIO(), (card.side, card.side)
-    thin = max(image.size) > card.side * min(image.size)
-    small = image.resize(side) if thin else ImageOps.contain(image, side)
-    small.info.clear()  # Comments and profiles can be large, and private.
-    (overlaid(small, card.heat) if card.heat else small).save(buffer, "JPEG", quality=70)
-    return buffer.getvalue()
+            draw = partial(overlaid, heat=card.heat) if card.heat else None
+            shrink = partial(thumbnail, side=card.side, draw=draw)
+            card.source = _data_url("jpeg", preprocessing.decode(content, shrink, card.side))

@@ -40,6 +40,16 @@ class Objective(nn.Module):
         self.last_scale = scale.detach()
         return scale
 
+    def anchoring(self, scale: losses.Scale) -> Tensor | float:
+        """A penalty on the batch's mean inverse temperature, so one view cools only if others warm.
+
+        Left free, all sink to the floor together. The sigmoid is flat there, and the head stops
+        learning which views are hard.
+        """
+        if not (self.recipe.anchor and isinstance(scale, Tensor)):
+            return 0.0
+        return self.recipe.anchor * (scale.mean() * self.recipe.temperature - 1).square()
+
     def similarity_and_scale(self, views: Tensor) -> tuple[Tensor, losses.Scale]:
         """Cosines between all views in all processes, in float32, and each anchor's scale."""
         embedded, certainty = self.encoder.project(self.encoder.pooled(views)[-1])

@@ -30,8 +30,9 @@ class MoCo(Objective):
         first, second = views.chunk(2)
         keys = self._keys(second)
         queries, certainty = self.encoder.project(self.encoder.pooled(first)[-1])
+        scale = self.scale(certainty)
         with torch.autocast(views.device.type, enabled=False):
-            loss = losses.moco(queries, keys, self.queue.clone(), self.scale(certainty))
+            loss = losses.moco(queries, keys, self.queue.clone(), scale) + self.anchoring(scale)
         # In place, as a CUDA graph needs its state at one address.
         self.queue.copy_(torch.cat([gather(keys), self.queue])[: len(self.queue)])
         return loss

@@ -11,7 +11,8 @@ from .base import Objective
 class SimCLR(Objective):
     def forward(self, views: Tensor, targets: Tensor) -> Tensor:
         similarity, scale = self.similarity_and_scale(views)
-        return losses.simclr(similarity, scale, keep_positive=not self.learns_temperature)
+        loss = losses.simclr(similarity, scale, keep_positive=not self.learns_temperature)
+        return loss + self.anchoring(scale)
 
     def collapsed_loss(self, batch: int) -> float:
         return math.log(2 * batch - 1 - self.learns_temperature)
