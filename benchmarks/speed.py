@@ -1,6 +1,7 @@
 """Scoring the flower photos, against the usual script. Run it on an idle machine.
 
-`--probes DIR` keeps the fitted probes, so that a later run only measures.
+`--probes DIR` keeps the fitted probes, so that a later run only measures. Both sides use a GPU if
+there is one: pass `--ways fp32,bf16 --photos 20000` there, which repeats the photos.
 """
 
 import os
@@ -50,25 +51,27 @@ def prepare(arguments):
 
 
 def throughput(arguments):
-    """Steady state: the ways take turns, and each gives its median."""
+    """Steady state: the ways take turns. A ratio is to the usual script in the same turn."""
     for backbone, folder, photos in fitted(arguments):
         usual, bank = usual_script.load(backbone), torch.from_numpy(np.load(folder / "bank.npy"))
-        some = photos[:: len(photos) // arguments.photos][: arguments.photos]
+        some = [photos[n * len(photos) // arguments.photos] for n in range(arguments.photos)]
 
         def theirs(paths, size):
             return seconds(lambda: usual_script.score(*usual, paths, bank, size))
 
         theirs(some[:4], 4)
-        best = min((4, 8, 32), key=lambda size: theirs(some[:32], size))
+        sizes = (4, 8, 32) if usual_script.DEVICE.type == "cpu" else (32, 128, 256)
+        best = min(sizes, key=lambda size: theirs(some[: max(32, len(some) // 3)], size))
         probes = {way: running(folder, way, photos) for way in arguments.ways.split(",")}
         turns = [
             [theirs(some, best), *(seconds(lambda: p.score(some)) for p in probes.values())]
             for _ in range(arguments.turns)
         ]
-        baseline, *ours = len(some) / np.median(turns, 0)
-        row(backbone, f"usual, batch {best}", baseline)
-        for way, rate in zip(probes, ours, strict=True):
-            row(backbone, way, rate, "over usual", rate / baseline)
+        baseline, *ours = len(some) / np.array(turns).T
+        row(backbone, f"usual, batch {best}", np.median(baseline))
+        for way, rates in zip(probes, ours, strict=True):
+            ratios = np.percentile(rates / baseline, [50, 0, 100])
+            row(backbone, way, np.median(rates), "over usual: median, least, most", *ratios)
 
 
 def start_up(arguments):
@@ -95,14 +98,17 @@ def start_up(arguments):
 def latency(arguments):
     """One image at a time, in milliseconds."""
     for backbone, folder, photos in fitted(arguments):
-        probe = running(folder, "auto", photos)
-        one, run = probe.embed(photos[0]), probe.encoder.runner()
-        pixels = torch.zeros(1, *probe.info()["image_size"], 3, dtype=torch.uint8)
-        steps = (lambda: run(pixels), lambda: probe.score_features(one))
-        times = 1000 * np.array([[seconds(step) for step in steps] for _ in range(110)][10:])
-        (network, scorer), slow = np.percentile(times, [50, 99], axis=0)
-        row(backbone, "network p50, p99", network, slow[0], "scorer", scorer, slow[1])
-        row(backbone, "% added", 100 * scorer / network)
+        for way in arguments.ways.split(","):
+            probe = running(folder, way, photos)
+            one, run = probe.embed(photos[0]), probe.encoder.runner()
+            pixels = torch.zeros(1, *probe.info()["image_size"], 3, dtype=torch.uint8)
+            steps = (lambda: run(pixels), lambda: probe.score_features(one))
+            times = 1000 * np.array([[seconds(step) for step in steps] for _ in range(110)][10:])
+            (network, scorer), slow = np.percentile(times, [50, 99], axis=0)
+            row(
+                *(backbone, way, "network p50, p99", network, slow[0]),
+                *("scorer", scorer, slow[1], "% added", 100 * scorer / network),
+            )
 
 
 def agreement(arguments):
@@ -166,7 +172,7 @@ if __name__ == "__main__":
         backbones="resnet50,dinov2-small",
         ways="fp32,bf16,int8",
         photos=96,
-        turns=3,
+        turns=5,
         probes="probes",
         scorers=",".join(name for name, kind in SCORERS.items() if not kind.locates),
     )

@@ -4,6 +4,7 @@ Usage: python usual_script.py BACKBONE POOL BANK.npy BATCH_SIZE
 """
 
 import csv
+import os
 import sys
 from pathlib import Path
 
@@ -12,19 +13,21 @@ import torch
 from PIL import Image
 from pytorch_ood.detector import KNN
 
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
 
 def load(backbone):
     if backbone == "dinov2-small":
         import transformers
 
-        model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
+        model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval().to(DEVICE)
         processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
         return lambda x: model(x).pooler_output, lambda i: processor(
             i, return_tensors="pt"
         ).pixel_values[0]
     import timm
 
-    model = timm.create_model(backbone, pretrained=True, num_classes=0).eval()
+    model = timm.create_model(backbone, pretrained=True, num_classes=0).eval().to(DEVICE)
     return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 
 
@@ -42,8 +45,13 @@ class Photos(torch.utils.data.Dataset):
 @torch.no_grad()
 def score(model, transform, paths, bank, batch_size):
     detector = KNN(model, k=10).fit_features(bank, torch.zeros(len(bank), dtype=torch.long))
-    loader = torch.utils.data.DataLoader(Photos(paths, transform), batch_size, num_workers=2)
-    return torch.cat([detector(batch) for batch in loader]).tolist()
+    loader = torch.utils.data.DataLoader(
+        Photos(paths, transform),
+        batch_size,
+        num_workers=min(16, os.cpu_count()),
+        pin_memory=DEVICE.type == "cuda",
+    )
+    return torch.cat([detector(batch.to(DEVICE, non_blocking=True)) for batch in loader]).tolist()
 
 
 if __name__ == "__main__":

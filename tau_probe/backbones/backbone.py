@@ -31,7 +31,9 @@ class PixelsToOutputs(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         # Permuting a contiguous NHWC batch makes it channels-last at no cost.
-        return ((pixels.float() - self.mean) * self.scale).to(self.dtype).permute(0, 3, 1, 2)
+        # It comes first, as ONNX Runtime is slow to broadcast along an axis of 3.
+        planes = pixels.permute(0, 3, 1, 2).float()
+        return ((planes - self.mean[:, None, None]) * self.scale[:, None, None]).to(self.dtype)
 
     def forward(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
         """`wanted` names outputs, as for `Network.forward`."""

@@ -5,8 +5,9 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.errors import TauProbeError, brief, import_extra
+from .network import Wanted
+from .runner import Pending, Runner
 
 # ONNX Runtime reads this when it is imported. Its official builds report home otherwise.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -24,29 +27,38 @@ Session = Callable[[np.ndarray], dict[str, np.ndarray]]  # safe to call from sev
 Engine = Callable[[int, int], Session]  # from the images at once, and the threads for each
 
 
-class GraphRunner:
-    """uint8 [N, H, W, 3] to float32 outputs. No image's outputs depend on the rest of its batch."""
+class GraphRunner(Runner):
+    """No image's outputs depend on the rest of its batch."""
 
     def __init__(self, engine: Engine, *, queues: bool = False) -> None:
         self._callers = 2 if queues else 1  # An engine with a queue should never find it empty.
         self._engine, self._cores = engine, torch.get_num_threads()
         self._sessions: dict[int, Session] = {}
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: threads do not survive a fork
         self._lock = threading.Lock()
 
-    def __call__(self, pixels: Tensor) -> dict[str, Tensor]:
+    def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
         images = [image[None] for image in pixels.numpy()]
         # With an image each, the cores need not wait for one another at every layer.
         at_once = self._cores if len(images) >= self._cores else 1
         with self._lock:
             if at_once not in self._sessions:
                 self._sessions[at_once] = self._engine(at_once, self._cores // at_once)
-        rows: Sequence[dict[str, np.ndarray]]
-        if at_once == 1:
-            rows = [self._sessions[1](image) for image in images]
-        else:
-            with ThreadPoolExecutor(self._callers * at_once, "tau-probe-graph") as pool:
-                rows = list(pool.map(self._sessions[at_once], images))
-        return {k: torch.from_numpy(np.concatenate([row[k] for row in rows])) for k in rows[0]}
+        rows = (map if at_once == 1 else self._pool().map)(self._sessions[at_once], images)
+        return partial(_stacked, rows)
+
+    def _pool(self) -> ThreadPoolExecutor:
+        """One for every batch, so a core that ends its share of one goes on to the next."""
+        with self._lock:
+            if os.getpid() not in self._pools:
+                threads = self._callers * self._cores
+                self._pools[os.getpid()] = ThreadPoolExecutor(threads, "tau-probe-graph")
+            return self._pools[os.getpid()]
+
+
+def _stacked(coming: Iterable[dict[str, np.ndarray]]) -> dict[str, Tensor]:
+    rows = list(coming)
+    return {name: torch.from_numpy(np.concatenate([row[name] for row in rows])) for name in rows[0]}
 
 
 def open_session(graph: bytes, purpose: str, threads: int | None = None) -> Any:

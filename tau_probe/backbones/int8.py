@@ -14,6 +14,7 @@ from tau_probe.core.errors import TauProbeError, import_extra
 from .backbone import Backbone, test_pattern
 from .engines import GraphRunner, onnx_runtime
 from .network import Wanted
+from .runner import Pending
 from .tracing import graph_of, tracing
 
 CALIBRATION_IMAGES = 64
@@ -60,11 +61,11 @@ def quantise(backbone: Backbone, images: Iterable[np.ndarray]) -> bytes:
         return quantised.read_bytes()
 
 
-class Int8Runner:
+class Int8Runner(GraphRunner):
     def __init__(self, graph: bytes) -> None:
-        self._run = GraphRunner(partial(onnx_runtime, graph, "int8"))
+        super().__init__(partial(onnx_runtime, graph, "int8"))
 
-    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
+    def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
         if wanted and "patches" in wanted:
             raise TauProbeError("Patch features do not run in int8. Leave out --precision int8.")
-        return self._run(pixels)
+        return super().start(pixels)

@@ -11,6 +11,7 @@ from .backbone import Backbone, PixelsToOutputs, test_pattern
 from .folding import folded_copy
 from .network import Wanted
 from .preprocessing import Preprocessing
+from .runner import Pending, Runner
 
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # On a CPU, activations that outgrow its caches slow each image down.
@@ -62,8 +63,8 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 
-class TorchRunner:
-    """A tuned copy of a backbone: uint8 [N, H, W, 3] to float32 outputs on the CPU."""
+class TorchRunner(Runner):
+    """A tuned copy of a backbone."""
 
     def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
         self.device = runtime.torch_device()
@@ -82,7 +83,11 @@ class TorchRunner:
         self.model.network.tune()
         self._at = lru_cache(_SIZES_KEPT)(self.model.at)
 
-    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
+    def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
+        outputs = self._in_parts(pixels, wanted)
+        return lambda: outputs
+
+    def _in_parts(self, pixels: Tensor, wanted: Wanted) -> dict[str, Tensor]:
         while True:
             size = min(len(pixels), self._largest_batch or len(pixels))
             try:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,11 @@ class BackboneSpec:
     revision: str | None = None  # the hub commit that the weights came from
 
     def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
+        return json.loads(self._text)
+
+    @cached_property
+    def _text(self) -> str:  # A service asks at every request.
+        return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "BackboneSpec":

@@ -1,10 +1,12 @@
 """What a scorer is given: a backbone's outputs, and while fitting, their classes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Outputs
 from tau_probe.core.ranks import rank_within
@@ -31,6 +33,11 @@ class Batch:
     def features(self) -> Tensor:
         """The pooled features, float32 [N, D]."""
         return self["features"]
+
+    @cached_property
+    def unit(self) -> Tensor:
+        """The features at unit length, worked out once for all the scorers."""
+        return F.normalize(self.features)
 
     @property
     def device(self) -> torch.device:

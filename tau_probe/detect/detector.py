@@ -280,20 +280,22 @@ class Detector(FittedModule):
         """Score an array or tensor [N, D], or `Embeddings`. A row with a NaN gets an `error`."""
         images = as_embeddings(features)
         found = self.verdicts(images)
-        thresholds = self.map_thresholds(found.label)
+        thresholds = self.map_thresholds(found.label) if self.locates else None
         return as_scores(found, images, list(self.scorers), self.classes, thresholds)
 
     @torch.no_grad()
     def verdicts(self, images: Embeddings) -> Verdicts:
         """`forward` on checked inputs, in bounded memory, with the result on the CPU."""
-        empty = {name: torch.empty(0, width) for name, width in self.widths.items()}
-        outputs = self._checked(images.outputs if len(images) else empty)
-        device, parts = self.device, []
+        given = images.outputs
+        if not len(images):
+            given = {name: torch.empty(0, width) for name, width in self.widths.items()}
+        outputs, device, parts = self._checked(given), self.device, []
         with torch.autocast(device.type, enabled=False):
             for start in range(0, max(len(images), 1), _ROWS_AT_ONCE):
                 rows = slice(start, start + _ROWS_AT_ONCE)
                 parts.append(self({name: outputs[name][rows].to(device) for name in self.widths}))
-        return Verdicts(*(joined(column).cpu() for column in zip(*parts, strict=True)))
+        columns = parts[0] if len(parts) == 1 else map(joined, zip(*parts, strict=True))
+        return Verdicts(*(column.cpu() for column in columns))
 
     def p_values(self, scores: Tensor, label: Tensor, scorer: int = 0) -> Tensor:
         calibration = self.calibration[scorer].to(scores.device)

@@ -151,9 +151,17 @@ class Scores:
 
 
 def as_scores(
-    found: Verdicts, images: Embeddings, scorers: list[str], classes: list[str], thresholds: Tensor
+    found: Verdicts,
+    images: Embeddings,
+    scorers: list[str],
+    classes: list[str],
+    thresholds: Tensor | None,
 ) -> Scores:
-    finite = (found.scores.isfinite().all(1) & images.features.isfinite().all(1)).numpy()
+    """`thresholds` are those of the maps, if there are any."""
+    finite = np.isfinite(found.scores.numpy()).all(1) & np.isfinite(images.features.numpy()).all(1)
+    heat: list[Heat | None] = [None] * int(finite.sum())
+    if thresholds is not None:
+        heat = heats(found.map[finite], thresholds[finite])
     kept = {name: getattr(found, name).numpy()[finite] for name in Verdicts._fields[:-1]}
     names = [*classes, None]
     scores = Scores(
@@ -163,7 +171,7 @@ def as_scores(
         scores=dict(zip(scorers, kept.pop("scores").T, strict=True)),
         in_set=kept.pop("prediction_set"),
         classes=tuple(classes),
-        heat=heats(found.map[finite], thresholds[finite]),
+        heat=heat,
         thumbnails=None,
         **kept,
     )

@@ -13,7 +13,7 @@ def check_same_backbone(
     expected: BackboneSpec | None, described: dict[str, Any] | None, what: str
 ) -> None:
     """Refuse features that mean something else, and warn of those that are only shifted."""
-    if expected is None or not described:
+    if expected is None or not described or described == expected.to_json():
         return
     other = BackboneSpec.from_json(described)
     ours, theirs = expected.preprocessing, other.preprocessing

@@ -4,14 +4,12 @@ import os
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
-
-from torch import Tensor
+from typing import Any
 
 from tau_probe.backbones import loading
 from tau_probe.backbones.backbone import Backbone
 from tau_probe.backbones.int8 import Int8Runner
-from tau_probe.backbones.network import Wanted
+from tau_probe.backbones.runner import Runner
 from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings
@@ -23,11 +21,6 @@ from .pipeline import Request
 from .reader import Reader
 
 CacheChoice = bool | PathLike
-
-
-class Runner(Protocol):
-    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
-        """uint8 [N, H, W, 3] to float32 outputs on the CPU. It may give more than is `wanted`."""
 
 
 class Encoder:

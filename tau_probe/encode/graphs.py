@@ -21,6 +21,7 @@ from torch import Tensor
 from tau_probe.backbones import engines
 from tau_probe.backbones.backbone import Backbone, test_pattern
 from tau_probe.backbones.network import Wanted
+from tau_probe.backbones.runner import Pending, Runner
 from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.backbones.tracing import graph_of, tracing
@@ -46,7 +47,7 @@ def engine_names(spec: BackboneSpec, runtime: Runtime) -> list[str]:
     return [name for name in able if (chosen or name) == name and find_spec(name)]
 
 
-class FastestRunner:
+class FastestRunner(Runner):
     """Uses the graph for pooled outputs at the backbone's own size, and torch for the rest."""
 
     def __init__(
@@ -72,7 +73,7 @@ class FastestRunner:
         self._failed = False
         self._lock = threading.Lock()
 
-    def __call__(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
+    def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
         suits = pixels.shape[1:3] == self._spec.preprocessing.size
         suits = suits and "patches" not in (wanted or ())
         with self._lock:
@@ -82,9 +83,9 @@ class FastestRunner:
             if graph is None and self._torch is None:
                 self._torch = TorchRunner(self._backbone(), self._runtime)
         if graph is not None:
-            return graph(pixels)
+            return graph.start(pixels)
         assert self._torch is not None
-        return self._torch(pixels, wanted)
+        return self._torch.start(pixels, wanted)
 
     def _open(self, images: int) -> None:
         if not os.path.exists(self._folder):

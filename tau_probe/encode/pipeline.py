@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tau_probe.backbones.runner import Pending
 from tau_probe.core.devices import FULL_DEVICES
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
@@ -18,7 +19,7 @@ from tau_probe.data.images import DECODER_VERSION
 from tau_probe.data.items import Item
 from .cache import FeatureCache, entry_key
 from .on_device import DeviceResizer, Pixels
-from .threads import batched, ordered_map
+from .threads import batched, one_behind, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
 
 if TYPE_CHECKING:
@@ -107,9 +108,14 @@ class Pipeline:
         rows: list[_Row] = []
         groups = batched(items, max(1, self._batch_size // len(self._views)))
         try:
-            for prepared, stacks in ordered_map(self._prepare, groups):
-                for stack in stacks:
-                    self._compute(stack)
+            started = (
+                (prepared, [(stack, self._start(stack)) for stack in stacks])
+                for prepared, stacks in ordered_map(self._prepare, groups)
+            )
+            # A graph's cores take up the next batch while this one is finished, cached and scored.
+            for prepared, batches in one_behind(started):
+                for stack, pending in batches:
+                    self._record(stack, pending())
                 advance(len(prepared))
                 rows += prepared
                 if len(rows) >= (_ROWS_WITH_PATCHES if self._with_patches else _ROWS_A_CHUNK):
@@ -172,10 +178,16 @@ class Pipeline:
         side = None if self._with_patches else max(preprocessing.resize)
         return preprocessing.decode(content, rendered, side)
 
-    def _compute(self, stack: _Stack) -> None:
-        names = self._outputs if self._cache is None else self._cached
-        found = self._encoder.runner()(stack.pixels, {*names, *[PATCHES] * self._with_patches})
-        outputs = {name: found[name].numpy() for name in names}
+    @property
+    def _computed(self) -> list[str]:
+        return self._outputs if self._cache is None else self._cached
+
+    def _start(self, stack: _Stack) -> Pending:
+        wanted = {*self._computed, *[PATCHES] * self._with_patches}
+        return self._encoder.runner().start(stack.pixels, wanted)
+
+    def _record(self, stack: _Stack, found: dict[str, torch.Tensor]) -> None:
+        outputs = {name: found[name].numpy() for name in self._computed}
         for index, (row, view) in enumerate(stack.missing):
             row.vectors |= {(view, name): outputs[name][index] for name in self._outputs}
             if self._with_patches and view == PLAIN:

@@ -37,3 +37,13 @@ def ordered_map(work: Callable[[Job], Done], jobs: Iterator[Job]) -> Iterator[Do
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def one_behind(started: Iterable[Job]) -> Iterator[Job]:
+    """Each value once the next has been made, so that the work it stands for is under way."""
+    waiting: deque[Job] = deque()
+    for job in started:
+        waiting.append(job)
+        if len(waiting) > 1:
+            yield waiting.popleft()
+    yield from waiting

@@ -40,11 +40,15 @@ class Joined(FittedModule):
             even = (runs + 1e-3 * inner.mean() + 1e-20) ** (-_EVENNESS / 2)
             self.scale = torch.cat([self.scale, _with_variance(even, inner, _INNER_SHARE)])
 
-    def forward(self, batch: Batch, rows: Tensor | slice = slice(None)) -> Tensor:
+    def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         return (self._unscaled(batch, rows) - self.centre) * self.scale
 
-    def _unscaled(self, batch: Batch, rows: Tensor | slice) -> Tensor:
-        return torch.cat([F.normalize(batch[name][rows]) for name in self.inputs], dim=1)
+    def _unscaled(self, batch: Batch, rows: Tensor | None) -> Tensor:
+        if rows is not None:
+            batch = Batch({name: batch[name][rows] for name in self.inputs})
+        if not self.inner:
+            return batch.unit
+        return torch.cat([batch.unit, F.normalize(batch[self.inner])], dim=1)
 
 
 def _with_variance(scale: Tensor, variances: Tensor, total: float) -> Tensor:

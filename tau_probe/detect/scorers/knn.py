@@ -39,6 +39,7 @@ class KNN(Scorer):
         self.bank = F.normalize(unit - self.centre)
 
     def forward(self, batch: Batch) -> Tensor:
-        similarity = F.normalize(F.normalize(batch.features) - self.centre) @ self.bank.T
+        unit = F.normalize(batch.unit - self.centre) if self.centred else batch.unit
+        similarity = unit @ self.bank.T
         nearest = similarity.topk(min(self.k, len(self.bank)), dim=1).values
         return (2 - 2 * nearest).clamp(min=0).sqrt().mean(1)

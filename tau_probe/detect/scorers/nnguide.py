@@ -38,6 +38,6 @@ class NNGuide(Scorer):
         self.bank = F.normalize(features) * F.linear(features, *known.head).logsumexp(1)[:, None]
 
     def forward(self, batch: Batch) -> Tensor:
-        products = F.normalize(batch.features) @ self.bank.T
+        products = batch.unit @ self.bank.T
         guidance = products.topk(min(self.k, len(self.bank)), dim=1).values.mean(1)
         return -guidance * batch.class_logits.logsumexp(1)

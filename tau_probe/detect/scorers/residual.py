@@ -23,7 +23,7 @@ class Residual(Scorer):
         self.axes = principal_axes(unit - self.centre, usual_axes(unit))
 
     def forward(self, batch: Batch) -> Tensor:
-        centred = F.normalize(batch.features) - self.centre
+        centred = batch.unit - self.centre
         return (centred.square().sum(1) - (centred @ self.axes).square().sum(1)).clamp(min=0).sqrt()
 
 
