@@ -15,11 +15,12 @@ from tau_probe.active.strategies import STRATEGIES, herding
 from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.devices import FULL_DEVICES
 from tau_probe.detect.classifier import Classifier
-from tau_probe.detect.scorers import SCORERS
+from tau_probe.detect.scorers import SCORERS, tau_linear
 
 on_a_gpu = pytest.mark.device
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="not run: this torch takes no mock device")
 def test_the_gpu_tests_pass_on_a_mock_gpu(request):
     """This keeps every tensor in its place. It says nothing of CUDA's own kernels."""
     tests = Path(__file__).parent
@@ -58,9 +59,9 @@ def places(gpu, monkeypatch):
 
 def described(each, seed, **options):
     images = with_views(clusters(each, seed, **options))
-    random = np.random.default_rng(seed)
-    grids = images.features[:, None, None, :12] + random.normal(size=(len(images), 4, 4, 12))
-    extras = {"patches": grids.float(), "logits": images.features[:, :4]}
+    noise = torch.randn(len(images), 4, 4, 12, generator=torch.Generator().manual_seed(seed))
+    grids = images.features[:, None, None, :12] + noise
+    extras = {"patches": grids, "logits": images.features[:, :4]}
     extras["view_logits"] = images.extras["view_features"][..., :4]
     return Embeddings(images.features, images.paths, images.labels, extras=images.extras | extras)
 
@@ -73,8 +74,9 @@ def assert_alike(found, expected):
 
 @on_a_gpu
 @pytest.mark.parametrize("name", SCORERS)
-def test_each_scorer_fits_as_on_the_cpu(name, gpu, places):
+def test_each_scorer_fits_as_on_the_cpu(name, gpu, places, monkeypatch):
     name += ":steps=3" * (name == "tau")
+    monkeypatch.setattr(tau_linear, "_STEPS", 10)
     known, new = described(3, 0, classes=range(4)), described(4, 1, classes=range(6))
     fitted = Detector(name).to(gpu).fit(known)
     assert set(places) == {"gpu"}
@@ -147,14 +149,16 @@ def test_a_users_own_scorer_and_strategy_get_tensors_on_the_cpu(gpu):
             self.register_buffer("mean", torch.from_numpy(known.features.numpy().mean(0)))
 
         def forward(self, batch):
-            return (batch.features - self.mean).norm(dim=1)
+            return torch.from_numpy(np.linalg.norm((batch.features - self.mean).numpy(), axis=1))
 
     class Largest(strategies.Strategy):
         def choose(self, candidates, budget, generator):
             order = np.argsort(-candidates.features.numpy()[:, 0])
             return [strategies.Pick(int(row), "large") for row in order[:budget]]
 
-    probe, pool = Probe(None, Detector(Mean()).to(gpu).fit(clusters(5, 0))), clusters(5, 1)
+    detector = Detector(Mean()).to(gpu).fit(clusters(5, 0), calibration=clusters(7, 2))
+    assert (detector.calibration_size, detector.device.type) == (21, gpu.type)
+    probe, pool = Probe(None, detector), clusters(5, 1)
     picked = select(pool, 1, probe=probe, strategy=Largest()).picks[0].index
     assert picked == pool.features[:, 0].argmax()
 

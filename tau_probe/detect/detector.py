@@ -155,8 +155,11 @@ class Detector(FittedModule):
         """
         images = calibration_images(as_embeddings(features, labels), self.fitted_images)
         targets = self.targets_of(images, "calibration", "It must hold known images only.")
-        scores = self.verdicts(images).scores.T
-        with self._fitting():
+        with self._fitting() as device:
+            scores = on_device(
+                lambda place: self.to(place).verdicts(images), device, self.scorers.values()
+            ).scores.T
+            self.cpu()
             batch = with_logits(self.classifier, images.outputs)
             self._calibrate(
                 scores, batch.class_logits if self.classifier else None, targets, SEPARATE

@@ -1,14 +1,17 @@
 """The CPU's faster runtimes, and the graph that they share."""
 
+import itertools
+import multiprocessing
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
-from tau_probe.backbones import loading
+from tau_probe.backbones import engines, loading
 from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.encode import cache, graphs
 from tau_probe.encode.encoder import Encoder
@@ -65,3 +68,43 @@ def test_patches_and_other_sizes_go_to_torch(built):
     assert [file.description for file in cache.describe(Path("kept"))] == ["a backbone's graph"]
     cache.clear(Path("kept"))
     assert not list(Path("kept").iterdir())
+
+
+def test_a_free_core_takes_up_the_next_batch(built, data, monkeypatch):
+    """Batches are of 2, and the first image waits for the third, which a barrier would hold up."""
+    third_began, calls, waits = threading.Event(), itertools.count(), []
+    usual = engines.onnx_runtime
+
+    def watched(*settings):
+        session = usual(*settings)
+
+        def run(image):
+            number = next(calls) - 2  # Opening the graph checks it on two images.
+            if number == 0:
+                waits.append(third_began.wait(10))
+            elif number == 2:
+                third_began.set()
+            return session(image)
+
+        return run
+
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setattr(engines, "onnx_runtime", watched)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    found = Encoder(built[0].spec, Runtime("cpu", "fp32", 2), "kept").embed(data.test)
+    assert waits == [True]
+    monkeypatch.setenv("TAU_PROBE_ENGINE", "torch")
+    expected = Encoder(built[0].spec, Runtime("cpu", "fp32"), backbone=built[0]).embed(data.test)
+    assert found.paths == expected.paths
+    torch.testing.assert_close(found.outputs, expected.outputs, atol=1e-4, rtol=1e-3)
+
+
+def test_a_forked_worker_gets_threads_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    runner = engines.GraphRunner(lambda *_: lambda image: {"features": image[:, 0, 0]})
+    for _ in range(3):  # Until the pool holds idle threads, which a child would wait for.
+        runner(PIXELS)
+    child = multiprocessing.get_context("fork").Process(target=runner, args=[PIXELS], daemon=True)
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
