@@ -118,16 +118,16 @@ class Detector(FittedModule):
         Returns:
             The detector.
         """
-        fit = partial(
-            fit_everything,
-            self._unfitted,
-            sort_images(as_embeddings(features, labels), self.seed),
-            own_head=self.own_head,
-            names=self.model_classes,
-            keep_strays=self.keep_strays,
-            trained_on=trained_on,
-        )
         with self._fitting() as device:
+            fit = partial(
+                fit_everything,
+                self._unfitted,
+                sort_images(as_embeddings(features, labels), self.seed),
+                own_head=self.own_head,
+                names=self.model_classes,
+                keep_strays=self.keep_strays,
+                trained_on=trained_on,
+            )
             parts = on_device(lambda place: fit(device=place), device, self._unfitted.values())
             self._adopt(parts, trained_on)
         warn_of_fit(parts)

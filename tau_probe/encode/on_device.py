@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.backbones.preprocessing import Preprocessing, Span
 
 Pixels = np.ndarray | Tensor  # uint8 [H, W, 3]
 
@@ -25,24 +25,22 @@ class DeviceResizer:
         self._thread = threading.local()
 
     def __call__(self, image: Image.Image) -> Pixels:
-        """`preprocessing(image)`, to be passed to `stack` by the same thread.
-
-        It differs by a level or so, as Pillow also rounds and clips between the two axes. Pillow
-        keeps the pictures that are very large, and its other filters.
-        """
+        """`preprocessing(image)` to within a level, to be passed to `stack` by the same thread."""
         settings = self._preprocessing
         rows, columns = settings.spans(image.height, image.width)
-        largest = max(image.height * image.width, rows.length * columns.length)
-        if settings.interpolation not in ("bilinear", "bicubic") or largest > _MAX_PIXELS:
+        if not self._suits(image, rows, columns):
             return settings(image)
         # For want of memory, the picture must not pass for an unreadable one.
         with suppress(torch.OutOfMemoryError), self._own_stream():
             planes = self._sent(np.array(image)).permute(2, 0, 1)[None].float()
-            planes = functional.interpolate(
-                planes, (rows.length, columns.length), mode=settings.interpolation, antialias=True
-            )
+            # Pillow rounds and clips after each axis, and scores would show the difference.
+            for size in ((image.height, columns.length), (rows.length, columns.length)):
+                planes = functional.interpolate(
+                    planes, size, mode=settings.interpolation, antialias=True
+                )
+                planes = planes.add_(0.5).floor_().clamp_(0, 255)
             kept = planes[0, :, rows.start : rows.stop, columns.start : columns.stop]
-            kept = kept.permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8)
+            kept = kept.permute(1, 2, 0).to(torch.uint8)
             size = settings.output_size(image.height, image.width)
             if kept.shape[:2] == size:
                 return kept
@@ -64,6 +62,16 @@ class DeviceResizer:
         if self._device.type == "cuda":
             self._thread.stream.synchronize()
         return stacked
+
+    def _suits(self, image: Image.Image, rows: Span, columns: Span) -> bool:
+        # Where the height shrinks most, Pillow's versions differ in which axis they take first.
+        lost_rows = image.height - (rows.stop - rows.start)
+        return (
+            lost_rows <= max(0, image.width - (columns.stop - columns.start))
+            and self._preprocessing.interpolation in ("bilinear", "bicubic")
+            and max(image.height, rows.length) * max(image.width, columns.length) <= _MAX_PIXELS
+            and columns.length > 1  # torch resizes a single column wrongly.
+        )
 
     def _own_stream(self) -> AbstractContextManager[object]:
         if self._device.type != "cuda":
