@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,12 +20,27 @@ from torch import Tensor
 from tau_probe.core.errors import TauProbeError, brief, import_extra
 from .network import Wanted
 from .runner import Pending, Runner
+from .runtime import cpu_capabilities
 
 # ONNX Runtime reads this when it is imported. Its official builds report home otherwise.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 Session = Callable[[np.ndarray], dict[str, np.ndarray]]  # safe to call from several threads
 Engine = Callable[[int, int], Session]  # from the images at once, and the threads for each
+
+
+def fastest_first(precision: str) -> list[str]:
+    """The installed runtimes that suit a precision. TAU_PROBE_ENGINE narrows them to one."""
+    chosen = os.environ.get("TAU_PROBE_ENGINE")
+    if chosen not in (None, "", "openvino", "onnxruntime", "torch"):
+        raise TauProbeError("TAU_PROBE_ENGINE must be openvino, onnxruntime or torch.")
+    cpu = cpu_capabilities()
+    able = ["onnxruntime", "openvino"]
+    if precision == "bf16":
+        able = ["openvino"]
+    elif "Intel" in str(cpu.get("cpu_name")) and cpu.get("avx512_vnni"):
+        able.reverse()
+    return [name for name in able if (chosen or name) == name and find_spec(name)]
 
 
 class GraphRunner(Runner):
@@ -85,17 +101,20 @@ def onnx_runtime(graph: bytes, purpose: str, at_once: int, threads: int) -> Sess
 
 
 def openvino(
-    path: Path, names: Sequence[str], precision: str, at_once: int, threads: int
+    graph: Path | bytes, names: Sequence[str], precision: str, at_once: int, threads: int
 ) -> Session:
-    """What it compiles is kept beside the graph."""
+    """What it compiles from a file is kept beside it."""
     settings = {
         "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
         "NUM_STREAMS": at_once,
         "INFERENCE_NUM_THREADS": at_once * threads,
         "ENABLE_CPU_PINNING": False,  # Two runs on one machine would pin to the same cores.
-        "CACHE_DIR": str(path.parent / precision),
     }
-    model = _import_openvino().Core().compile_model(str(path), "CPU", settings)
+    core = _import_openvino().Core()
+    if isinstance(graph, Path):
+        settings["CACHE_DIR"] = str(graph.parent / precision)
+    source = str(graph) if isinstance(graph, Path) else core.read_model(graph)
+    model = core.compile_model(source, "CPU", settings)
 
     def run(image: np.ndarray) -> dict[str, np.ndarray]:
         request = model.create_infer_request()

@@ -1,4 +1,4 @@
-"""int8 on the CPU: quantising a backbone, and running the result with ONNX Runtime."""
+"""int8 on the CPU: quantising a backbone, and running the result."""
 
 import tempfile
 from collections.abc import Iterable
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, import_extra
 from .backbone import Backbone, test_pattern
-from .engines import GraphRunner, onnx_runtime
+from .engines import GraphRunner, fastest_first, onnx_runtime
+from .int8_openvino import openvino_if_it_agrees
 from .network import Wanted
+from .preprocessing import Preprocessing
 from .runner import Pending
 from .tracing import graph_of, tracing
 
@@ -32,7 +34,7 @@ def quantise(backbone: Backbone, images: Iterable[np.ndarray]) -> bytes:
     """
     from onnxruntime import quantization as q
 
-    # 7-bit weights cannot overflow on CPUs without VNNI, so every CPU gives the same features.
+    # 7-bit weights cannot overflow on CPUs without VNNI, so features agree across CPUs.
     common: dict[str, Any] = {"per_channel": True, "reduce_range": True}
     weights = {
         kind: sum(m.weight.numel() for m in backbone.modules() if isinstance(m, kind))
@@ -62,8 +64,13 @@ def quantise(backbone: Backbone, images: Iterable[np.ndarray]) -> bytes:
 
 
 class Int8Runner(GraphRunner):
-    def __init__(self, graph: bytes) -> None:
-        super().__init__(partial(onnx_runtime, graph, "int8"))
+    def __init__(self, graph: bytes, preprocessing: Preprocessing) -> None:
+        # OpenVINO is slow with ranges that are found for each image.
+        if fastest_first("int8")[:1] == ["openvino"] and b"DynamicQuantizeLinear" not in graph:
+            pattern = test_pattern(preprocessing).numpy()
+            super().__init__(partial(openvino_if_it_agrees, graph, pattern), queues=True)
+        else:
+            super().__init__(partial(onnx_runtime, graph, "int8"))
 
     def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
         if wanted and "patches" in wanted:

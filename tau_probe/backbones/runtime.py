@@ -1,5 +1,6 @@
 """Choosing the device, precision and batch size, and running a backbone with them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -59,8 +60,13 @@ class Runtime:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # not in 2.9
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
+    return device.type == "cpu" and bool(cpu_capabilities().get("avx512_bf16"))
+
+
+def cpu_capabilities() -> Mapping[str, object]:
+    """Empty on torch 2.9, which does not report them."""
+    found: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return found
 
 
 class TorchRunner(Runner):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, brief
+from .rewrites import drop_attention_guards, pool_maps_globally
 
 
 @contextmanager
@@ -57,20 +58,6 @@ class _Listed(nn.Module):
 def graph_of(backbone: nn.Module, example: Tensor, names: Sequence[str]) -> Any:
     """The ONNX model that takes one image like `example` to a backbone's named outputs."""
     model = to_onnx(_Listed(backbone, names), example, names)
-    _drop_attention_guards(model.graph)
+    drop_attention_guards(model.graph)
+    pool_maps_globally(model.graph)
     return model
-
-
-def _drop_attention_guards(graph: Any) -> None:
-    """The exporter slowly zeroes the NaNs of wholly masked attention rows. An image has none."""
-    softmaxes = {node.output[0] for node in graph.node if node.op_type == "Softmax"}
-    checks = {
-        node.output[0]: node
-        for node in graph.node
-        if node.op_type == "IsNaN" and node.input[0] in softmaxes
-    }
-    for node in list(graph.node):
-        if node.op_type == "Where" and node.input[0] in checks:
-            graph.node.remove(checks[node.input[0]])
-            node.op_type = "Identity"
-            del node.input[:2]

@@ -116,7 +116,7 @@ class Encoder:
                 "These features came from an int8 graph that was not stored with them. To score "
                 "images, fit with --backbone and the int8 probe that embedded them."
             )
-        return Int8Runner(self.graph)
+        return Int8Runner(self.graph, self.spec.preprocessing)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker can fetch a named backbone itself, but may not see this machine's files.

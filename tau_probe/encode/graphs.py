@@ -35,16 +35,12 @@ _TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # against torch in fp32, relative
 
 
 def engine_names(spec: BackboneSpec, runtime: Runtime) -> list[str]:
-    """What could run this backbone's graph, fastest first. TAU_PROBE_ENGINE narrows it to one."""
-    chosen = os.environ.get("TAU_PROBE_ENGINE")
-    if chosen not in (None, "", "openvino", "onnxruntime", "torch"):
-        raise TauProbeError("TAU_PROBE_ENGINE must be openvino, onnxruntime or torch.")
+    """What could run this backbone's graph, fastest first."""
+    names = engines.fastest_first(runtime.resolved_precision())
     # Modules and encoders trained here change too often to repay a graph.
     lasting = spec.name and spec.library != "encoder"
-    if not (lasting and runtime.torch_device().type == "cpu" and find_spec("onnxscript")):
-        return []
-    able = ["onnxruntime", "openvino"] if runtime.resolved_precision() == "fp32" else ["openvino"]
-    return [name for name in able if (chosen or name) == name and find_spec(name)]
+    suits = lasting and runtime.torch_device().type == "cpu" and find_spec("onnxscript")
+    return names if suits else []
 
 
 class FastestRunner(Runner):

@@ -8,11 +8,13 @@ import sys
 import threading
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 
 from tau_probe.backbones import engines, loading
 from tau_probe.backbones.runtime import Runtime, TorchRunner
+from tau_probe.backbones.tracing import graph_of, tracing
 from tau_probe.encode import cache, graphs
 from tau_probe.encode.encoder import Encoder
 
@@ -89,6 +91,7 @@ def test_a_free_core_takes_up_the_next_batch(built, data, monkeypatch):
         return run
 
     shutil.copytree(built[1], "kept")
+    monkeypatch.setenv("TAU_PROBE_ENGINE", "onnxruntime")
     monkeypatch.setattr(engines, "onnx_runtime", watched)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     found = Encoder(built[0].spec, Runtime("cpu", "fp32", 2), "kept").embed(data.test)
@@ -108,3 +111,39 @@ def test_a_forked_worker_gets_threads_of_its_own(monkeypatch):
     child.start()
     child.join(20)
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("cpu", "first"),
+    [
+        ({"cpu_name": "Intel Xeon", "avx512_vnni": True}, "openvino"),
+        ({"cpu_name": "Intel Core i5", "avx512_vnni": False}, "onnxruntime"),
+        ({"cpu_name": "AMD EPYC", "avx512_vnni": True}, "onnxruntime"),
+        ({}, "onnxruntime"),
+    ],
+)
+def test_the_cpu_decides_which_runtime_is_tried_first(cpu, first, monkeypatch):
+    monkeypatch.setattr(engines, "cpu_capabilities", lambda: cpu)
+    assert engines.fastest_first("fp32")[0] == first
+    assert engines.fastest_first("bf16") == ["openvino"]
+
+
+def test_only_means_over_a_maps_height_and_width_become_poolings():
+    class Means(torch.nn.Module):
+        def forward(self, maps):
+            last = maps.permute(0, 2, 3, 1)
+            pooled = [maps.mean((2, 3)), maps.mean((-1, -2), keepdim=True), last.mean((1, 2))]
+            others = [maps.mean((1, 2)), last.mean((1, 2), keepdim=True), maps[0].mean((1, 2))]
+            return dict(zip("abcdef", pooled + others, strict=True))
+
+    image = torch.randn(1, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    expected = {name: value.numpy() for name, value in Means()(image + 1).items()}
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), Means())
+    network[0].weight.data, network[0].bias.data = torch.eye(3)[..., None, None], torch.ones(3)
+    with tracing():
+        model = graph_of(network, image, list(expected))
+    onnx.checker.check_model(model, full_check=True)
+    kinds = [node.op_type for node in model.graph.node]
+    assert (kinds.count("GlobalAveragePool"), kinds.count("ReduceMean")) == (3, 3)
+    found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
+    torch.testing.assert_close(found, expected)

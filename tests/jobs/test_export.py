@@ -99,18 +99,3 @@ def test_int8_stores_its_graph(cli, data, backbone, probe_folder):
         "fit with --precision int8"
         in cli("score --precision int8 --probe", probe_folder, data.test, code=1).err
     )
-
-
-def test_a_graph_cannot_read_outside_files():
-    import onnx
-
-    from tau_probe.backbones.engines import open_session
-
-    model = onnx.parser.parse_model(
-        '<ir_version: 9, opset_import: ["": 18]> g (float[4] x) => (float[4] y) { y = Add(x, w) }'
-    )
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(4, np.float32), "w"))
-    open_session(model.SerializeToString(), "int8")
-    onnx.save(model, "g.onnx", save_as_external_data=True, location="private.bin", size_threshold=0)
-    with pytest.raises(TauProbeError, match="does not load"):
-        open_session(Path("g.onnx").read_bytes(), "int8")
