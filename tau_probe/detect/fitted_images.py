@@ -19,6 +19,10 @@ RANDOM_PICKS = ("", "random")
 _VALUES_KEPT = 1 << 25
 
 
+class MostlyCopiesError(TauProbeError):
+    """Images that should be new are mostly near-copies of fitted ones."""
+
+
 @dataclass(frozen=True)
 class FittedImages:
     """`digests` identify every fitted image. `sample` holds a bounded number, junk included.
@@ -88,7 +92,8 @@ class FittedImages:
             f"{len(names):,} of the {role} images are near-copies of fitted ones, which would "
             f"flatter the probe: {some(names)}."
         )
-        require(2 * len(names) <= len(images), f"{said} Use other images.")
+        if 2 * len(names) > len(images):
+            raise MostlyCopiesError(f"{said} Use other images.")
         if names:
             warn(f"{said} They are left out.")
         return images[~copied] if names else images

@@ -18,6 +18,7 @@ from tau_probe.core.seeding import seeded
 from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
+from tau_probe.detect.fitted_images import MostlyCopiesError
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.choosing import choose_encoder
 from tau_probe.probe.probe import Probe
@@ -150,7 +151,12 @@ class Trainer:
             classifier="model" if classes else "linear",
             classes=classes,
         ).to(self.runtime.torch_device())
-        detector.fit(trained_on.embed(encoder), calibration=withheld, trained_on=True)
+        known = trained_on.embed(encoder)
+        try:
+            detector.fit(known, calibration=withheld, trained_on=True)
+        except MostlyCopiesError as error:  # No reason to lose the training.
+            warn(f"{error} Until `tau-probe calibrate` has them, the probe has no threshold.")
+            detector.decide()
         detector.details["training"] = {
             "objective": self.recipe.objective,
             "epochs": self.recipe.epochs,

@@ -33,6 +33,18 @@ def test_each_objective_gives_an_ordinary_probe(objective, data):
     assert np.isfinite(found.temperature).all() == kind.learns_temperature
 
 
+def test_training_is_kept_when_the_withheld_images_are_near_copies(data):
+    Path("frames").mkdir()
+    for number, path in enumerate(files(data.test)):
+        for level in range(4):  # the same pixels in files that differ
+            Image.open(path).save(f"frames/{number}-{level}.png", dpi=(72 + level, 72))
+    with pytest.warns(TauProbeWarning, match="near-copies.*no threshold"):
+        train("frames", "probe", objective="simclr", **TINY)
+    probe = Probe.load("probe")
+    assert probe.info()["calibration"] == "none"
+    assert probe.calibrate(data.pool).info()["calibration"] == "separate"
+
+
 def test_the_temperature_is_reported_against_the_floor_it_was_trained_with(data):
     settings = {"objective": "tau-simclr", "min_temperature": 0.04, "learning_rate": 1e-3}
     probe = train(data.train, "probe", **settings, **TINY)
