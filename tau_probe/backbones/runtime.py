@@ -1,7 +1,7 @@
 """Choosing the device, precision and batch size, and running a backbone with them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -47,6 +47,11 @@ class Runtime:
         if self.precision != "auto":
             return self.precision
         return "bf16" if _has_bf16(self.torch_device()) else "fp32"  # fp16 overflows in some ViTs.
+
+    def for_probe(self, fitted_in: str | None) -> "Runtime":
+        """Nothing has shown that bf16 suits the images of a probe that was fitted in fp32."""
+        stays = (self.precision, fitted_in) == ("auto", "fp32")
+        return replace(self, precision="fp32") if stays else self
 
     def batch_for(self, preprocessing: Preprocessing) -> int:
         kind = self.torch_device().type

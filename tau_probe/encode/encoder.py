@@ -93,6 +93,12 @@ class Encoder:
                 self._backbone = self.verified(loading.from_spec(self.spec, self.bundle))
             return self._backbone
 
+    def running(self, runtime: Runtime) -> "Encoder":
+        cache, backbone = self.cache_folder or False, self._backbone
+        return Encoder(
+            self.spec, runtime, cache, backbone=backbone, bundle=self.bundle, graph=self.graph
+        )
+
     def expect(self, images: int | None) -> None:
         """Say how many images are about to come. Many repay building a faster runtime."""
         self._expected = images or 0

@@ -113,6 +113,7 @@ def choose_encoder(reader: Reader | None, **options: Unpack[EncoderOptions]) -> 
                 f"is scaled by its own range. For a new probe, pass "
                 f"--window {window[0]:g},{window[1]:g}."
             )
+        runtime = runtime.for_probe(saved.precision)
         return Encoder(spec, runtime, cache, bundle=saved.bundle, graph=saved.graph)
     _as_asked_of(Preprocessing(), options)  # A mistake in these is found before a download.
     backbone = _load(options)

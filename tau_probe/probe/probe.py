@@ -26,6 +26,7 @@ from tau_probe.detect.scores import Scores, with_failures
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Request
 from tau_probe.encode.reader import Reader, check_same_backbone
+from tau_probe.encode.rounding import precise_enough
 from . import storage
 from .attached import Attached
 from .choosing import EncoderOptions, LoadOptions, choose_encoder, device_of, running
@@ -42,6 +43,7 @@ _DETAILS = (
     "flagged_by_class",
     "direction",
     "seed",
+    "precision",
     "training",
 )
 
@@ -136,11 +138,16 @@ class Probe:
         encoder = (patch_encoder if PATCHES in request.outputs else choose_encoder)(
             fitting, **(with_features_before_head(options) if detector.own_head else options)
         )
+        # Patches differ far more than whole images do, and fp32 costs them most.
+        if encoder and not fitting.stored() and PATCHES not in request.outputs:
+            encoder = precise_enough(encoder, fitting, request)
         embeddings = fitting.read(encoder, replace(request, sampled=True), labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
         if detector.own_head and classes is None:
             detector.model_classes = configured_classes(encoder, embeddings, not fitting.sources())
         detector.fit(embeddings, calibration=withheld).details["left_out"] |= fitting.left_out()
+        if encoder and not fitting.stored():
+            detector.details["precision"] = encoder.runtime.resolved_precision()
         if held is None:
             warn_if_trained_on(encoder.spec if encoder else None, detector)
         return cls(encoder, detector)
@@ -225,6 +232,7 @@ class Probe:
             given = loading.from_module(backbone, None, spec.layer, spec.preprocessing)
         elif backbone is not None:
             given = loading.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
+        runtime = runtime.for_probe(saved.precision)
         encoder = Encoder(
             spec, runtime, cache, backbone=given, bundle=saved.bundle, graph=saved.graph
         )

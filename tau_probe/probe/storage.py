@@ -52,6 +52,7 @@ class SavedBackbone:
     spec: BackboneSpec
     bundle: Path | None = None
     graph: bytes | None = None
+    precision: str | None = None  # that it was fitted in, if known
 
 
 def is_probe(folder: PathLike) -> bool:
@@ -130,7 +131,8 @@ def _backbone(base: Path, manifest: Manifest, parts: Parts) -> SavedBackbone | N
     if spec.checkpoint:
         spec = replace(spec, checkpoint=locate(spec.checkpoint, base, as_typed=False))
     graph = parts["graph"].read_bytes() if "graph" in parts else None
-    return SavedBackbone(spec, parts.get("backbone"), graph)
+    precision = manifest.get("detector", manifest)["details"].get("precision")
+    return SavedBackbone(spec, parts.get("backbone"), graph, precision)
 
 
 def _reading(folder: PathLike, build: Callable[[Path, Manifest, Parts], Built]) -> Built:

@@ -26,10 +26,10 @@ def computed(monkeypatch):
 
 
 def test_an_image_is_embedded_once_whatever_its_name(computed, data, backbone):
-    probe = Probe.fit(data.train, backbone=backbone, cache=True)
+    probe = Probe.fit(data.train, backbone=backbone, cache=True, precision="fp32")
     probe.score(shutil.copytree(data.train, "renamed"))
     assert sum(computed) == 60
-    embed(data.train, backbone=backbone, image_size=SIDE + 8, cache=True)
+    embed(data.train, backbone=backbone, image_size=SIDE + 8, cache=True, precision="fp32")
     assert sum(computed) == 120
 
 
