@@ -127,6 +127,30 @@ def agreement(arguments):
             )
 
 
+def alike_images(arguments):
+    """Good images of each inspection set, under a plain probe that was fitted in another way."""
+    ways = (
+        ("bf16", "bf16:torch", "fp32"),
+        ("auto", "auto", "fp32"),
+        ("int8", "int8:onnxruntime", "int8:openvino"),
+    )
+    for backbone in arguments.backbones.split(","):
+        for task in sorted(arguments.data.glob("inspect/*")):
+            good = sorted(task.glob("test/good/*"))
+            for precision, here, there in ways:
+                os.environ["TAU_PROBE_ENGINE"] = here.partition(":")[2]
+                probe = Probe.fit(task / "train/good", backbone=backbone, precision=precision)
+                probe.save(Path("alike", "int8" if precision == "int8" else "probe"))
+                first = running(Path("alike"), here, good).score(good)
+                second = running(Path("alike"), there, good).score(good)
+                shift = (second.score - first.score).mean() / probe.detector.calibration[0].std()
+                row(
+                    *(backbone, task.name, f"{precision}, in {probe.info()['precision']}", there),
+                    f"{first.is_ood.sum()} and {second.is_ood.sum()} of {len(good)} flagged",
+                    *("shift in standard deviations", float(shift)),
+                )
+
+
 def device_resizing(arguments):
     """The GPU's resizing against Pillow's, in fp32. With no GPU, the CPU runs the same code."""
     for backbone, folder, photos in fitted(arguments):
@@ -185,7 +209,8 @@ if __name__ == "__main__":
     common.tune_process = lambda: None
     run_parts(
         __doc__,
-        *(prepare, throughput, start_up, latency, agreement, device_resizing, clip, exports),
+        *(prepare, throughput, start_up, latency),
+        *(agreement, alike_images, device_resizing, clip, exports),
         backbones="resnet50,dinov2-small",
         ways="fp32,bf16,int8",
         photos=96,
