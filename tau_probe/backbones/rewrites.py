@@ -33,11 +33,8 @@ def pool_maps_globally(graph: Any) -> None:
         shaping = "Flatten" if _setting(node, "keepdims") == 0 else "Identity"
         nodes.append(helper.make_node("GlobalAveragePool", [source], [pooled], pooled))
         nodes.append(helper.make_node(shaping, [pooled], [mean], node.name))
-    used = {name for node in nodes for name in node.input} | {each.name for each in graph.output}
     del graph.node[:]
-    graph.node.extend(n for n in nodes if n.op_type != "Transpose" or n.output[0] in used)
-    for unused in [each for each in graph.initializer if each.name not in used]:
-        graph.initializer.remove(unused)
+    graph.node.extend(nodes)
 
 
 def _averaged_maps(graph: Any) -> list[str | None]:

@@ -57,7 +57,10 @@ class _Listed(nn.Module):
 
 def graph_of(backbone: nn.Module, example: Tensor, names: Sequence[str]) -> Any:
     """The ONNX model that takes one image like `example` to a backbone's named outputs."""
+    from onnxscript.optimizer import remove_unused_nodes
+
     model = to_onnx(_Listed(backbone, names), example, names)
     drop_attention_guards(model.graph)
     pool_maps_globally(model.graph)
+    remove_unused_nodes(model)
     return model
