@@ -9,13 +9,12 @@ def drop_attention_guards(graph: Any) -> None:
     """The exporter slowly zeroes the NaNs of wholly masked attention rows. An image has none."""
     softmaxes = {node.output[0] for node in graph.node if node.op_type == "Softmax"}
     checks = {
-        node.output[0]: node
+        node.output[0]
         for node in graph.node
         if node.op_type == "IsNaN" and node.input[0] in softmaxes
     }
-    for node in list(graph.node):
+    for node in graph.node:
         if node.op_type == "Where" and node.input[0] in checks:
-            graph.node.remove(checks[node.input[0]])
             node.op_type = "Identity"
             del node.input[:2]
 

@@ -147,3 +147,20 @@ def test_only_means_over_a_maps_height_and_width_become_poolings():
     assert (kinds.count("GlobalAveragePool"), kinds.count("ReduceMean")) == (3, 3)
     found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
     torch.testing.assert_close(found, expected)
+
+
+def test_attention_loses_its_nan_guard_and_a_networks_own_guard_stays():
+    class Attention(torch.nn.Module):
+        def forward(self, maps):
+            sees = torch.ones(4, 4, dtype=torch.bool).tril()
+            mixed = torch.nn.functional.scaled_dot_product_attention(maps, maps, maps, sees)
+            roots = maps.sqrt()
+            return {"mixed": mixed, "roots": torch.where(roots.isnan(), 0.0, roots)}
+
+    image = torch.randn(1, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    expected = {name: value.numpy() for name, value in Attention()(image).items()}
+    with tracing():
+        model = graph_of(Attention(), image, list(expected))
+    assert [node.op_type for node in model.graph.node].count("IsNaN") == 1
+    found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
+    torch.testing.assert_close(found, expected)
