@@ -22,7 +22,7 @@ SETS |= {"flowers": "flowers/train"}
 
 def without_strays(data, seed=0):
     """They take most of the time, and change no other finding."""
-    with mock.patch("tau_probe.active.audit.findings._strays", return_value={}):
+    with mock.patch("tau_probe.audits.findings._strays", return_value={}):
         return audit(data, seed=seed)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import tau_probe
-from tau_probe.backbones.runtime import Runtime
+from tau_probe.runtime.settings import Runtime
 from tau_probe_cli.main import tune_process
 
 COMMAND = [str(Path(sys.executable).with_name("tau-probe"))]

@@ -14,9 +14,9 @@ from common import COMMAND, auroc, process, row, run_parts, seconds
 from PIL import Image
 
 import tau_probe
-from tau_probe.backbones.runtime import Runtime
-from tau_probe.data.inspection_sets import inspection_set
+from tau_probe.data.datasets.inspection_sets import inspection_set
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
+from tau_probe.runtime.settings import Runtime
 
 PEER = Path(__file__).resolve().with_name("inspection_peers.py")
 KNOWN_IMAGES, TIMED_IMAGES = 4, 8

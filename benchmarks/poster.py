@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torchvision import datasets
 
 from tau_probe.backbones.dropout import with_dropout_on
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.data.sources import Source
+from tau_probe.runtime.settings import Runtime
 from tau_probe.training.image_set import ImageSet
 from tau_probe.training.objectives.base import Objective
 from tau_probe.training.recipe import resolve

@@ -13,7 +13,7 @@ from sklearn.preprocessing import normalize
 
 from tau_probe import Embeddings, Probe, select
 from tau_probe.active.accuracy import estimate_accuracy
-from tau_probe.jobs.simulation import label_in_rounds
+from tau_probe.jobs.simulate import label_in_rounds
 
 PEERS = {  # how to make it, and the name of its classifier argument
     "random": (peers.RandomSampling, None),

@@ -17,7 +17,6 @@ from PIL import Image
 
 from tau_probe import Probe, export
 from tau_probe.detect.scorers import SCORERS
-from tau_probe.encode.on_device import DeviceResizer
 
 
 def fitted(arguments):
@@ -151,22 +150,6 @@ def alike_images(arguments):
                 )
 
 
-def device_resizing(arguments):
-    """The GPU's resizing against Pillow's, in fp32. With no GPU, the CPU runs the same code."""
-    for backbone, folder, photos in fitted(arguments):
-        probe = running(folder, "fp32", photos)
-        settings = probe.encoder.spec.preprocessing
-        resizer = DeviceResizer(settings, probe.detector.device)
-        photos = photos[:: max(1, len(photos) // arguments.photos)]
-        pairs = [(settings(image), resizer(image)) for image in map(Image.open, photos)]
-        pairs = [(a, resizer.stack([b])[0].cpu().numpy()) for a, b in pairs if torch.is_tensor(b)]
-        pillow, ours = (probe.score(list(pictures)).score for pictures in zip(*pairs, strict=True))
-        row(
-            *(backbone, f"{len(pairs)} of {len(photos)} photos on the device"),
-            f"largest gap {np.abs(ours - pillow).max() / pillow.std():.1g} standard deviations",
-        )
-
-
 def clip(arguments):
     """`clip-b32` against open_clip's own code, on 30 flower photos and their class names."""
     import open_clip
@@ -210,7 +193,7 @@ if __name__ == "__main__":
     run_parts(
         __doc__,
         *(prepare, throughput, start_up, latency),
-        *(agreement, alike_images, device_resizing, clip, exports),
+        *(agreement, alike_images, clip, exports),
         backbones="resnet50,dinov2-small",
         ways="fp32,bf16,int8",
         photos=96,

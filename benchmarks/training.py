@@ -8,9 +8,9 @@ from PIL import Image
 from torchvision import transforms
 
 from tau_probe import run_scal
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core import losses
-from tau_probe.jobs.training import load_images
+from tau_probe.jobs.train import load_images
+from tau_probe.runtime.settings import Runtime
 from tau_probe.training.recipe import resolve
 from tau_probe.training.trainer import Trainer
 

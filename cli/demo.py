@@ -24,9 +24,9 @@ def demo(
     ] = False,
 ) -> None:
     """Run the whole job on a few hundred real images."""
-    from tau_probe.data.table_reader import read_table
-    from tau_probe.jobs.demo_data import write_demo
-    from tau_probe.jobs.demo_parts import FAULTS, write_inspection_demo
+    from tau_probe.data.tables.reader import read_table
+    from tau_probe.jobs.demo_boards import FAULTS, write_inspection_demo
+    from tau_probe.jobs.demo_digits import write_demo
 
     folder = folder or Path("demo-inspect" if inspect else "demo")
     probe, scores, report = (str(folder / name) for name in ("probe", "scores.csv", "report.html"))

@@ -12,40 +12,49 @@ import typer
 
 from tau_probe import TauProbeError, TauProbeWarning
 from tau_probe.core import progress
-from . import (
-    cleaning,
-    demo,
-    evaluating,
-    exporting,
-    fitting,
-    inspecting,
-    scoring,
-    selecting,
-    training,
-)
+from tau_probe.core.arguments import named_as_flags
+from .audit import audit
+from .cache import cache
+from .calibrate import calibrate
+from .compare import compare
+from .demo import demo
+from .embed import embed
+from .eval import evaluate
+from .export import export
+from .fit import fit
+from .info import info
+from .label import label
+from .labels import labels
+from .scal import scal
+from .score import score
+from .select import select
+from .simulate import simulate
 from .terminal import say, show_progress
+from .train import train
+from .update import update
+from .zoo import zoo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.demo,
-    "fit": fitting.fit,
-    "calibrate": fitting.calibrate,
-    "update": fitting.update,
-    "score": scoring.score,
-    "embed": scoring.embed,
-    "eval": evaluating.evaluate,
-    "select": selecting.select,
-    "labels": selecting.labels,
-    "label": cleaning.label,
-    "audit": cleaning.audit,
-    "simulate": selecting.simulate,
-    "train": training.train,
-    "scal": training.scal,
-    "compare": training.compare,
-    "export": exporting.export,
-    "info": inspecting.info,
-    "zoo": inspecting.zoo,
-    "cache": inspecting.cache,
+    "demo": demo,
+    "fit": fit,
+    "calibrate": calibrate,
+    "update": update,
+    "score": score,
+    "embed": embed,
+    "eval": evaluate,
+    "select": select,
+    "labels": labels,
+    "label": label,
+    "audit": audit,
+    "simulate": simulate,
+    "train": train,
+    "scal": scal,
+    "compare": compare,
+    "export": export,
+    "info": info,
+    "zoo": zoo,
+    "cache": cache,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
@@ -83,7 +92,7 @@ def run(arguments: list[str] | None = None) -> None:
         sys.exit(2)
     token = progress.display.set(show_progress)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), named_as_flags():
             warnings.simplefilter("always", TauProbeWarning)
             warnings.showwarning = show_warning  # type: ignore[assignment]
             app(arguments, prog_name="tau-probe")

@@ -135,6 +135,19 @@ def choosing(
     """The further options of a command that may start without a probe."""
 
 
+def deciding(
+    coverage: Annotated[
+        float | None,
+        typer.Option(callback=fraction, help="Give sets that hold the true class this often."),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(callback=fraction, help="Abstain so that the other labels err this rarely."),
+    ] = None,
+) -> None:
+    """The options that turn scores into decisions, named as `Probe.load` takes them."""
+
+
 def names(group: Command) -> list[str]:
     return list(inspect.signature(group).parameters)
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +11,10 @@ from samples import TINY, clusters, rows, with_views
 from tau_probe import Detector, Embeddings, Probe, TauProbeWarning, scorers, select, strategies
 from tau_probe import train as train_encoder
 from tau_probe.active.strategies import STRATEGIES, herding
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.devices import FULL_DEVICES
 from tau_probe.detect.classifier import Classifier
 from tau_probe.detect.scorers import SCORERS, tau_linear
+from tau_probe.runtime.settings import Runtime
 
 on_a_gpu = pytest.mark.device
 
@@ -23,9 +22,7 @@ on_a_gpu = pytest.mark.device
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="not run: this torch takes no mock device")
 def test_the_gpu_tests_pass_on_a_mock_gpu(request):
     """This keeps every tensor in its place. It says nothing of CUDA's own kernels."""
-    tests = Path(__file__).parent
-    files = [__file__, tests / "encode/test_on_device.py"]
-    command = [sys.executable, "-m", "pytest", "-p", "mock_gpu", "-m", "device", "-q", *files]
+    command = [sys.executable, "-m", "pytest", "-p", "mock_gpu", "-m", "device", "-q", __file__]
     done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

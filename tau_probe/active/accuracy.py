@@ -17,7 +17,7 @@ from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.detect.batches import FittingSet
 from tau_probe.detect.classifier import Classifier
 from tau_probe.detect.fitted_images import RANDOM_PICKS
-from tau_probe.detect.folds import folds, grouped
+from tau_probe.detect.splits import folds, grouped
 
 POOL, FAIR, CHOSEN = "pool", "fair", "chosen"
 _FEWEST, _FEWEST_FAIR = 10, 15

@@ -8,13 +8,13 @@ from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.fetch import hash_or_empty
+from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.kinds import Images
 from tau_probe.data.sources import Source, entries, is_table
-from tau_probe.data.table_paths import locate
-from tau_probe.data.table_reader import read_table
-from .labels.records import recorded_hash
-from .labels.table import Row
+from tau_probe.data.tables.paths import locate
+from tau_probe.data.tables.reader import read_table
+from tau_probe.labels.records import recorded_hash
+from tau_probe.labels.table import Row
 
 
 @dataclass

@@ -11,15 +11,15 @@ from tau_probe.core.devices import CPU, on_device
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.detect.classifier import AnyClassifier, Classifier, ModelHead, with_logits
-from tau_probe.detect.cross_fitting import cross_fit
+from tau_probe.detect.cross_fit import cross_fit
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.fitted_images import sort_images
-from tau_probe.detect.folds import folds
 from tau_probe.detect.scorers import SCORERS, Scorer
-from .labels.records import Selected
+from tau_probe.detect.splits import folds
+from tau_probe.labels.records import Selected
 from .strategies import STRATEGIES, Random, StrategyChoice
 from .strategies.base import Candidates, Pick
-from .strategies.screening import COPY_WITHIN, TRAINED_COPY_WITHIN, like_junk, without_copies
+from .strategies.filters import COPY_WITHIN, TRAINED_COPY_WITHIN, like_junk, without_copies
 
 SIGNAL = "signal"  # the name, among a pool's extras, of the values that the strategy ranks by
 _LOGITS = "class_logits"  # likewise, of the detector's classifier
@@ -29,7 +29,7 @@ _POOL_ON_MAP = 1500
 
 
 @dataclass
-class Batch:
+class Selection:
     picks: list[Selected]
     like_junk: int
 
@@ -93,7 +93,7 @@ class Query:
         *,
         random: int = 0,
         excluded: Embeddings | None = None,
-    ) -> Batch:
+    ) -> Selection:
         """`pool` comes from `assess`. `random` of the picks are drawn first, so they stay fair."""
         known, junk = self._covered(pool, excluded)
         everything = self._candidates(pool, torch.cat([known, junk]))
@@ -106,13 +106,20 @@ class Query:
         )
         picks = [(pick, self.name) for pick in chosen] + [(pick, "random") for pick in drawn]
         guesses = self._predicted(pool, [pick.row for pick, _ in picks])
-        selected = [
-            Selected(pool.paths[row], rank, *guess, reason, picked, _hash_of(pool, row), row)
-            for rank, (((row, reason), picked), guess) in enumerate(
-                zip(picks, guesses, strict=True), 1
+        selected: list[Selected] = []
+        for (pick, picked), (predicted, confidence) in zip(picks, guesses, strict=True):
+            selected.append(
+                Selected.of(
+                    pool,
+                    pick.row,
+                    rank=len(selected) + 1,
+                    picked=picked,
+                    reason=pick.reason,
+                    predicted=predicted,
+                    confidence=confidence,
+                )
             )
-        ]
-        return Batch(selected, unwanted)
+        return Selection(selected, unwanted)
 
     def _pick(
         self,
@@ -137,7 +144,7 @@ class Query:
         found = without_copies(self.strategy.choose, rest, budget - len(drawn), generator, within)
         return [Pick(int(rows[row]), reason) for row, reason in found], drawn, int(unwanted.sum())
 
-    def map_of(self, batch: Batch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
+    def map_of(self, batch: Selection, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
         """The picks and some others, with their predicted classes. `pool` is in random order."""
         picked = [pick.index for pick in batch.picks]
         shown = picked[: _POOL_ON_MAP // 2]
@@ -193,11 +200,6 @@ class Query:
         unfamiliar = candidates.signal > float(detector.held_out.quantile(_UNFAMILIAR_ABOVE))
         unseen = min(_unseen_share(self._detector), float(unfamiliar.float().mean()))
         return replace(candidates, unfamiliar=unfamiliar, unseen=unseen)
-
-
-def _hash_of(pool: Embeddings, row: int) -> str:
-    """Bare features have no file, so a hash of their values lets `--exclude` find them again."""
-    return pool.hashes[row] or ("" if pool.paths[row] else pool[[row]].identities()[0])
 
 
 def _unseen_share(detector: Detector) -> float:

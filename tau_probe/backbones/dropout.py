@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError
 from .backbone import Backbone, test_pattern
-from .folding import folded_copy
+from .batchnorm import folded_copy
 from .network import Indices, Network, Pass
 
 

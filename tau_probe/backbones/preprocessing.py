@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from tau_probe.core.errors import TauProbeError
-from tau_probe.data import images
-from tau_probe.data.images import Content, Result
+from tau_probe.data.decode import images
+from tau_probe.data.decode.images import Content, Result
 
 Resize = Literal["squash", "pad", "crop"]
 

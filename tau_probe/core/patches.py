@@ -22,7 +22,7 @@ _BYTES_IN_MEMORY = 128 * 2**20
 Size = tuple[int, int]  # height and width
 
 
-class Shelf:
+class SpillFile:
     """Grids that wait in memory while they are few, and then in a temporary file with no name."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Shelf:
     def __del__(self) -> None:
         self._file.close()
 
-    def put(self, grid: Tensor) -> "Shelved":
+    def put(self, grid: Tensor) -> "Spilled":
         try:
             with self._lock:
                 start = self._file.seek(0, 2)
@@ -43,7 +43,7 @@ class Shelf:
                 f"Cannot keep the patch features in {tempfile.gettempdir()}: {brief(error)}. Free "
                 "some space there, or set TMPDIR to a folder with more."
             ) from error
-        return Shelved(self, start, grid.shape)
+        return Spilled(self, start, grid.shape)
 
     def get(self, start: int, shape: torch.Size) -> Tensor:
         grid = torch.empty(shape, dtype=torch.half)
@@ -53,8 +53,8 @@ class Shelf:
         return grid
 
 
-class Shelved(NamedTuple):
-    shelf: Shelf
+class Spilled(NamedTuple):
+    spill_file: SpillFile
     start: int
     shape: torch.Size
 
@@ -67,7 +67,7 @@ class Patches:
     by rows. A fit on many images has no grid for some of them.
     """
 
-    grids: Sequence[Tensor | Shelved | None]
+    grids: Sequence[Tensor | Spilled | None]
     sizes: Sequence[Size]
     width: int
     device: torch.device | str = "cpu"
@@ -112,7 +112,7 @@ class Patches:
         kept = self.grids[row]
         if kept is None:
             raise TauProbeError("This image's patches were not kept. Embed it again to score it.")
-        grid = kept.shelf.get(kept.start, kept.shape) if isinstance(kept, Shelved) else kept
+        grid = kept.spill_file.get(kept.start, kept.shape) if isinstance(kept, Spilled) else kept
         return grid.to(self.device).float()
 
     def to(self, device: torch.device | str) -> "Patches":

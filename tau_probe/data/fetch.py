@@ -9,7 +9,7 @@ from dataclasses import replace
 from PIL import Image
 
 from tau_probe.core.errors import ImageError
-from .archives import read_archive
+from .containers.archives import read_archive
 from .items import Item, is_url, split_member
 from .remote import MAX_READS_AT_ONCE, read_bytes
 

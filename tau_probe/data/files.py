@@ -16,8 +16,8 @@ from .folders import has_image_suffix, walk
 from .items import Item, is_archive, is_url, split_member
 from .layouts import UNLABELLED_FOLDERS, Layout
 from .remote import is_one_web_file, walk_url
-from .table_items import is_table, table_items
-from .table_reader import TABLE_SUFFIXES, read_table
+from .tables.items import is_table, table_items
+from .tables.reader import TABLE_SUFFIXES, read_table
 from .urls import concealed, full_url
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")

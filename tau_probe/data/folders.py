@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tau_probe.core.errors import brief
-from .images import SUFFIX, looks_like_image
+from .decode.images import SUFFIX, looks_like_image
 from .items import Item, is_archive
 
 HIDDEN = "hidden or system file"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tau_probe.core.errors import ImageError
+from .decode.images import may_be_deep, measure
+from .decode.raster import Bands, Raster, Window
 from .fetch import fetched_ahead, read_content
-from .images import may_be_deep, measure
 from .items import Item
-from .raster import Bands, Raster, Window
 from .sources import Source
 
 _IMAGES_SAMPLED = 64

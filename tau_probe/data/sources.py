@@ -15,19 +15,19 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.spellings import Spellings
-from . import public_sets
-from .archives import read_archive
-from .collections import held_collection, is_collection
+from .containers.archives import read_archive
+from .datasets import public_sets
+from .datasets.collections import held_collection, is_collection
+from .datasets.memory import IN_MEMORY, Held, held_images
+from .decode.images import has_more_pages
 from .fetch import fetched_ahead, with_members
+from .file_list import Listing
 from .files import Files
-from .images import has_more_pages
 from .items import Item, is_archive, is_url, split_member
 from .layouts import UNLABELLED_FOLDERS, Layout
-from .listing import Listing
-from .memory import IN_MEMORY, Held, held_images
 from .remote import open_file
-from .table_items import is_table as is_table
-from .table_items import table_items as table_items
+from .tables.items import is_table as is_table
+from .tables.items import table_items as table_items
 from .urls import concealed
 
 _ROWS_PER_ARCHIVE_PASS = 1024

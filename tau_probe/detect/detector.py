@@ -16,16 +16,16 @@ from tau_probe.core.devices import on_device
 from tau_probe.core.embeddings import Embeddings, Features, Labels, Outputs, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.patches import NEEDS_IMAGES, PATCHES, joined
-from .answers import DEFAULT_COVERAGE, Answers, fewest_to_hold
-from .calibration import counts_by_class, p_values, p_values_by_class
 from .classifier import AnyClassifier, with_logits
+from .conformal.classifier import DEFAULT_COVERAGE, Answers, fewest_to_hold
+from .conformal.p_values import counts_by_class, p_values, p_values_by_class
+from .diagnostics import warn_of_fit, warn_of_folds
 from .fitted_images import FittedImages, calibration_images, room_for, sort_images
-from .fitting import FittedParts, fit_everything
 from .junk import JunkLikeness
+from .model import FittedParts, fit_everything
 from .scorers import SCORERS, Scorer, ScorerChoice
 from .scorers.base import FittedModule
 from .scores import COLUMNS, Scores, Verdicts, as_scores
-from .weaknesses import warn_of_fit, warn_of_folds
 
 OUT_OF_FOLD, SEPARATE, UNCALIBRATED = "out-of-fold", "separate", "none"
 _ROWS_AT_ONCE = 1024  # bounds the [rows, bank] matrices

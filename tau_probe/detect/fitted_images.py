@@ -12,7 +12,7 @@ from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.spellings import Spellings
 from .batches import FittingSet
-from .near_copies import copies_among
+from .duplicates import copies_among
 from .scorers.base import MAX_BANK_ROWS
 
 RANDOM_PICKS = ("", "random")

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tau_probe.backbones import loading
+from tau_probe.backbones import loader
 from tau_probe.backbones.backbone import Backbone
-from tau_probe.backbones.int8 import Int8Runner
-from tau_probe.backbones.runner import Runner
-from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, cache_folder
-from tau_probe.data.kinds import Images
+from tau_probe.data.input_types import Images
+from tau_probe.runtime.int8 import Int8Runner
+from tau_probe.runtime.runner import Runner
+from tau_probe.runtime.settings import Runtime, TorchRunner
 from .graphs import IMAGES_THAT_REPAY, FastestRunner, engine_names
 from .pipeline import Request
 from .reader import Reader
@@ -90,7 +90,7 @@ class Encoder:
     def backbone(self) -> Backbone:
         with self._lock:
             if self._backbone is None:
-                self._backbone = self.verified(loading.from_spec(self.spec, self.bundle))
+                self._backbone = self.verified(loader.from_spec(self.spec, self.bundle))
             return self._backbone
 
     def running(self, runtime: Runtime) -> "Encoder":

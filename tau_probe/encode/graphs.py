@@ -18,15 +18,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tau_probe.backbones import engines
 from tau_probe.backbones.backbone import Backbone, test_pattern
 from tau_probe.backbones.network import Wanted
-from tau_probe.backbones.runner import Pending, Runner
-from tau_probe.backbones.runtime import Runtime, TorchRunner
 from tau_probe.backbones.spec import BackboneSpec
-from tau_probe.backbones.tracing import graph_of, tracing
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import replacing
+from tau_probe.runtime import engines
+from tau_probe.runtime.onnx_graph import graph_of, tracing
+from tau_probe.runtime.runner import Pending, Runner
+from tau_probe.runtime.settings import Runtime, TorchRunner
 from . import cache
 
 IMAGES_THAT_REPAY = 100  # Building takes some seconds, once for each backbone and machine.

@@ -8,17 +8,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tau_probe.backbones.runner import Pending
-from tau_probe.core.devices import FULL_DEVICES
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
 from tau_probe.core.patches import PATCHES, Patches, Size
+from tau_probe.data.decode.images import DECODER_VERSION
 from tau_probe.data.fetch import content_hash, read_content
-from tau_probe.data.images import DECODER_VERSION
 from tau_probe.data.items import Item
+from tau_probe.runtime.runner import Pending
 from .cache import FeatureCache, entry_key
-from .on_device import DeviceResizer, Pixels
 from .threads import batched, one_behind, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
 
@@ -91,9 +89,6 @@ class Pipeline:
         self._augmented = augmented_names(request.seed, VIEW_COUNT) if request.views else []
         self._views = [PLAIN, *self._augmented, SCRAMBLED] if request.views else [PLAIN]
         self._batch_size = encoder.runtime.batch_for(encoder.spec.preprocessing)
-        device = encoder.runtime.torch_device()
-        resizes = device.type in FULL_DEVICES
-        self._gpu = DeviceResizer(encoder.spec.preprocessing, device) if resizes else None
         self._description = encoder.spec.to_json()
         self._cache: FeatureCache | None = None
 
@@ -132,7 +127,7 @@ class Pipeline:
 
     def _prepare(self, items: list[Item]) -> tuple[list[_Row], list[_Stack]]:
         rows = []
-        by_shape: dict[tuple[int, ...], list[tuple[_Row, str, Pixels]]] = {}
+        by_shape: dict[tuple[int, ...], list[tuple[_Row, str, np.ndarray]]] = {}
         for item in items:
             row = _Row(replace(item, content=None) if item.content is not None else item)
             rows.append(row)
@@ -146,12 +141,10 @@ class Pipeline:
                 row.error = str(error)
         return rows, [self._stack(alike) for alike in by_shape.values()]
 
-    def _stack(self, alike: list[tuple[_Row, str, Pixels]]) -> _Stack:
+    def _stack(self, alike: list[tuple[_Row, str, np.ndarray]]) -> _Stack:
         pictures = [each for _, _, each in alike]
         missing = [(row, view) for row, view, _ in alike]
-        if self._gpu is None:
-            return _Stack(missing, torch.from_numpy(np.stack(pictures)))
-        return _Stack(missing, self._gpu.stack(pictures))
+        return _Stack(missing, torch.from_numpy(np.stack(pictures)))
 
     def _fill_from_cache(self, row: _Row) -> list[str]:
         """Return the views that must still be computed."""
@@ -162,17 +155,14 @@ class Pipeline:
         row.vectors = {keys[key]: vector for key, vector in found.items()}
         return list(dict.fromkeys(view for key, (view, _) in keys.items() if key not in found))
 
-    def _render(self, content: bytes | Image.Image, row: _Row, views: list[str]) -> list[Pixels]:
+    def _render(
+        self, content: bytes | Image.Image, row: _Row, views: list[str]
+    ) -> list[np.ndarray]:
         preprocessing = self._encoder.spec.preprocessing
 
-        def rendered(image: Image.Image) -> list[Pixels]:
+        def rendered(image: Image.Image) -> list[np.ndarray]:
             row.size = image.height, image.width
-            return [
-                self._gpu(image)
-                if self._gpu is not None and view == PLAIN
-                else render(image, view, row.content, preprocessing)
-                for view in views
-            ]
+            return [render(image, view, row.content, preprocessing) for view in views]
 
         # A map is in the image's own pixels, so its true size must be seen.
         side = None if self._with_patches else max(preprocessing.resize)

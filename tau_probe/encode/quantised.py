@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-from tau_probe.backbones import int8
 from tau_probe.backbones.backbone import Backbone
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.items import Item
+from tau_probe.runtime import int8
+from tau_probe.runtime.settings import Runtime
 from .encoder import CacheChoice, Encoder
 
 _LOOKED_AT = 5000

@@ -16,12 +16,12 @@ from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
-from .comparable import check_same_backbone as check_same_backbone
-from .keeping import PatchKeeper
+from .compatibility import check_same_backbone as check_same_backbone
+from .patch_spill import PatchSpiller
 from .pipeline import Chunk, Pipeline, Request
-from .stored import InMemory, StoredEmbeddings, one_label_a_row
-from .stored_npz import NpzEmbeddings
-from .stored_parquet import ParquetEmbeddings, embedding_files
+from .stored.base import InMemory, StoredEmbeddings, one_label_a_row
+from .stored.npz import NpzEmbeddings
+from .stored.parquet import ParquetEmbeddings, embedding_files
 
 if TYPE_CHECKING:
     from .encoder import Encoder
@@ -122,7 +122,7 @@ class Reader:
     ) -> Embeddings:
         """Everything at once. Unreadable images and their labels are left out, with a warning."""
         parts, errors = [], []
-        kept = PatchKeeper(self.total, sampled=request.sampled)
+        kept = PatchSpiller(self.total, sampled=request.sampled)
         for chunk in self.chunks(encoder, request):
             self.check_errors(chunk.paths, chunk.errors)
             parts.append(kept(chunk.embeddings))

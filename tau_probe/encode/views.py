@@ -8,7 +8,7 @@ from PIL import Image
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from .augment import augment
-from .degrading import degrade
+from .degradations import degrade
 
 PLAIN = ""
 SCRAMBLED = "scrambled"

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tau_probe.active.labels.outgoing import check_format
 from tau_probe.active.strategies import STRATEGIES
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.files import PathLike, check_report_output
-from tau_probe.data.kinds import Images, ImageSets
+from tau_probe.data.input_types import Images, ImageSets
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import check_alpha
+from tau_probe.labels.batches import check_format
+from tau_probe.runtime.settings import Runtime
 from tau_probe.training import distributed
 from tau_probe.training.recipe import Recipe, Setting, names_objective, resolve
 from tau_probe.training.scal.assessment import Assessment
@@ -28,8 +28,8 @@ from tau_probe.training.scal.run_folder import (
     write_run,
 )
 from tau_probe.training.trainer import Trainer
-from .comparison import compare_runs
-from .training import load_images
+from .compare import compare_runs
+from .train import load_images
 
 _BALD_DROPOUT = 0.3
 _BASELINES = ("random", "entropy", "coreset", "bald")  # The paper trains them with cross-entropy.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tau_probe.core.files import PathLike
-from tau_probe.data.table_paths import PathWriter, portable
+from tau_probe.data.tables.paths import PathWriter, portable
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.lookalikes import NearestKnown
 from tau_probe.detect.scores import COLUMNS, Scores

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tau_probe.backbones import loading
+from tau_probe.backbones import loader
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.data.fetch import read_content
-from tau_probe.data.kinds import Images
+from tau_probe.data.input_types import Images
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.scores import Scores
@@ -22,9 +22,9 @@ class Attached:
 
     def __init__(self, encoder: Encoder, detector: Detector, model: nn.Module) -> None:
         spec = encoder.spec
-        copy = encoder.verified(loading.from_module(model, None, spec.layer, spec.preprocessing))
+        copy = encoder.verified(loader.from_module(model, None, spec.layer, spec.preprocessing))
         self._detector, self._preprocessing = detector, spec.preprocessing
-        self._network = loading.adapt(model, spec.layer)
+        self._network = loader.adapt(model, spec.layer)
         self._network.adopt_survey(copy.network)
 
     def preprocess(self, images: Images) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.data.table_paths import PathWriter, locate
+from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.detect.fitted_images import FittedImages
 
 _COLUMNS = ("labels", "hashes", "picked", "groups")

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from tau_probe.backbones.from_module import PRE_LOGITS
+from tau_probe.backbones.adapters.module import PRE_LOGITS
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import warn
 from tau_probe.detect.detector import Detector
 from tau_probe.encode.encoder import Encoder
-from .choosing import EncoderOptions
+from .encoder_options import EncoderOptions
 
 _MEMORISED = 0.97  # an out-of-fold accuracy
 

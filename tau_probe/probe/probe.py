@@ -9,28 +9,28 @@ from typing import Any, Self, Unpack
 
 from torch import nn
 
-from tau_probe.backbones import loading
+from tau_probe.backbones import loader
 from tau_probe.backbones.preprocessing import Preprocessing
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import PATCHES
-from tau_probe.data.inspection_sets import training_part
-from tau_probe.data.kinds import Images
+from tau_probe.data.datasets.inspection_sets import training_part
+from tau_probe.data.input_types import Images
+from tau_probe.detect.conformal.drift import DriftMonitor
 from tau_probe.detect.detector import ClassifierChoice, Detector
-from tau_probe.detect.drift import DriftMonitor
 from tau_probe.detect.scorers import Scorer, ScorerChoice
 from tau_probe.detect.scores import Scores, with_failures
+from tau_probe.encode.bf16_check import precise_enough
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Request
 from tau_probe.encode.reader import Reader, check_same_backbone
-from tau_probe.encode.rounding import precise_enough
+from tau_probe.runtime.settings import Runtime
 from . import storage
 from .attached import Attached
-from .choosing import EncoderOptions, LoadOptions, choose_encoder, device_of, running
-from .inspecting import inspecting, patch_encoder
+from .encoder_options import EncoderOptions, LoadOptions, choose_encoder, device_of, running
+from .inspection import inspecting, patch_encoder
 from .own_model import configured_classes, warn_if_trained_on, with_features_before_head
 from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
@@ -229,9 +229,9 @@ class Probe:
         if checkpoint is not None:
             spec = replace(spec, checkpoint=str(expanded(checkpoint).absolute()))
         if isinstance(backbone, nn.Module):
-            given = loading.from_module(backbone, None, spec.layer, spec.preprocessing)
+            given = loader.from_module(backbone, None, spec.layer, spec.preprocessing)
         elif backbone is not None:
-            given = loading.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
+            given = loader.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
         runtime = runtime.for_probe(saved.precision)
         encoder = Encoder(
             spec, runtime, cache, backbone=given, bundle=saved.bundle, graph=saved.graph

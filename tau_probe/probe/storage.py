@@ -20,12 +20,11 @@ from safetensors.torch import load, save
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.errors import TauProbeError, brief, require
 from tau_probe.core.files import PathLike, check_writable, expanded, file_hash, remove, replacing
-from tau_probe.data.table_paths import PathWriter, locate
-from tau_probe.detect import serialising
+from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.scorers import Scorer
-from . import kept_images
-from .migration import from_version_1
+from . import detector_format, kept_images
+from .migrations.v1 import from_version_1
 
 FORMAT, VERSION = "tau-probe", 2
 MANIFEST = "probe.json"
@@ -108,7 +107,7 @@ def read(
         )
         if manifest["version"] == 1:
             from_version_1(manifest, tensors, images)
-        detector = serialising.rebuild(manifest["detector"], tensors, scorers)
+        detector = detector_format.rebuild(manifest["detector"], tensors, scorers)
         detector.fitted_images = kept_images.restored(tensors, images, base)
         return detector, _backbone(base, manifest, parts)
 
@@ -216,7 +215,7 @@ def _write_into(
     backbone: SavedBackbone | None,
     save_weights: Callable[[Path], object] | None,
 ) -> dict[str, str]:
-    described, relative = serialising.describe(detector), PathWriter(final)
+    described, relative = detector_format.describe(detector), PathWriter(final)
     tensors, images = kept_images.stored(detector.fitted_images, final)
     tensors |= detector.state_dict()
     copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}

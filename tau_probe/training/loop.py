@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.backbones.preprocessing import Preprocessing
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core import progress
 from tau_probe.core.errors import TauProbeError, require
-from tau_probe.core.seeding import seeded
+from tau_probe.core.seeds import seeded
 from tau_probe.encode.augment import augment
+from tau_probe.runtime.settings import Runtime
 from . import distributed
 from .checkpoint import Checkpoint, History
 from .image_set import Feeder, ImageSet
 from .objectives.base import Objective
-from .optimising import make_optimiser, rate_at
+from .optimisers import make_optimiser, rate_at
 from .recipe import Recipe
 
 CHECKPOINT_SECONDS = 20.0

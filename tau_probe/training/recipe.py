@@ -17,9 +17,9 @@ from pydantic import (
 )
 from pydantic.dataclasses import dataclass
 
-from tau_probe.core.catalogue import recipes
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike
+from tau_probe.core.zoo import recipes
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Setting = str | int | float | bool | None

@@ -8,20 +8,24 @@ from pathlib import Path
 
 import torch
 
+from tau_probe.backbones.adapters.trained import (
+    EncoderConfig,
+    EncoderNetwork,
+    scratch_preprocessing,
+)
 from tau_probe.backbones.backbone import Backbone
-from tau_probe.backbones.from_encoder import EncoderConfig, EncoderNetwork, scratch_preprocessing
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.registry import split_names
-from tau_probe.core.seeding import seeded
+from tau_probe.core.seeds import seeded
 from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.fitted_images import MostlyCopiesError
 from tau_probe.encode.encoder import Encoder
-from tau_probe.probe.choosing import choose_encoder
+from tau_probe.probe.encoder_options import choose_encoder
 from tau_probe.probe.probe import Probe
+from tau_probe.runtime.settings import Runtime
 from .checkpoint import Checkpoint, History
 from .image_set import ImageSet
 from .loop import run_epochs

@@ -13,7 +13,6 @@ from tau_probe import Embeddings, Probe, TauProbeWarning, select, simulate
 from tau_probe.active.strategies import STRATEGIES
 from tau_probe.active.strategies.base import Candidates
 from tau_probe.active.strategies.herding import lazy_greedy
-from tau_probe.jobs import selecting
 
 
 def pool_with_signals():
@@ -116,7 +115,7 @@ def test_an_unlabelled_class_is_found_among_junk():
 
 
 def test_a_pool_beyond_the_limit_is_sampled_throughout(monkeypatch):
-    monkeypatch.setattr(selecting, "_MAX_CANDIDATES", 300)
+    monkeypatch.setattr("tau_probe.jobs.select._MAX_CANDIDATES", 300)
     pool = replace(clusters(2000, seed=1), labels=[])
     found = select(pool, 9)
     assert (found.images, found.candidates, len(classes_of(found))) == (6000, 300, 3)

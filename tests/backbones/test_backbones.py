@@ -14,8 +14,8 @@ from samples import files
 from torch import nn
 
 from tau_probe import Preprocessing, Probe, TauProbeError, embed
-from tau_probe.backbones.from_timm import _resolve_name
-from tau_probe.backbones.runtime import TorchRunner
+from tau_probe.backbones.adapters.timm import _resolve_name
+from tau_probe.runtime.settings import TorchRunner
 
 
 def assert_close(found, expected):

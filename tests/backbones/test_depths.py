@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 
 from tau_probe import Preprocessing, TauProbeError
-from tau_probe.backbones import loading
-from tau_probe.backbones.runtime import Runtime, TorchRunner
+from tau_probe.backbones import loader
+from tau_probe.runtime.settings import Runtime, TorchRunner
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2}
 VIT = {"image_size": 32, "patch_size": 8, "intermediate_size": 16, **SIZES}
@@ -34,7 +34,7 @@ def unlike_defaults(model):
 
 
 def runner(model, **options):
-    backbone = loading.from_module(model, preprocessing=PLAIN, **options)
+    backbone = loader.from_module(model, preprocessing=PLAIN, **options)
     return backbone, TorchRunner(backbone, Runtime("cpu", "fp32"))
 
 
@@ -139,7 +139,7 @@ def test_a_cnn_gives_its_stages(library, timm_model):
 
     torch.manual_seed(0)
     model = timm_model if library == "timm" else torchvision.models.resnet18().eval()
-    backbone = loading.from_module(model, preprocessing=Preprocessing(64, 64, mean=0, std=1))
+    backbone = loader.from_module(model, preprocessing=Preprocessing(64, 64, mean=0, std=1))
     run, batch = TorchRunner(backbone, Runtime("cpu", "fp32")), pixels(64, 96)
     with torch.no_grad():
         blocks = [model.layer1, model.layer2, model.layer3]

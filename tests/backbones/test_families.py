@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
-from tau_probe.backbones import from_timm, loading
-from tau_probe.backbones.runtime import Runtime
+from tau_probe.backbones import loader
 from tau_probe.encode.encoder import Encoder
+from tau_probe.runtime.settings import Runtime
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT = {"image_size": 32, "patch_size": 8, "intermediate_size": 16, **SIZES}
@@ -31,7 +31,7 @@ def _seeded():
 
 
 def outputs(model, **options):
-    return loading.from_module(model.eval(), preprocessing=PLAIN, **options)(PIXELS)
+    return loader.from_module(model.eval(), preprocessing=PLAIN, **options)(PIXELS)
 
 
 def close(found, expected):
@@ -65,7 +65,7 @@ def test_vit_mae_sees_every_patch_in_its_place():
     import transformers
 
     model = transformers.ViTMAEModel(transformers.ViTMAEConfig(**VIT))
-    found = loading.from_name(saved(model))(PIXELS, {"features", "patches"})
+    found = loader.from_name(saved(model))(PIXELS, {"features", "patches"})
     close(outputs(model)["features"], found["features"])
     assert model.config.mask_ratio == 0.75
     model.config.mask_ratio = 0.0
@@ -81,7 +81,7 @@ def test_clip_and_siglip_classifiers(family):
     names = {0: "cat", 1: "dog", 2: "eel"}
     config = getattr(transformers, f"{family}Config")(vision_config=VIT, id2label=names)
     model = getattr(transformers, f"{family}ForImageClassification")(config)
-    backbone = loading.from_name(saved(model))
+    backbone = loader.from_name(saved(model))
     found = backbone(PIXELS)
     close(found["logits"], model(FLOATS).logits)
     close(model.classifier(found["features"]), found["logits"])
@@ -94,7 +94,7 @@ def test_naflex_is_refused_by_name():
 
     config = transformers.Siglip2Config(vision_config={"patch_size": 8, **SIZES})
     with pytest.raises(TauProbeError, match="NaFlex"):
-        loading.from_name(saved(transformers.Siglip2ForImageClassification(config)))
+        loader.from_name(saved(transformers.Siglip2ForImageClassification(config)))
 
 
 def test_a_transformers_classifier_bundles_without_its_processor(data):
@@ -140,7 +140,7 @@ def test_timm_stages_are_pooled_over_the_image(build):
 
 
 def test_a_probe_from_before_a_correction_says_to_fit_again(backbone):
-    now = loading.from_name(backbone).spec
+    now = loader.from_name(backbone).spec
     for before in (
         replace(now, widths=now.widths | {"stages": 4}),
         replace(now, signature=[-value for value in now.signature]),
@@ -156,8 +156,8 @@ def test_openai_clip_from_the_hub_gets_quickgelu_unless_a_probe_had_none(monkeyp
     monkeypatch.setattr(timm.models, "resolve_model_input_args", lambda name, _: {"name": name})
     monkeypatch.setattr(timm, "create_model", lambda name, **_: asked.append(name) or timm_model)
     hub = "hf-hub:timm/vit_base_patch32_clip_224.openai"
-    spec = loading.from_name(hub).spec
-    loading.from_spec(replace(spec, name=hub, revision=None))
+    spec = loader.from_name(hub).spec
+    loader.from_spec(replace(spec, name=hub, revision=None))
     assert asked == ["vit_base_patch32_clip_quickgelu_224.openai", hub]
 
 
@@ -173,8 +173,8 @@ def test_a_probe_asks_for_its_revision_first(monkeypatch, timm_model):
     asked = []
     monkeypatch.setattr(timm.models, "resolve_model_input_args", lambda name, _: {"name": name})
     monkeypatch.setattr(timm, "create_model", create)
-    monkeypatch.setattr(from_timm, "cached_revision", lambda *_: "abc")
-    loading.from_spec(loading.from_name("hf-hub:some/model").spec)
+    monkeypatch.setattr("tau_probe.backbones.adapters.timm.cached_revision", lambda *_: "abc")
+    loader.from_spec(loader.from_name("hf-hub:some/model").spec)
     assert asked == ["hf-hub:some/model", "hf-hub:some/model@abc", "hf-hub:some/model"]
 
 
@@ -192,8 +192,8 @@ def test_tied_and_channels_last_weights_bundle(timm_model, data):
 def test_class_names_from_a_timm_config(backbone):
     config = Path(shutil.copytree(backbone.removeprefix("local-dir:"), "named"), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"label_names": [*"gfedcba"]}))
-    assert loading.from_name("local-dir:named").network.class_names() == [*"gfedcba"]
-    assert loading.from_name(backbone).network.class_names() is None
+    assert loader.from_name("local-dir:named").network.class_names() == [*"gfedcba"]
+    assert loader.from_name(backbone).network.class_names() is None
 
 
 def test_a_timm_training_checkpoint(timm_model):
@@ -201,12 +201,12 @@ def test_a_timm_training_checkpoint(timm_model):
     raw = state | {"fc.bias": state["fc.bias"] + 1}
     arguments = argparse.Namespace(model="test_resnet", img_size=32, mean=[0] * 3, std=[1] * 3)
     torch.save({"args": arguments, "state_dict": raw, "state_dict_ema": state}, "last.pth.tar")
-    backbone = loading.from_name("test_resnet", "last.pth.tar")
+    backbone = loader.from_name("test_resnet", "last.pth.tar")
     assert backbone.spec.preprocessing.size == (32, 32)
     close(backbone(PIXELS)["logits"], timm_model(FLOATS))
     # Probes that were fitted on the weights beside the average keep them.
     torch.save(raw, "raw.pt")
-    weights = loading.from_name("test_resnet", "raw.pt", 32).spec.weights
+    weights = loader.from_name("test_resnet", "raw.pt", 32).spec.weights
     earlier = Encoder(replace(backbone.spec, weights=weights), Runtime()).backbone()
     close(earlier(PIXELS)["logits"], timm_model(FLOATS) + 1)
 

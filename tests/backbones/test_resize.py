@@ -8,7 +8,7 @@ from samples import picture
 from torch import nn
 
 from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
-from tau_probe.jobs.export.resizing import Resize
+from tau_probe.jobs.export_resize import Resize
 
 STRIP = picture("blue", np.random.default_rng(0), (400, 40))
 

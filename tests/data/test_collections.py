@@ -16,8 +16,8 @@ from torchvision.transforms import v2
 
 from tau_probe import Preprocessing, Probe, TauProbeError, embed, evaluate, score_pool, select
 from tau_probe.backbones.transforms import restated
+from tau_probe.data.decode.images import decode
 from tau_probe.data.fetch import read_content
-from tau_probe.data.images import decode
 from tau_probe.data.sources import Source
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.3, 0.25)

@@ -16,10 +16,10 @@ from samples import encoded, picture
 
 from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
 from tau_probe.core.errors import ImageError
-from tau_probe.data.images import decode
+from tau_probe.data.decode.images import decode
 from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
-from tau_probe.jobs.export.resizing import Resize
+from tau_probe.jobs.export_resize import Resize
 
 COLOUR = np.asarray(picture("red", np.random.default_rng(0), (60, 44)))
 GREY = np.asarray(ImageOps.autocontrast(Image.fromarray(COLOUR).convert("L")))

@@ -18,8 +18,8 @@ from samples import encoded, files, picture, rows
 
 from tau_probe import Preprocessing, Probe, TauProbeError, score_pool
 from tau_probe.core.errors import ImageError
+from tau_probe.data.decode.images import decode
 from tau_probe.data.folders import walk
-from tau_probe.data.images import decode
 
 PHOTO = picture("red", np.random.default_rng(0), (60, 44))
 GREY = ImageOps.autocontrast(PHOTO.convert("L"))

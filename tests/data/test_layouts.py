@@ -11,8 +11,8 @@ from samples import encoded, files, write_rows
 
 from tau_probe import Probe, TauProbeError, TauProbeWarning, embed_pool
 from tau_probe.data import files as listing
+from tau_probe.data.datasets.inspection_sets import inspection_set, training_part
 from tau_probe.data.fetch import content_hash
-from tau_probe.data.inspection_sets import inspection_set, training_part
 from tau_probe.data.sources import Source
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader

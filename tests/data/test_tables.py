@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tau_probe import TauProbeError
 from tau_probe.data.sources import table_items
-from tau_probe.data.table_reader import read_table
-from tau_probe.data.table_writer import write_table
+from tau_probe.data.tables.reader import read_table
+from tau_probe.data.tables.writer import write_table
 
 ROWS = [("img/a.png", "NA"), ("img/b.png", "01"), ("img/c.png", "1"), ("img/d.png", "café")]
 CLEAN = "path,label\n" + "".join(f"{path},{label}\n" for path, label in ROWS)

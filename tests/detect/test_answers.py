@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from tau_probe import Detector, Embeddings, Probe, TauProbeError, TauProbeWarning, evaluate
 from tau_probe.core import metrics
-from tau_probe.detect.answers import Answers
+from tau_probe.detect.conformal.classifier import Answers
 
 ORDER = ["c2", "c0", "c3", "c1"]
 CENTRES = 0.45 * np.random.default_rng(5).normal(size=(4, 24))

@@ -4,7 +4,7 @@ from samples import clusters, rows
 from scipy.stats import betabinom, false_discovery_control
 
 from tau_probe import DriftMonitor, Embeddings, Probe, TauProbeError, TauProbeWarning, score_pool
-from tau_probe.detect.tally import chance_of_as_many
+from tau_probe.detect.conformal.tally import chance_of_as_many
 
 
 def test_p_values_follow_the_conformal_formula():

@@ -38,7 +38,7 @@ class Offset(scorers.Scorer):
 def test_the_manuals_own_scorer_fits_saves_loads_and_exports(data, backbone, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/scorers.md").read_text()
     code = re.search(r"```python\n(import torch.*?)```", manual, re.DOTALL)[1]
-    monkeypatch.setattr("tau_probe.backbones.loading.DEFAULT_BACKBONE", backbone)
+    monkeypatch.setattr("tau_probe.backbones.loader.DEFAULT_BACKBONE", backbone)
     Path("train").symlink_to(data.train)
     known = clusters(20, seed=0)
     scope = {"features": known.features.numpy(), "labels": known.labels}

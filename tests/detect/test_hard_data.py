@@ -71,7 +71,7 @@ def test_a_rare_class_is_shown_and_held():
 
 
 def test_p_values_by_class_hand_worked():
-    from tau_probe.detect.calibration import p_values_by_class
+    from tau_probe.detect.conformal.p_values import p_values_by_class
 
     scores, classes = torch.tensor([1.0, 2, 3, 8]), torch.tensor([0, 0, 0, 1])
     found = p_values_by_class(

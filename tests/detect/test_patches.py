@@ -12,8 +12,8 @@ from tau_probe import Detector, Embeddings, Probe, TauProbeError, scorers
 from tau_probe.core import metrics
 from tau_probe.detect.patches import maps, models
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
-from tau_probe.detect.patches.sampling import farthest_first
-from tau_probe.encode import keeping
+from tau_probe.detect.patches.samples import farthest_first
+from tau_probe.encode import patch_spill
 
 WIDTH = 12
 NAMES = ("patch:bank=64", "patch-fre", "inspect:bank=64")
@@ -136,10 +136,10 @@ def test_a_few_images_rank_and_locate_with_no_threshold(name, count):
 
 
 def test_a_large_fit_keeps_a_bounded_share_of_patches_and_some_of_every_class(monkeypatch):
-    monkeypatch.setattr(keeping, "_SAMPLED_PATCHES", 40 * 256)
+    monkeypatch.setattr(patch_spill, "_SAMPLED_PATCHES", 40 * 256)
     monkeypatch.setattr("tau_probe.core.patches._BYTES_IN_MEMORY", 10_000)
     images = parts(400, 0).labelled(["common"] * 397 + ["rare"] * 3)
-    keeper = keeping.PatchKeeper(400, sampled=True)
+    keeper = patch_spill.PatchSpiller(400, sampled=True)
     kept = Embeddings.concatenate(keeper(images[i : i + 16]) for i in range(0, 400, 16))
     present = kept.extras["patches"].present
     assert 30 < present.sum() < 65

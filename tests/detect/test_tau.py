@@ -7,7 +7,7 @@ from samples import clusters
 
 from tau_probe import Detector, Embeddings, scorers
 from tau_probe.core.metrics import auroc
-from tau_probe.encode.degrading import degrade
+from tau_probe.encode.degradations import degrade
 
 
 def damaged(images, strength, seed):

@@ -11,8 +11,8 @@ from PIL import Image
 from samples import SIDE
 
 from tau_probe import Probe, TauProbeWarning, embed
-from tau_probe.backbones.runtime import TorchRunner
 from tau_probe.encode.cache import FeatureCache
+from tau_probe.runtime.settings import TorchRunner
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from PIL import Image
 from samples import files, picture
 
 from tau_probe import Probe, TauProbeWarning, embed
-from tau_probe.backbones import runtime
-from tau_probe.encode.rounding import rounding_beside_gaps
+from tau_probe.encode.bf16_check import rounding_beside_gaps
+from tau_probe.runtime import settings
 
 
 @pytest.fixture(autouse=True)
 def _a_cpu_with_bf16(monkeypatch):
-    monkeypatch.setattr(runtime, "_has_bf16", lambda device: True)
+    monkeypatch.setattr(settings, "_has_bf16", lambda device: True)
 
 
 def fixed_views(count, each, seed=0):

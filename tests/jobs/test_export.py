@@ -12,7 +12,7 @@ from samples import TINY, files, rows
 
 from tau_probe import Preprocessing, Probe, TauProbeError, export, train
 from tau_probe.detect.scorers import SCORERS
-from tau_probe.jobs.export import resizing
+from tau_probe.jobs import export_resize
 
 POOLED = [name for name, kind in SCORERS.items() if not kind.locates]
 
@@ -23,7 +23,7 @@ def test_resizing_is_pillows(mode, interpolation):
     preprocessing = Preprocessing(32, 37, mode, interpolation, fill=(9, 99, 199))
     for shape in ((100, 163), (21, 13), (37, 37), (3, 300)):
         pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
-        found = resizing.Resize(preprocessing)(torch.from_numpy(pixels)[None])[0].numpy()
+        found = export_resize.Resize(preprocessing)(torch.from_numpy(pixels)[None])[0].numpy()
         error = np.abs(found - preprocessing(Image.fromarray(pixels)))
         assert np.mean(error > 0) < 0.05 if interpolation == "nearest" else error.max() <= 2
 
@@ -82,7 +82,7 @@ print(*(float(found[name]) for name in ("score", "p_value", "label")))
 
 
 def test_a_graph_that_disagrees_is_not_written(one_layer, data, monkeypatch):
-    monkeypatch.setattr(resizing, "_to_levels", lambda values: 0.9 * values)
+    monkeypatch.setattr(export_resize, "_to_levels", lambda values: 0.9 * values)
     with pytest.raises(TauProbeError, match="differ from the probe's"):
         export(Probe.fit(data.train, **one_layer), "p.pt2")
     assert not list(Path().iterdir())

@@ -12,10 +12,10 @@ from samples import COMMAND, TINY, files, rows, write_classes
 from servers import wait_for
 
 from tau_probe import Probe, merge_labels, run_scal, score_pool, train
-from tau_probe.backbones.runtime import TorchRunner
 from tau_probe.encode import cache
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import scored_chunks
+from tau_probe.runtime.settings import TorchRunner
 
 # Runs a command, and kills it just before the nth file or folder takes its final name.
 KILLED_AT_RENAME = """

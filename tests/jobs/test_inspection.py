@@ -15,10 +15,10 @@ from tau_probe import Probe, TauProbeError
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.detect.patches.maps import Heat
 from tau_probe.encode.reader import Reader
-from tau_probe.jobs import demo_parts
-from tau_probe.jobs.masks import find_masks
-from tau_probe.jobs.report.overlays import overlaid
-from tau_probe.probe.inspecting import side_for
+from tau_probe.jobs import demo_boards
+from tau_probe.jobs.eval_masks import find_masks
+from tau_probe.probe.inspection import side_for
+from tau_probe.report.overlays import overlaid
 
 SIZES = ((200, 100), (150, 150))
 SPOT = (110, 20, 134, 44)
@@ -176,8 +176,8 @@ def test_the_resolution_follows_the_images(size, side):
 
 def test_the_demo_draws_faults_with_their_masks_and_maps_them(cli, backbone, monkeypatch):
     for name, value in {"_TRAIN": 5, "_GOOD": 2, "_EACH_FAULT": 1}.items():
-        monkeypatch.setattr(demo_parts, name, value)
-    monkeypatch.setattr("tau_probe.probe.inspecting._SIDES", ((1000, 128),))
+        monkeypatch.setattr(demo_boards, name, value)
+    monkeypatch.setattr("tau_probe.probe.inspection._SIDES", ((1000, 128),))
     assert "swapped parts" in cli(f"demo --inspect --backbone {backbone}").out
     assert len(list(Path("demo-inspect/maps").rglob("*.png"))) == 7
     masks = [np.asarray(Image.open(path)) for path in Path("demo-inspect").rglob("*_mask.png")]

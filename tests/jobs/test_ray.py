@@ -13,7 +13,7 @@ from samples import TINY, files, write_classes
 from servers import failing_once, wait_for
 
 from tau_probe import Probe, TauProbeError, embed_pool, score_pool, select, train
-from tau_probe.jobs.cluster import shards
+from tau_probe.jobs.ray_cluster import shards
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tau_probe import Embeddings, TauProbeError
-from tau_probe.backbones.runtime import Runtime
 from tau_probe.encode import augment
+from tau_probe.runtime.settings import Runtime
 from tau_probe.training.image_set import ImageSet
 from tau_probe.training.objectives import OBJECTIVES
-from tau_probe.training.optimising import make_optimiser
+from tau_probe.training.optimisers import make_optimiser
 from tau_probe.training.recipe import Recipe
 from tau_probe.training.trainer import Trainer
 

@@ -127,7 +127,7 @@ def test_seeds_generated_shifts_and_the_report(data):
 
 
 def test_the_official_shift_files(data):
-    from tau_probe.backbones.from_encoder import scratch_preprocessing
+    from tau_probe.backbones.adapters.trained import scratch_preprocessing
 
     Path("c").mkdir()
     np.save("c/labels.npy", np.tile([0, 9], 5))

@@ -10,12 +10,12 @@ from samples import TINY, files
 from servers import free_ports
 
 from tau_probe import Probe, TauProbeError, TauProbeWarning, train
-from tau_probe.core import catalogue
+from tau_probe.core import zoo
 from tau_probe.encode.augment import augment
 from tau_probe.training import image_set, loop
 from tau_probe.training.checkpoint import Checkpoint
 from tau_probe.training.objectives import OBJECTIVES
-from tau_probe.training.optimising import rate_at
+from tau_probe.training.optimisers import rate_at
 from tau_probe.training.recipe import Recipe, resolve
 from tau_probe.training.trainer import warn_of_collapse
 
@@ -152,10 +152,10 @@ def test_each_image_gets_its_own_view(kind):
     assert 0 <= views.min() <= views.max() <= 1.0001
 
 
-@pytest.mark.parametrize("name", catalogue.recipes())
+@pytest.mark.parametrize("name", zoo.recipes())
 def test_zoo_recipes_resolve_and_yield_to_options(name):
     assert resolve(name, {"epochs": 3, "width": None}) == Recipe(
-        **catalogue.recipes()[name] | {"epochs": 3}
+        **zoo.recipes()[name] | {"epochs": 3}
     )
 
 

@@ -3,8 +3,9 @@
 from tau_probe.core.registry import Registry
 from .auto import Auto
 from .base import Strategy
+from .diversity import Badge, CoreSet
 from .herding import Herding
-from .ranking import (
+from .rankers import (
     Bald,
     Entropy,
     FeatureSimilarity,
@@ -14,7 +15,6 @@ from .ranking import (
     ReconstructionError,
     Tau,
 )
-from .spreading import Badge, CoreSet
 
 STRATEGIES = Registry(
     Strategy,

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tau_probe.detect.batches import FittingSet
-from .sampling import farthest_first, patches_in, sample_patches, thinned
+from .samples import farthest_first, patches_in, sample_patches, thinned
 
 _CANDIDATES, _FOR_COVARIANCE, _CELLS_FOR_COVARIANCE = 64_000, 16_000, 8_000
 _SKETCH_WIDTH, _ROWS_AT_ONCE = 64, 4096

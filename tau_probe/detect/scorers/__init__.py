@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from tau_probe.core.registry import Registry
 from .auto import Auto
 from .base import Scorer
-from .blend import Blend
 from .fdbd import FDBD
 from .featuresim import FeatureSimilarity
 from .fre import ReconstructionError, UnitReconstructionError
@@ -13,11 +12,9 @@ from .from_logits import Energy, Entropy, MaxSoftmax
 from .inspection import Inspection
 from .knn import KNN
 from .mahalanobis import Mahalanobis
-from .negatives import NegativeNames
 from .nnguide import NNGuide
 from .patch import Patch, PatchFRE
-from .tau import EncoderTau, Tau
-from .tau_blend import TauBlend
+from .tau import Tau
 from .tau_linear import LinearTau
 from .vim import ViM
 from .whitened_cosine import WhitenedCosine
@@ -45,15 +42,6 @@ SCORERS = Registry(
         "inspect": Inspection,
     },
 )
-# Kinds that a saved probe may name, and that a user may not: one name can fit as several kinds.
-STORED_ONLY: dict[str, type[Scorer]] = {
-    "tau-encoder": EncoderTau,
-    "auto-1": Blend,
-    "tau-1": TauBlend,
-    "negatives": NegativeNames,
-}
-# Version 1 kinds whose names have since passed to another class, and the kinds that they are now.
-RENAMED_SINCE_V1: dict[str, str] = {"auto": "auto-1", "tau": "tau-1"}
 
 ScorerChoice = str | Scorer | Iterable[str | Scorer]
 

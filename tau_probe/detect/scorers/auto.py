@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tau_probe.detect.batches import FittingSet
-from .evidence import MIN_HELD_OUT, Evidence
-from .joining import inner_output
-from .rehearsal import MIN_CLASSES, rehearsed_weights
+from .components import MIN_HELD_OUT, Evidence
+from .joined_features import inner_output
+from .leave_one_class_out import MIN_CLASSES, rehearsed_weights
 
 _WITH_CLASSES = {
     "leverage": 1.2,

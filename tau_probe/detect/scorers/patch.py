@@ -12,7 +12,7 @@ from tau_probe.core.patches import PATCHES, Patches
 from tau_probe.detect.batches import Batch, FittingSet
 from tau_probe.detect.patches.maps import peaked, strongest
 from tau_probe.detect.patches.models import PatchBank, PatchSubspace
-from tau_probe.detect.patches.sampling import patches_in
+from tau_probe.detect.patches.samples import patches_in
 from .base import Scorer
 
 _LARGEST_BANK = 65_536

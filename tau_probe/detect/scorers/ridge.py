@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import Scorer
-from .joining import Joined
+from .joined_features import Joined
 
 _PENALTY = 0.1
 _MAX_RANK = 512

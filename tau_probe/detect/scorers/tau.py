@@ -11,9 +11,9 @@ from tau_probe.core.errors import require
 from tau_probe.detect.batches import Batch, FittingSet
 from .auto import starting_point
 from .base import Scorer
-from .contrast import FLOOR, learn_weights
-from .evidence import MIN_HELD_OUT, Evidence
-from .joining import inner_output
+from .components import MIN_HELD_OUT, Evidence
+from .joined_features import inner_output
+from .temperature_head import FLOOR, learn_weights
 
 CERTAINTY = "certainty"  # u and the floor, from an encoder trained with its own temperature head
 _MAX_IMAGES = 1500

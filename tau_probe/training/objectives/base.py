@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.backbones.adapters.trained import EncoderNetwork
 from tau_probe.core import losses
 from tau_probe.training.distributed import gather
 from tau_probe.training.recipe import Recipe

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.backbones.adapters.trained import EncoderNetwork
 from tau_probe.core import losses
 from tau_probe.training.recipe import Recipe
 from .base import Objective

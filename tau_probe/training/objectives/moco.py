@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.backbones.adapters.trained import EncoderNetwork
 from tau_probe.core import losses
 from tau_probe.training.distributed import gather
 from tau_probe.training.recipe import Recipe

@@ -8,9 +8,9 @@ from tau_probe.core import metrics
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
-from tau_probe.data.kinds import named_sets
+from tau_probe.data.input_types import named_sets
 from tau_probe.data.sources import Source
-from tau_probe.detect.measuring import classified
+from tau_probe.detect.evaluation import classified
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
 from tau_probe.training.image_set import ImageSet

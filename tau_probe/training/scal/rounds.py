@@ -2,27 +2,26 @@
 
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from tau_probe.active.bald import encoder_for
-from tau_probe.active.labels.outgoing import COLUMNS, write_batch
-from tau_probe.active.labels.records import Selected
 from tau_probe.active.query import Query
 from tau_probe.active.strategies import Random
-from tau_probe.backbones.from_encoder import EncoderNetwork
+from tau_probe.backbones.adapters.trained import EncoderNetwork
 from tau_probe.core import metrics
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import require, warn
-from tau_probe.core.seeding import derived_seed, seeded
+from tau_probe.core.seeds import derived_seed, seeded
 from tau_probe.data.fetch import with_members
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.table_writer import write_table
 from tau_probe.detect.fitted_images import distinct_rows
 from tau_probe.encode.encoder import Encoder
+from tau_probe.labels.batches import write_answered_batch, write_batch
+from tau_probe.labels.records import Selected
 from tau_probe.probe.probe import Probe
 from tau_probe.training import distributed
 from tau_probe.training.image_set import ImageSet, check_calibration
@@ -69,10 +68,9 @@ class Rounds:
         withheld = 0 if self.calibration else round(recipe.withhold * budget)
         seconds, classes = None, []
         if number == 1:  # There is no model yet, and the subset is in random order.
-            about = candidates.about
             picks = [
-                Selected(about.paths[i], i + 1, None, None, "random", "random", about.hashes[i], i)
-                for i in range(budget)
+                Selected.of(candidates.about, row, rank=row + 1, picked="random", reason="random")
+                for row in range(budget)
             ]
         else:
             probe = self._latest()
@@ -86,9 +84,7 @@ class Rounds:
             write_batch(
                 picks, classes, table.with_suffix(""), self.format, suggest=False, root=None
             )
-        write_table(
-            table, COLUMNS, ({**asdict(p), "label": self.pool.answer(p.path)} for p in picks)
-        )
+        write_answered_batch(picks, [self.pool.answer(pick.path) for pick in picks], table)
         return True
 
     def _candidates(self, number: int, seed: int) -> ImageSet:

@@ -15,7 +15,7 @@ from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, import_extra
-from tau_probe.core.seeding import derived_seed
+from tau_probe.core.seeds import derived_seed
 from tau_probe.training.image_set import ImageSet, allocate
 
 TYPES = (

@@ -1,0 +1,49 @@
+"""`audit`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tau_probe
+from . import options as o
+from .terminal import say, say_counts
+
+_OVERLAPS = 5
+
+
+@o.shared(o.choosing, o.loading)
+def audit(
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Images, with labels or without.")
+    ],
+    against: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DATA", help="Another set, such as the test images, to find leaks."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The table of findings.")] = Path("audit.csv"),
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.html", help="The report.", show_default="--out, as .html"),
+    ] = None,
+    strict: o.Strict = False,
+    **options: Any,
+) -> None:
+    """Find wrong labels, strays, copies, and copies across two sets."""
+    report = report or out.with_suffix(".html")
+    found = tau_probe.audit(data, against=against, out=out, report=report, strict=strict, **options)
+    counts = found.counts()
+    likely = sum(each.issue == "wrong_label" and each.severity > 0.5 for each in found.findings)
+    say(
+        f"Of {found.images:,} images: {likely:,} likely wrong labels (and "
+        f"{counts['wrong_label'] - likely:,} less likely), {counts['stray']:,} strays, "
+        f"{counts['copy']:,} copies" + f", {counts['leak']:,} leaks" * bool(against) + "."
+    )
+    say_counts("Left out", found.left_out)
+    if pairs := [f"{x.first} and {x.second} ({x.share:.0%})" for x in found.overlaps[:_OVERLAPS]]:
+        say(f"Classes that overlap: {', '.join(pairs)}.")
+    say(f"Wrote {out} and {report}.")
+    if found.findings:
+        command = shlex.join(["tau-probe", "label", *data, "--review", str(out)])
+        say(f"To go through them: {command}")

@@ -1,0 +1,68 @@
+"""`label`."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tau_probe.core.errors import import_extra
+from . import options as o
+from .select import probe_at_hand
+from .terminal import say
+
+
+@o.shared(o.choosing, o.loading)
+def label(
+    pool: o.Pool,
+    out: Annotated[Path, typer.Option(help="The label table.")] = Path("labels.csv"),
+    classes: Annotated[
+        str, typer.Option(metavar="A,B", help="The classes to start with, in key order.")
+    ] = "",
+    review: Annotated[
+        Path | None, typer.Option(metavar="AUDIT.csv", help="Go through an audit's findings.")
+    ] = None,
+    probe: Annotated[
+        Path | None,
+        typer.Option(help="Its backbone and labels.", show_default="probe, if there is one"),
+    ] = None,
+    budget: Annotated[int, typer.Option(min=1, max=1000, help="Images a round.")] = 20,
+    random_share: Annotated[
+        float, typer.Option(min=0, max=1, help="The share drawn at random, to calibrate on.")
+    ] = 0.2,
+    port: Annotated[int, typer.Option(min=0, max=65535, show_default="a free one")] = 0,
+    open_browser: Annotated[
+        bool, typer.Option(" /--no-open", help="Only print the address.", show_default=False)
+    ] = True,
+    **options: Any,
+) -> None:
+    """Label images in the browser, with each batch picked from the answers so far."""
+    for module in ("fastapi", "uvicorn"):
+        import_extra(module, "label", "The labelling page")
+    import webbrowser
+
+    from tau_probe.labels.table import LabelTable
+    from tau_probe.serve.label import server, session, startup
+    from tau_probe.serve.label.questions import Questions
+
+    def ready(address: str) -> None:
+        say(f"Answers are saved in {out} as you go. Press Ctrl+C to stop. The page is at:")
+        print(address, flush=True)
+        if open_browser:  # A text browser would hold this thread, which must start the server.
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+
+    with server.listening(port) as listener:
+        table, loaded = LabelTable(out, options["root"]), probe_at_hand(probe, options)
+        questions: Questions
+        if review is None:
+            questions = startup.open_loop(
+                pool, table, probe=loaded, budget=budget, random_share=random_share, **options
+            )
+        else:
+            questions, copied = startup.open_review(review, pool, table, probe=loaded, **options)
+            if copied:
+                say(f"Copied {copied:,} labels into {out}, where they are corrected. Fit on that.")
+        with suppress(KeyboardInterrupt):
+            server.serve(session.Session(questions, table, classes.split(",")), listener, ready)
+    say(f"{out} holds {sum(bool(row.label) for row in table.rows()):,} labels.")

@@ -1,0 +1,106 @@
+"""Reading what an audit needs of each image, in little memory."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tau_probe.core import progress
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import ImageError, require, some, warn
+from tau_probe.core.spellings import Spellings
+from tau_probe.data.decode.images import decode
+from tau_probe.data.fetch import content_hash, fetched_ahead, read_content
+from tau_probe.data.items import Item
+from tau_probe.data.sources import Source
+from tau_probe.detect.fitted_images import check_finite
+from tau_probe.encode.encoder import Encoder
+from tau_probe.encode.pipeline import Request
+from tau_probe.encode.reader import Reader
+from .duplicates import Views
+from .findings import Evidence
+from .neighbours import projected
+from .pictures import SIDE, miniature
+
+_FILES_AT_ONCE = 64
+
+
+def gather(readers: list[Reader], encoder: Encoder | None, generator: torch.Generator) -> Evidence:
+    """The data, then any set that it is checked against."""
+    blocks: list[Tensor] = []
+    paths, names, labels, identities, hashes, ends = [], [], [], [], [], []
+    spell = Spellings()
+    for reader, lead in zip(readers, ("row", "against, row"), strict=False):
+        for part, places in _parts(reader, encoder):
+            same = not blocks or part.features.shape[1] == blocks[0].shape[1]
+            require(same, "These features differ in width: they come from two backbones.")
+            blocks.append(part.features.bfloat16())
+            names += [path or f"{lead} {at}" for path, at in zip(part.paths, places, strict=True)]
+            labels += [spell(label, part.name(row)) for row, label in enumerate(part.labels)]
+            paths += part.paths
+            hashes += part.hashes
+            identities += part.identities()
+        ends.append(len(paths))
+    features, end = torch.empty(len(paths), blocks[0].shape[1], dtype=torch.bfloat16), len(paths)
+    while blocks:  # torch.cat would hold them twice.
+        block = blocks.pop()
+        features[end - len(block) : end], end = block, end - len(block)
+    views = Views(projected(features, generator), *_miniatures(readers, paths, hashes, encoder))
+    return Evidence(ends[0], names, labels, identities, features, views)
+
+
+def _parts(reader: Reader, encoder: Encoder | None) -> Iterator[tuple[Embeddings, list[int]]]:
+    """The readable images, with their places in the data."""
+    start = 0
+    for chunk in reader.chunks(encoder, Request()):
+        reader.check_errors(chunk.paths, chunk.errors)
+        reader.unreadable += chunk.failures()
+        if len(chunk.embeddings):
+            check_finite(chunk.embeddings)
+            yield chunk.embeddings, [start + at for at, bad in enumerate(chunk.errors) if not bad]
+        start += len(chunk.errors)
+    if len(reader.unreadable) == start:
+        raise reader.nothing_found()
+    if unreadable := [f"{path} ({error})" for path, error in reader.unreadable]:
+        warn(f"{len(unreadable):,} unreadable images are left out: {some(unreadable)}.")
+
+
+def _miniatures(
+    readers: list[Reader], paths: list[str], hashes: list[str], encoder: Encoder | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    grey, tints = np.zeros((len(paths), SIDE, SIDE), np.uint8), np.zeros((len(paths), 2), "f")
+    readable = np.zeros(len(paths), bool)
+    decoding = encoder.spec.preprocessing.decode if encoder else decode
+    rows_of = defaultdict(list)
+    for row, (path, content) in enumerate(zip(paths, hashes, strict=True)):
+        rows_of[content or path].append(row)
+
+    def read(item: Item) -> None:
+        with suppress(ImageError):
+            content = read_content(item)
+            if rows := rows_of.get(content_hash(content)) or rows_of.get(item.path or "?"):
+                grey[rows], tints[rows] = decoding(content, miniature, SIDE)
+                readable[rows] = True
+
+    # Stored features name their files, which are read once the listed images are done.
+    unread = (Item(path) for row, path in enumerate(paths) if path and not readable[row])
+    listed = chain.from_iterable(reader.items() for reader in readers)
+    with (
+        progress.task("Reading pictures", len(paths)) as advance,
+        ThreadPoolExecutor(torch.get_num_threads()) as threads,
+    ):
+        for items in (listed, Source(unread, labelled=False)):
+            ahead = fetched_ahead(items)
+            while part := list(islice(ahead, _FILES_AT_ONCE)):
+                advance(len(list(threads.map(read, part))))
+    if not readable.all():
+        warn(
+            f"{(~readable).sum():,} images have features but no file to read, so their copies are "
+            "found from features alone, which misses more."
+        )
+    return torch.from_numpy(grey), torch.from_numpy(tints), torch.from_numpy(readable)

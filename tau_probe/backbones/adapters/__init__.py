@@ -1,0 +1,1 @@
+"""One `Network` for each library that a backbone can come from."""

@@ -1,0 +1,134 @@
+"""Any `nn.Module` as a backbone. It documents no depths, so one pass through it is watched."""
+
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tau_probe.backbones.depths import Depth
+from tau_probe.backbones.network import Indices, Network, Pass, pool, tapped
+from tau_probe.core.errors import TauProbeError, some
+
+PRE_LOGITS = "pre_logits"  # as `layer`: the input of the module's last linear layer
+_STRIDES = (1, 2, 4, 8, 16, 32, 64)
+
+
+class _DeepEnoughError(Exception):
+    """Ends a pass whose remaining layers nobody needs."""
+
+
+class ModuleNetwork(Network):
+    """Features are the module's output, that of the named layer, or the input of its head."""
+
+    library = "module"
+
+    def __init__(self, model: nn.Module, layer: str | None) -> None:
+        super().__init__(model)
+        names = dict(model.named_modules())
+        if layer not in (None, PRE_LOGITS) and layer not in names:
+            children = [name for name, _ in model.named_children()]
+            raise TauProbeError(f"The module has no layer {layer!r}. It has {some(children, 12)}.")
+        self.layer = layer
+        self.reads_head = layer == PRE_LOGITS and layer not in names
+        self.head: str | None = None  # the linear layer that makes the module's output
+        self.gives_probabilities = False
+        self.taps: list[str] = []  # the sub-module that ends each depth
+
+    def survey(self, pixels: Tensor) -> dict[str, Tensor]:
+        calls: list[tuple[str, Any]] = []
+
+        def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+            calls.append((name, output))
+
+        with ExitStack() as hooks, torch.no_grad():
+            for name, module in self.model.named_modules():
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            own = _logits(self.model(pixels))
+        names = [name for name, _ in calls]
+        once = [(n, v) for n, v in calls if isinstance(v, Tensor) and names.count(n) == 1]
+        self.taps = _blocks(self.model, once) or _stages(once, pixels.shape[2:])
+        linears = [(n, v) for n, v in calls if isinstance(self.model.get_submodule(n), nn.Linear)]
+        if own is not None and linears and linears[-1][1].shape == own.shape:
+            self.head = linears[-1][0]
+            self.gives_probabilities = torch.allclose(own, linears[-1][1].softmax(1))
+        return super().survey(pixels)
+
+    def adopt_survey(self, surveyed: Self) -> None:
+        super().adopt_survey(surveyed)
+        self.head, self.taps = surveyed.head, surveyed.taps
+        self.gives_probabilities = surveyed.gives_probabilities
+
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+        if self.reads_head and self.head is None:
+            raise TauProbeError(
+                "The module does not end in a linear layer. Name the layer that gives features "
+                "with `layer=`."
+            )
+        source = self.head if self.reads_head else self.layer
+        with ExitStack() as hooks:
+            seen = hooks.enter_context(tapped(self.model, source, inputs=self.reads_head))
+            inner = self._tap(hooks, indices)
+            own = self.model(pixels)
+        if source is not None and not seen:
+            raise TauProbeError(f"The module never calls its layer {self.layer!r}.")
+        outputs = {"features": pool(seen[-1] if seen else own)}
+        if (seen or self.head is not None) and (logits := _logits(own)) is not None:
+            logits = logits.float()
+            tiny = torch.finfo(torch.float32).tiny
+            outputs["logits"] = logits.clamp_min(tiny).log() if self.gives_probabilities else logits
+        return Pass(own, outputs, [_depth(each[0], pixels) for each in inner])
+
+    def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
+        thread = threading.get_ident()
+
+        def stop(*_: object) -> None:
+            if threading.get_ident() == thread:
+                raise _DeepEnoughError
+
+        with ExitStack() as hooks, suppress(_DeepEnoughError):
+            inner = self._tap(hooks, indices)
+            last = self.model.get_submodule(self.taps[max(indices)])
+            hooks.enter_context(last.register_forward_hook(stop))
+            self.model(pixels)
+        return [_depth(each[0], pixels) for each in inner]
+
+    def _tap(self, hooks: ExitStack, indices: Indices) -> list[list[Tensor]]:
+        names = self.taps if indices is None else [self.taps[index] for index in indices]
+        return [hooks.enter_context(tapped(self.model, name)) for name in names]
+
+
+def _logits(own: Any) -> Tensor | None:
+    values = own.get("logits") if isinstance(own, dict) else own
+    values = values[0] if isinstance(values, tuple | list) else values
+    return values if isinstance(values, Tensor) and values.ndim == 2 else None
+
+
+def _depth(values: Tensor, pixels: Tensor) -> Depth:
+    return Depth.of_map(values) if values.ndim == 4 else Depth.of_tokens(values, pixels.shape[2:])
+
+
+def _blocks(model: nn.Module, calls: list[tuple[str, Tensor]]) -> list[str]:
+    """A transformer's blocks: the most siblings of one class that give tokens of one shape."""
+    siblings: dict[object, list[str]] = {}
+    for name, values in calls:
+        block = model.get_submodule(name)
+        if values.ndim == 3 and next(block.children(), None) is not None:
+            key = (name.rpartition(".")[0], type(block), values.shape)
+            siblings.setdefault(key, []).append(name)
+    return max((names for names in siblings.values() if len(names) > 1), key=len, default=[])
+
+
+def _stages(calls: list[tuple[str, Tensor]], size: Sequence[int]) -> list[str]:
+    """A CNN's stages: the last sub-module to give a map at each stride."""
+    ends = {}
+    for name, values in calls:
+        for stride in _STRIDES if values.ndim == 4 and min(values.shape[2:]) > 1 else ():
+            sides = zip(values.shape[2:], size, strict=True)
+            if all(abs(math.log2(side * stride / full)) < 0.5 for side, full in sides):
+                ends[stride] = name
+    return [ends[stride] for stride in sorted(ends)]

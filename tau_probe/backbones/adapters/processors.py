@@ -1,0 +1,79 @@
+"""Hugging Face image processors, restated as a Preprocessing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.errors import TauProbeError
+
+_MEAN_PIXEL_TOLERANCE = 0.02  # of the full scale; resampling libraries differ by less
+
+
+def preprocessing_of(source: str, revision: str | None) -> Preprocessing:
+    import transformers
+
+    with quiet():
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                source, revision=revision or "main", trust_remote_code=False
+            )
+        except OSError as error:
+            raise TauProbeError(
+                f"{source} has no image processor that loads. Save it beside the model, with "
+                "processor.save_pretrained, or pass the module and `preprocessing=` in Python."
+            ) from error
+        return _translate(processor)
+
+
+def _translate(processor: Any) -> Preprocessing:
+    """Restate the processor as data, and check the result against the processor itself."""
+    settings = processor.to_dict()
+    wanted, fraction = settings["size"], settings.get("crop_pct")
+    shortest = wanted.get("shortest_edge")
+    resize = size = (shortest, shortest) if shortest else (wanted["height"], wanted["width"])
+    if shortest and fraction and shortest < 384:
+        resize = (int(shortest / fraction),) * 2
+    elif fraction:
+        shortest = None  # ConvNeXt's processor squashes at 384 pixels and above.
+    elif settings.get("do_center_crop"):
+        size = (settings["crop_size"]["height"], settings["crop_size"]["width"])
+    normalises = settings.get("do_normalize")
+    preprocessing = Preprocessing(
+        size=size,
+        resize=resize,
+        mode="shortest" if shortest else "squash",
+        interpolation=Image.Resampling(settings["resample"]).name.lower(),
+        mean=settings["image_mean"] if normalises else (0,),
+        std=settings["image_std"] if normalises else (1,),
+        round_crop=False,
+    )
+    colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+    pattern = Image.fromarray(colours).resize((400, 300), Image.Resampling.BICUBIC)
+    theirs = processor(pattern, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
+    theirs = theirs * preprocessing.std + preprocessing.mean
+    ours = preprocessing(pattern) / 255
+    if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _MEAN_PIXEL_TOLERANCE:
+        raise TauProbeError(
+            f"{type(processor).__name__} does more than resize, crop and normalise, which is not "
+            "supported. Use the model's timm version, if it has one."
+        )
+    return preprocessing
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,221 @@
+"""timm models as backbones."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from tau_probe.backbones.checkpoints import Checkpoint, load_checkpoint, read_checkpoint
+from tau_probe.backbones.depths import Depth
+from tau_probe.backbones.network import (
+    Indices,
+    Network,
+    Pass,
+    Size,
+    pool,
+    real_names,
+    stage_index,
+    tapped,
+    twin,
+)
+from tau_probe.backbones.origin import Loaded, Origin, cached_revision
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.errors import TauProbeError
+
+_HUB = ("hf-hub:", "hf_hub:")
+# The options of timm's training script that say how its images were prepared.
+_DATA_OPTIONS = ("img_size", "input_size", "mean", "std", "crop_pct", "interpolation")
+
+
+class TimmNetwork(Network):
+    library = "timm"
+
+    def __init__(self, model: nn.Module, data_options: dict[str, Any] | None = None) -> None:
+        super().__init__(model)
+        self.data_options = data_options or {}
+        self.stage = timm_stage(model)
+
+    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+        with tapped(self.model, self.stage) as seen:
+            if indices is None or indices:
+                maps, inner = self._intermediates(pixels, indices)
+            else:
+                maps, inner = self.model.forward_features(pixels), []
+        own = self.model.forward_head(maps)
+        outputs = {"features": pool(self.model.forward_head(maps, pre_logits=True))}
+        if seen:
+            outputs["stages"] = pool_stage(self.model, seen[0])
+        if self.model.num_classes:
+            outputs["logits"] = own.float()
+        return Pass(own, outputs, _depths(inner))
+
+    def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
+        return _depths(
+            self._intermediates(pixels, indices, stop_early=True, intermediates_only=True)
+        )
+
+    def _intermediates(self, pixels: Tensor, indices: Indices, **options: bool) -> Any:
+        if has_prefix_tokens(self.model):
+            options["return_prefix_tokens"] = True
+        listed = None if indices is None else list(indices)
+        return self.model.forward_intermediates(pixels, indices=listed, norm=True, **options)
+
+    def at(self, size: Size) -> Network:
+        if not hasattr(self.model, "set_input_size"):
+            return self
+        sized = twin(self)
+        sized.model.set_input_size(img_size=size)
+        return sized
+
+    def class_names(self) -> list[str] | None:
+        names = self.model.pretrained_cfg.get("label_names")
+        if isinstance(names, dict):
+            names = [names[key] for key in sorted(names, key=int)]
+        return real_names(names, self.model.num_classes)
+
+    def preprocessing(self, image_size: int | None) -> Preprocessing:
+        from timm.data import resolve_input_data_config
+
+        config = resolve_input_data_config(self.model, _with_size(self.data_options, image_size))
+        channels, height, width = config["input_size"]
+        if channels != 3:
+            raise TauProbeError(f"The backbone takes {channels} channels; only RGB is supported.")
+        fraction = config["crop_pct"]
+        return Preprocessing(
+            size=(height, width),
+            resize=(math.floor(height / fraction), math.floor(width / fraction)),
+            mode={"squash": "squash", "border": "longest"}.get(config["crop_mode"], "shortest"),
+            interpolation=config["interpolation"],
+            mean=config["mean"],
+            std=config["std"],
+            fill=tuple(round(255 * value) for value in config["mean"]),
+        )
+
+    def write(self, folder: Path) -> None:
+        from timm.models import save_for_hf
+
+        def unshare(module: nn.Module, state: dict[str, Tensor], *_: object) -> None:
+            # safetensors refuses tied weights, and those that are laid out channels-last.
+            state.update({key: value.contiguous().clone() for key, value in state.items()})
+
+        model = twin(self.model)
+        model.register_state_dict_post_hook(unshare)
+        save_for_hf(model, str(folder), safe_serialization=True)
+
+
+def _depths(intermediates: Sequence[Any]) -> list[Depth]:
+    return [Depth.of_map(*(v if isinstance(v, tuple) else [v])) for v in intermediates]
+
+
+def has_prefix_tokens(model: Any) -> bool:
+    return "return_prefix_tokens" in inspect.signature(model.forward_intermediates).parameters
+
+
+def timm_stage(model: Any) -> str | None:
+    stages = list(getattr(model, "feature_info", []))
+    name = stages[stage_index(len(stages))]["module"] if len(stages) > 1 else None
+    return name if name in dict(model.named_modules()) else None
+
+
+def pool_stage(model: Any, output: Any) -> Tensor:
+    """Pool what `timm_stage` returned, along the axes that leave its stated channels."""
+    stages = list(model.feature_info)
+    channels = stages[stage_index(len(stages))]["num_chs"]
+    if isinstance(output, tuple) and channels not in output[0].shape[1:]:
+        output = output[-1][:, model.num_prefix_tokens :]  # TNT gives pixels, then patches.
+    is_map = isinstance(output, Tensor) and output.ndim == 4
+    unstated = is_map and output.shape[3] == channels != output.shape[1]
+    return pool(output, channels_last=unstated or getattr(model, "output_fmt", None) == "NHWC")
+
+
+def load(origin: Origin) -> Loaded:
+    import timm
+
+    name, revision = origin.name, origin.revision
+    if not origin.stored:
+        name = _quickgelu_name(name)
+    if not name.startswith((*_HUB, "local-dir:")):
+        name = _resolve_name(name, need_weights=origin.checkpoint is None)
+    checkpoint, options = None, {}
+    if origin.checkpoint is not None:
+        checkpoint = read_checkpoint(origin.checkpoint, averaged=origin.averaged)
+        options = {key: value for key in _DATA_OPTIONS if (value := checkpoint.arguments.get(key))}
+    source, repository = name, _repository(name)
+    pinned = repository and revision and f"{repository.partition('@')[0]}@{revision}"
+    if pinned and name.startswith(_HUB):
+        source = f"hf-hub:{pinned}"
+    arguments = timm.models.resolve_model_input_args(source, _with_size(options, origin.image_size))
+    if pinned and not name.startswith(_HUB):
+        arguments["pretrained_cfg_overlay"] = {"hf_hub_id": pinned}
+    if checkpoint is not None and checkpoint.arguments.get("gp"):
+        arguments["global_pool"] = checkpoint.arguments["gp"]
+    model = timm.create_model(**arguments, pretrained=checkpoint is None)
+    if checkpoint is not None:
+        _load_own_weights(model, checkpoint)
+    elif repository and not revision:
+        revision = cached_revision(repository, "model.safetensors")
+    return Loaded(TimmNetwork(model, options), name, revision)
+
+
+def _with_size(options: dict[str, Any], image_size: int | None) -> dict[str, Any]:
+    if not image_size:
+        return options
+    return {key: options[key] for key in options.keys() - {"input_size"}} | {"img_size": image_size}
+
+
+def _repository(name: str) -> str | None:
+    import timm
+
+    if name.startswith((*_HUB, "local-dir:")):
+        return name.partition(":")[2] if name.startswith(_HUB) else None
+    tagged = name in timm.list_pretrained(f"{name.partition('.')[0]}.*")
+    return timm.get_pretrained_cfg(name).hf_hub_id if tagged else None
+
+
+def _quickgelu_name(name: str) -> str:
+    """timm's hub repositories of OpenAI's CLIP name an architecture with the wrong activation."""
+    import timm
+
+    owner, _, own = name.partition(":")[2].partition("/")
+    listed = name.startswith(_HUB) and owner == "timm" and own in timm.list_pretrained()
+    return own if listed and "QuickGELU" in str(timm.get_pretrained_cfg(own).notes) else name
+
+
+def _resolve_name(name: str, *, need_weights: bool) -> str:
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        close = difflib.get_close_matches(architecture, timm.list_models(), n=3, cutoff=0.7)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise TauProbeError(
+            f"Unknown backbone {name!r}.{hint} Other libraries need a prefix, `open_clip:` or "
+            "`transformers:`; `tau-probe zoo` lists the aliases."
+        )
+    tagged = timm.list_pretrained(f"{architecture}.*")
+    if tag and name not in tagged and need_weights:
+        raise TauProbeError(f"timm has no weights {name!r}. It has: {', '.join(tagged) or 'none'}.")
+    config = timm.get_pretrained_cfg(name)
+    if config is None or not config.tag:
+        return name
+    if "QuickGELU" in str(config.notes) and "quickgelu" not in architecture:
+        architecture = architecture.replace("_clip_", "_clip_quickgelu_")
+    return f"{architecture}.{config.tag}"
+
+
+def _load_own_weights(model: Any, checkpoint: Checkpoint) -> None:
+    model.pretrained_cfg.pop("label_names", None)  # They named the classes of other weights.
+    heads = model.pretrained_cfg.get("classifier") or ()
+    heads = (heads,) if isinstance(heads, str) else tuple(heads)
+
+    def fit_classifier(state: dict[str, Tensor]) -> None:
+        weight = state.get(f"{heads[0]}.weight") if heads else None
+        classes = 0 if weight is None else len(weight)
+        if classes != model.num_classes:
+            model.reset_classifier(classes)
+
+    load_checkpoint(model, checkpoint, adapt=fit_classifier)

@@ -1,0 +1,24 @@
+"""NumPy's own format, in which arrays of more than 8 bits travel from memory."""
+
+import io
+
+import numpy as np
+
+from tau_probe.core.errors import ImageError
+from .raster import Raster, Undecoded
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def encoded(values: np.ndarray) -> bytes:
+    np.save(buffer := io.BytesIO(), np.ascontiguousarray(values), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def undecoded(data: bytes, side: int | None) -> Undecoded:
+    values = np.load(io.BytesIO(data), allow_pickle=False)
+    if values.ndim != 3 or values.dtype.kind not in "uif":
+        raise ImageError("an array that is not [height, width, bands] of numbers")
+    return Undecoded(values.shape[1], values.shape[0], lambda: Raster.of(values))

@@ -1,0 +1,147 @@
+"""The one image reader: encoded bytes or in-memory pixels to an upright 8-bit RGB picture."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import IO, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from tau_probe.core.errors import ImageError, brief
+from . import array, camera_raw, dicom, pillow, tiff
+from .pillow import open_image as open_image
+from .raster import MAX_PIXELS, Bands, Raster, Undecoded, Window, to_picture
+
+DECODER_VERSION = 2  # part of the cache key: raise it when any file would decode differently
+
+SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|tiff?|btf|bmp|gif|avif|hei[cf]|hif|jp2|j2k|p[bgpn]m"
+    r"|dcm|dicom|dng|nef|nrw|cr[23]|arw|raf|orf|rw2|pef|srw)$",
+    re.I,
+)
+_HEAD_BYTES = 132
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HUGE_PIXELS = 30_000_000
+_one_huge_image = threading.Lock()  # so that peak memory does not grow with the thread count
+
+Content = bytes | Image.Image
+Result = TypeVar("Result")
+
+
+def decode(
+    content: Content,
+    shrink: Callable[[Image.Image], Result],
+    side: int | None = None,
+    *,
+    window: Window | None = None,
+    bands: Bands | None = None,
+    trim: bool = False,
+) -> Result:
+    """Decode an image and return `shrink` of it, so that the full picture is soon freed.
+
+    A large photo may be decoded at a reduced size that leaves twice `side` pixels each way.
+    `Preprocessing.decode` calls this with a probe's own window and bands.
+    """
+    with _loaded(content, side) as image:
+        if bands and isinstance(image, Image.Image):
+            image = _as_raster(image)
+        if isinstance(image, Raster):
+            orientation, image = image.orientation, to_picture(image, window, bands, trim)
+        else:
+            orientation = pillow.orientation_of(image)
+        if orientation in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[orientation])
+        return shrink(_to_rgb(image))
+
+
+def may_be_deep(content: Content) -> bool:
+    """False if the header alone shows 8 bits or fewer, or cannot be read."""
+    try:
+        return _undecoded(content, None).may_be_deep
+    except Exception:  # Decoding says what is wrong with it.
+        return False
+
+
+def measure(content: Content, summarise: Callable[[Raster], Result]) -> Result | None:
+    """`summarise` of an image's values as stored, or None if it is an ordinary 8-bit picture."""
+    if not may_be_deep(content):
+        return None
+    with _loaded(content, None) as image:
+        return summarise(image) if isinstance(image, Raster) and image.is_deep else None
+
+
+def has_more_pages(file: IO[bytes]) -> bool:
+    """Whether it is a TIFF or DICOM file with pages or frames after the first."""
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    try:
+        return any(kind.has_more_pages(file) for kind in (dicom, tiff) if kind.recognises(head))
+    except Exception:  # Decoding says what is wrong with it.
+        return False
+
+
+def looks_like_image(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(_HEAD_BYTES)
+            if not (head.endswith(b"DICM") or tiff.recognises(head) or camera_raw.recognises(head)):
+                Image.open(file, formats=pillow.formats())
+    except Image.DecompressionBombError:
+        return True
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def _loaded(content: Content, side: int | None) -> Iterator[Image.Image | Raster]:
+    try:
+        found = _undecoded(content, side)
+        pixels = found.width * found.height
+        if not pixels:
+            raise ImageError("the image has no pixels")
+        if pixels > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        with _one_huge_image if pixels > _HUGE_PIXELS else nullcontext():
+            image = found.load()
+            is_deep = isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
+            yield _as_raster(image) if isinstance(image, Image.Image) and is_deep else image
+    except ImageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from error
+    except Exception as error:  # Each library raises many types on damaged files.
+        raise ImageError(f"damaged image: {brief(error)}") from error
+
+
+def _undecoded(content: Content, side: int | None) -> Undecoded:
+    if isinstance(content, Image.Image):
+        return pillow.of_image(content)
+    head = content[:_HEAD_BYTES]
+    kinds = (dicom, camera_raw, tiff, array)
+    return next((kind for kind in kinds if kind.recognises(head)), pillow).undecoded(content, side)
+
+
+def _as_raster(image: Image.Image) -> Raster:
+    has_bands = image.mode.startswith(("I", "F", "RGB")) or image.mode in ("L", "LA")
+    raster = Raster.of(np.asarray(image if has_bands else image.convert("RGB")))
+    raster.orientation = pillow.orientation_of(image)
+    return raster
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        drawing = image.convert("RGBA")
+        image = Image.new("RGB", drawing.size, "white")
+        image.paste(drawing, mask=drawing)
+    return image if image.mode == "RGB" else image.convert("RGB")

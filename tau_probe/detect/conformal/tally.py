@@ -1,0 +1,71 @@
+"""Verdicts on a whole pool, from a count of its p-values, which take few distinct values."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import torch
+
+from tau_probe.detect.detector import Detector
+from .drift import watched_ranks
+
+_FALSE_ALARM = 0.01
+
+
+class PoolTally:
+    def __init__(self, detector: Detector) -> None:
+        self._detector, self._size = detector, detector.calibration_size
+        self._counts: Counter[float] = Counter()
+
+    def add(self, p_values: np.ndarray) -> None:
+        self._counts.update(p_values[~np.isnan(p_values)].tolist())
+
+    def flagged(self, alpha: float | None = None) -> int | None:
+        values, counts = self._sorted()
+        if alpha is None and self._detector.shortfall():
+            return None
+        return int(counts[self._detector.flags(values, alpha)].sum())
+
+    def benjamini_hochberg(self, rate: float) -> float:
+        """The alpha that holds the false discovery rate; 0 if it flags nothing."""
+        values, counts = self._sorted()
+        allowed = rate * counts.cumsum() / max(counts.sum(), 1)
+        return float(values[values <= allowed * (1 + 1e-12)].max(initial=0))
+
+    def fewest_discoveries(self, rate: float) -> int:
+        """No p-value is below 1 / (n + 1), so the procedure flags none or at least this many."""
+        return math.ceil(self._counts.total() / (rate * (self._size + 1)) - 1e-9)
+
+    def has_drifted(self) -> bool | None:
+        """None where not even a pool of the strangest images could have shown it."""
+        if self._detector.shortfall():
+            return None
+        (values, counts), total = self._sorted(), self._counts.total()
+        ranks = watched_ranks(self._size)
+        limit = _FALSE_ALARM / max(len(ranks), 1)
+        if all(chance_of_as_many(total, total, rank, self._size) > limit for rank in ranks):
+            return None
+        above = {
+            rank: int(counts[values <= (rank + 0.5) / (self._size + 1)].sum()) for rank in ranks
+        }
+        return any(
+            chance_of_as_many(n, total, rank, self._size) <= limit for rank, n in above.items()
+        )
+
+    def _sorted(self) -> np.ndarray:
+        return np.array(sorted(self._counts.items())).reshape(-1, 2).T
+
+
+def chance_of_as_many(count: int, pool: int, rank: int, calibration: int) -> float:
+    """That `count` or more known images of `pool` outscore the rank-th highest calibration one.
+
+    Then fewer than `rank` of the count + rank - 1 highest of them all are calibration images, which
+    is a hypergeometric tail.
+    """
+
+    def log_ways(total: int, chosen: torch.Tensor) -> torch.Tensor:
+        return math.lgamma(total + 1) - (chosen + 1).lgamma() - (total - chosen + 1).lgamma()
+
+    top, ours = count + rank - 1, torch.arange(rank, dtype=torch.float64)
+    ways = log_ways(calibration, ours) + log_ways(pool, top - ours)
+    return float((ways - log_ways(pool + calibration, ours.new_tensor(top))).exp().sum())

@@ -1,0 +1,44 @@
+"""Holding many images' patches without holding them in memory."""
+
+import zlib
+from collections import Counter
+from dataclasses import replace
+
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.patches import PATCHES, Patches, SpillFile
+
+_SAMPLED_PATCHES = 2**20  # those of about 1,000 images at 448 pixels
+_OF_EVERY_CLASS = 4
+
+
+class PatchSpiller:
+    """Moves each chunk's patches to a spill file. With `sampled`, only a bounded share of them.
+
+    An image's content decides whether it is in the sample, so order cannot bias it. `total` is
+    how many images will come, if that is known.
+    """
+
+    def __init__(self, total: int | None, *, sampled: bool) -> None:
+        self._total, self._sampled = total or 0, sampled
+        self._spill_file: SpillFile | None = None
+        self._seen = Counter[str | None]()
+
+    def __call__(self, images: Embeddings) -> Embeddings:
+        if PATCHES not in images.extras:
+            return images
+        patches = Patches.of(images.extras[PATCHES])
+        spill_file = self._spill_file = self._spill_file or SpillFile()
+        grids = list(patches.grids)
+        for row, key in enumerate(images.identities()):
+            if (grid := grids[row]) is not None:
+                kept = self._keeps(key, images.labels[row], grid.shape[0] * grid.shape[1])
+                grids[row] = spill_file.put(patches.grid(row)) if kept else None
+        spilled = replace(patches, grids=grids).as_output()
+        return replace(images, extras=images.extras | {PATCHES: spilled})
+
+    def _keeps(self, key: str, label: str | None, count: int) -> bool:
+        self._seen[label] += 1
+        if not self._sampled or self._seen[label] <= _OF_EVERY_CLASS:
+            return True
+        share = _SAMPLED_PATCHES / max(count, 256) / max(self._total, self._seen.total())
+        return zlib.crc32(key.encode()) < share * 2**32

@@ -1,0 +1,1 @@
+"""Embeddings that were computed earlier: in memory, in .npz or in Parquet."""

@@ -1,0 +1,72 @@
+"""Embeddings that already exist: in memory, in an .npz file, or in Parquet files."""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError
+from tau_probe.encode.pipeline import Chunk
+
+FORMAT, VERSION = "tau-probe-embeddings", 1
+ROWS_A_READ = 2048
+# Each stored column of text, and its field in Embeddings.
+TEXT_COLUMNS = {
+    "path": "paths",
+    "label": "labels",
+    "hash": "hashes",
+    "picked": "picked",
+    "group": "groups",
+}
+
+
+class StoredEmbeddings:
+    name = "The features"
+    backbone: dict[str, Any] | None = None
+    label_problem: str | None = None  # why `embed` could not keep the labels
+
+    def count(self) -> int:
+        raise NotImplementedError
+
+    def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
+        """Yield every row, with those of `outputs` that were stored."""
+        raise NotImplementedError
+
+    def _describe(self, about: str | bytes | None) -> None:
+        """A user's own file, with features alone, has no description."""
+        stored: dict[str, Any] = json.loads(about) if about else {"version": VERSION}
+        if stored["version"] > VERSION:
+            raise TauProbeError(f"{self.name} is from a newer tau-probe. Upgrade to read it.")
+        self.backbone, self.label_problem = stored.get("backbone"), stored.get("label_problem")
+
+
+class InMemory(StoredEmbeddings):
+    def __init__(self, embeddings: Embeddings) -> None:
+        self._embeddings, self.backbone = embeddings, embeddings.backbone
+
+    def count(self) -> int:
+        return len(self._embeddings)
+
+    def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
+        for start in range(0, self.count(), ROWS_A_READ):
+            part = self._embeddings[start : start + ROWS_A_READ]
+            part.extras = {name: value for name, value in part.extras.items() if name in outputs}
+            yield Chunk.of(part)
+
+
+def one_label_a_row(labels: Any) -> list[Any]:
+    """From a list, or an array shaped [N] or [N, 1]."""
+    shape = tuple(getattr(labels, "shape", ()))
+    if shape[1:] not in ((), (1,)):
+        raise TauProbeError(
+            f"The labels are shaped {list(shape)}, but an image has one class. For one-hot rows, "
+            "pass `labels.argmax(1)`."
+        )
+    return (labels if len(shape) == 1 else np.ravel(labels)).tolist() if shape else list(labels)
+
+
+def describe(backbone: dict[str, Any] | None, label_problem: str | None) -> str:
+    about = {"format": FORMAT, "version": VERSION, "backbone": backbone}
+    return json.dumps(about | {"label_problem": label_problem})

@@ -1,0 +1,126 @@
+"""`eval --masks`: finding each defective image's masks, and measuring the maps against them."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from tau_probe.core.errors import TauProbeError, brief, require, some, warn
+from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.patches import joined
+from tau_probe.data.datasets.inspection_sets import inspection_set
+from tau_probe.data.folders import walk
+from tau_probe.data.input_types import Images, ImageSets, named_sets
+from tau_probe.data.items import MEMBER
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.evaluation import Measured
+from tau_probe.detect.patches.maps import NO_MAPS, heats
+from tau_probe.detect.patches.pixel_metrics import pixel_metrics
+from tau_probe.encode.reader import Reader
+
+Masks = Mapping[str, Sequence[str]]  # an image's path, to files of which any marks a defect
+
+_DEFECTIVE = "defective"
+_SAME_SHAPE = 0.02
+
+
+def sets_in(known: Images, ood: ImageSets | None) -> tuple[Images, ImageSets | None, Masks]:
+    """An inspection set's good and defective test images, and its masks. Others are unchanged."""
+    found = inspection_set(known)
+    if found is None:
+        return known, ood, {}
+    require(found.good, f"{known} has no good test images to compare the defective ones with.")
+    defective = {_DEFECTIVE: found.defective} if found.defective else {}
+    return found.good, defective | named_sets(ood), found.masks
+
+
+def masks_for(
+    detector: Detector, folder: PathLike | None, own: Masks, sets: Mapping[str, Reader]
+) -> dict[str, Masks]:
+    """The masks of each set that has them, found before any image is embedded."""
+    if folder is None:
+        if not (detector.locates and any(own.values())):
+            return {}
+        if missing := _missing(own):
+            warn(f"The maps are not measured. {missing}")
+        return {} if missing else {_DEFECTIVE: own}
+    require(detector.locates, NO_MAPS)
+    require(sets, "--masks needs the defective images too, as --ood.")
+    paths = [item.path for reader in sets.values() for item in reader.items()]
+    require(paths and all(paths), "--masks finds masks by name, so --ood must be files.")
+    masks = find_masks(folder, paths)
+    require(not _missing(masks), _missing(masks))
+    return dict.fromkeys(sets, masks)
+
+
+def find_masks(folder: PathLike, images: Sequence[str]) -> Masks:
+    """`crack/007.jpg` has `007.png`, `007_mask.png` or the files in `007/`, in `crack/` or not."""
+    top = expanded(folder)
+    require(top.is_dir(), f"--masks takes a folder, and {folder} is not one.")
+    by_name: dict[tuple[str, ...], list[str]] = {}
+    for mask in walk(str(top), Counter()):
+        *above, name = Path(mask.path).relative_to(top).with_suffix("").parts
+        for key in {(*above, name), (*above, name.removesuffix("_mask")), tuple(above)}:
+            by_name.setdefault(key, []).append(mask.path)
+    keys = {}
+    for image in images:
+        parts = Path(os.path.splitext(image.replace(MEMBER, "/"))[0]).absolute().parts
+        keys[image] = next((parts[i:] for i in range(len(parts)) if parts[i:] in by_name), ())
+    uses = Counter(keys.values())
+    shared = [image for image, key in keys.items() if key and uses[key] > 1]
+    require(
+        not shared,
+        f"One mask's name fits several images: {some(shared)}. Give {folder} the same "
+        "sub-folders as the images.",
+    )
+    return {image: by_name[key] if key else [] for image, key in keys.items()}
+
+
+def _missing(masks: Masks) -> str:
+    if not (missing := [image for image, files in masks.items() if not files]):
+        return ""
+    return (
+        f"{len(missing):,} defective images have no mask: {some(missing)}. The mask of 007.jpg is "
+        "007.png or 007_mask.png."
+    )
+
+
+def located(good: Measured, defective: Measured, masks: Masks) -> dict[str, float]:
+    """Over every pixel of the good and the defective images, at their own sizes."""
+    maps = joined([good.verdicts.map, defective.verdicts.map])
+    each = [heat for heat in heats(maps, torch.zeros(len(maps))) if heat]
+    files = [()] * len(good.scores) + [masks[path] for path in defective.embeddings.paths]
+
+    def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for heat, own in zip(each, files, strict=True):
+            marked = np.zeros(heat.size, bool)
+            for file in own:
+                marked |= _read_mask(file, heat.size)
+            yield heat.at(heat.size), marked
+
+    found = pixel_metrics(pairs(), max(float(heat.grid.max()) for heat in each))
+    if found is None:
+        raise TauProbeError("The masks mark nothing. A defect is any pixel that is not zero.")
+    return dict(zip(("pixel_auroc", "pro"), found, strict=True))
+
+
+def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
+    try:
+        with Image.open(path) as stored:
+            noise = 127 if stored.format == "JPEG" else 0
+            image = ImageOps.exif_transpose(stored)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise TauProbeError(f"Cannot read the mask {path}: {brief(error)}.") from error
+    require(
+        abs(image.height * size[1] / (image.width * size[0]) - 1) <= _SAME_SHAPE,
+        f"The mask {path} is {image.width} x {image.height} pixels, and its image "
+        f"{size[1]} x {size[0]}. They must have one shape.",
+    )
+    values = np.atleast_3d(np.asarray(image.resize(size[::-1], Image.Resampling.NEAREST)))
+    if image.mode in ("RGBA", "LA"):  # Painted on a clear layer, or else opaque throughout.
+        values = values[..., -1:] if not values[..., -1].all() else values[..., :-1]
+    return np.asarray((values > noise).any(2))

@@ -1,1 +1,0 @@
-"""A probe as one graph that runs without this package."""

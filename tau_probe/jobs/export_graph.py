@@ -1,0 +1,30 @@
+"""Everything that a probe does to an image, as one module."""
+
+from torch import Tensor, nn
+
+from tau_probe.backbones.backbone import Backbone
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.patches.maps import resized
+from .export_resize import Resize
+
+OUTPUTS = ("score", "p_value", "is_ood", "label", "confidence")
+
+
+class ProbeGraph(nn.Module):
+    def __init__(
+        self, backbone: Backbone, preprocessing: Preprocessing, detector: Detector
+    ) -> None:
+        super().__init__()
+        self.resize, self.backbone, self.detector = Resize(preprocessing), backbone, detector
+        asked = ["probabilities", "prediction_set", "abstain"]
+        self.outputs = [*OUTPUTS, *(asked if detector.coverage or detector.max_error else [])]
+        self.outputs += ["map"] * detector.locates
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        found = self.detector(self.backbone(self.resize(image), set(self.detector.widths)))
+        if self.detector.locates:
+            found = found._replace(map=resized(found.map, image.shape[1:3]))
+        return {name: getattr(found, name) for name in self.outputs} | {
+            "p_value": found.p_value.float()
+        }

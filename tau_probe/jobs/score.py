@@ -1,0 +1,188 @@
+"""Scoring a pool into a table, in memory that does not grow with the pool."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.files import (
+    PathLike,
+    check_apart,
+    check_not_an_input,
+    check_report_output,
+    expanded,
+)
+from tau_probe.data.input_types import Images
+from tau_probe.data.tables.writer import Record, check_table_output, write_table
+from tau_probe.detect.conformal.tally import PoolTally
+from tau_probe.detect.lookalikes import Grouper
+from tau_probe.detect.scorers.words import Vocabulary
+from tau_probe.encode.reader import Reader
+from tau_probe.probe.probe import Probe, scored_chunks
+from tau_probe.report.digest import PoolDigest
+from .ray_cluster.driver import run_on_ray
+from .ray_cluster.tasks import ScoreJob
+from .score_maps import MapWriter
+from .score_rows import ScoreRows
+from .score_spool import spooled
+
+
+@dataclass
+class PoolSummary:
+    """`flagged` is None if nothing could have been flagged, and `drifted` likewise.
+
+    With a false discovery rate, `fdr_floor` is the fewest images that could have been flagged.
+    """
+
+    images: int = 0
+    unreadable: int = 0
+    flagged: int | None = None
+    drifted: bool | None = None
+    fdr_floor: int | None = None
+    passed_over: dict[str, int] = field(default_factory=dict)
+    named_groups: dict[str, int] = field(default_factory=dict)
+
+
+def summarise_parts(
+    parts: list[Path], passed_over: dict[str, int], probe: Probe | None = None
+) -> PoolSummary:
+    import pyarrow.parquet as pq
+
+    summary, tally = PoolSummary(passed_over=passed_over), probe and PoolTally(probe.detector)
+    for part in parts:
+        table = pq.read_table(part, columns=["error", "p_value"] if tally else ["error"])
+        summary.images += len(table)
+        summary.unreadable += sum(map(bool, table["error"].to_pylist()))
+        if tally:
+            tally.add(table["p_value"].to_numpy())
+    if probe and (shortfall := probe.detector.shortfall()):
+        warn(shortfall)
+    if tally:
+        summary.flagged, summary.drifted = tally.flagged(), tally.has_drifted()
+    return summary
+
+
+def score_pool(
+    probe: Probe,
+    pool: Images,
+    out: PathLike,
+    *,
+    fdr: float | None = None,
+    report: PathLike | None = None,
+    maps: PathLike | None = None,
+    words: PathLike | None = None,
+    strict: bool = False,
+    root: PathLike | None = None,
+    ray: str | None = None,
+    probabilities: bool = False,
+) -> PoolSummary:
+    """Write one row for every image in `pool` to the table `out`.
+
+    Args:
+        probe: The probe to score with.
+        pool: The images, or their stored embeddings.
+        out: A .csv, .tsv, .parquet or .jsonl file.
+        fdr: Flag by Benjamini-Hochberg at this rate, instead of at the probe's alpha.
+        report: An HTML file to write.
+        maps: A folder for each image's heat map, as a grey PNG. It needs `inspect=True`.
+        words: With a CLIP backbone, a file of words, one a line, to name flagged groups from.
+        strict: Fail at the first unreadable image.
+        root: What paths in tables are relative to.
+        ray: A cluster's address. `out` is then a folder of Parquet parts.
+        probabilities: Add a column with every class's probability.
+
+    Returns:
+        `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor`, `passed_over`, and the sizes of
+            `named_groups`.
+
+    Examples:
+        >>> summary = score_pool(probe, "novel/", "scores.csv")
+        >>> summary.images, summary.flagged, summary.drifted
+        (20, 20, True)
+    """
+    out, detector = expanded(out), probe.detector
+    require(detector.classes or not probabilities, "--probabilities needs a probe with classes.")
+    rows = ScoreRows(detector, root or (out if ray else out.parent), probabilities)
+    if ray is not None:
+        require(maps is None, "--maps needs one process. With --ray, the table has the boxes.")
+        if fdr is not None or report is not None or words is not None:
+            raise TauProbeError(
+                "--words, --fdr and --report need one process. Run them on `embed --ray`'s output."
+            )
+        parts, passed_over = run_on_ray(
+            ScoreJob(probe, root and expanded(root).absolute(), probabilities),
+            pool,
+            out,
+            ray,
+            root,
+            strict,
+        )
+        return summarise_parts(parts, passed_over, probe)
+    if fdr is not None and not (0 < fdr < 1 and detector.calibration_size):
+        raise TauProbeError("--fdr needs a rate between 0 and 1, and a calibrated probe.")
+    check_table_output(out)
+    check_not_an_input(out, [pool])
+    check_report_output(report)
+    check_apart(out, report)
+    map_writer = None if maps is None else MapWriter(maps, detector, pool)
+    reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
+    vocabulary = None if words is None else _vocabulary(probe, words)
+    if fdr is None and (shortfall := detector.shortfall()):
+        warn(shortfall)
+    summary, tally, digest = PoolSummary(), PoolTally(detector), PoolDigest()
+    with spooled(out) as spool:
+        for chunk, scores in scored_chunks(probe, reader):
+            tally.add(scores.p_value)
+            digest.add(scores, chunk)
+            if map_writer is not None:
+                map_writer.write(scores)
+            # No false discovery rate flags a p-value above the rate itself.
+            suspect = detector.flags(scores.p_value, fdr)
+            embedded = np.array([not error for error in chunk.errors])
+            spool.add(
+                list(rows(chunk, scores)), suspect, chunk.embeddings.features[suspect[embedded]]
+            )
+        if not digest.images:
+            raise reader.nothing_found()
+        alpha = None if fdr is None else tally.benjamini_hochberg(fdr)
+        top = digest.highest
+        grouper = Grouper(
+            top.images.features[detector.flags(top.p_value, alpha)], rows.nearest.features
+        )
+        names = {n: vocabulary.name(x) for n, x in grouper.members().items()} if vocabulary else {}
+        named = Counter[str]()
+
+        def finished() -> Iterator[Record]:
+            for records, suspects, features in spool:
+                for record in records if fdr else []:
+                    flag = None if record["error"] else detector.flags(record["p_value"], alpha)
+                    box = record.get("box") if flag else None
+                    record.update(is_ood=flag, abstain=record["abstain"] or flag, box=box)
+                for row, group in zip(suspects, grouper(features), strict=True):
+                    if group and records[row]["is_ood"]:
+                        records[row].update(group=group, group_name=names.get(group))
+                        named.update([names[group]] if names else [])
+                yield from records
+
+        columns = rows.columns | ({"group_name": str} if vocabulary else {})
+        write_table(out, columns, finished(), root)
+    summary.images, summary.unreadable = digest.images, digest.unreadable
+    summary.flagged, summary.drifted = tally.flagged(alpha), tally.has_drifted()
+    summary.fdr_floor = None if fdr is None else tally.fewest_discoveries(fdr)
+    summary.passed_over, summary.named_groups = reader.left_out(), dict(named.most_common())
+    if report is not None:
+        from tau_probe.report.score import write_pool_report
+
+        alpha = detector.alpha if alpha is None else alpha
+        rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
+        write_pool_report(report, probe, digest, alpha, summary.flagged, rule)
+    return summary
+
+
+def _vocabulary(probe: Probe, words: PathLike) -> Vocabulary:
+    if probe.encoder is None:
+        raise TauProbeError("--words needs a probe with a CLIP backbone.")
+    return Vocabulary.read(words, probe.encoder.backbone().network.encode_text)

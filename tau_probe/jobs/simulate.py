@@ -1,0 +1,183 @@
+"""`simulate`: would active learning help on this data? Its own labels answer the queries."""
+
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from tau_probe.active.query import Query
+from tau_probe.active.strategies import STRATEGIES, Strategy, StrategyChoice
+from tau_probe.core import metrics, progress
+from tau_probe.core.devices import CPU
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import TauProbeError, TauProbeWarning, require, some
+from tau_probe.core.files import PathLike, check_apart, check_not_an_input, check_report_output
+from tau_probe.core.registry import split_names
+from tau_probe.data.input_types import Images
+from tau_probe.data.tables.writer import check_table_output, write_table
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.evaluation import classified
+from tau_probe.detect.fitted_images import sort_images
+from tau_probe.encode.reader import Reader
+from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, device_of
+from tau_probe.probe.probe import fitting_request
+
+_COLUMNS = {
+    "strategy": str,
+    **dict.fromkeys(("seed", "round", "labels"), int),
+    **dict.fromkeys(("accuracy", "ece", "sampling_bias", "query_seconds", "labels_saved"), float),
+}
+_POOL_SHARE = 0.8  # Each seed draws its own pool, or a strategy with no chance in it never varies.
+
+
+def simulate(
+    data: Images,
+    test: Images,
+    *,
+    budget: int,
+    rounds: int,
+    strategy: StrategyChoice | Sequence[StrategyChoice] = "auto",
+    seeds: int = 3,
+    seed: int = 0,
+    out: PathLike | None = None,
+    report: PathLike | None = None,
+    root: PathLike | None = None,
+    **options: Unpack[EncoderOptions],
+) -> list[dict[str, Any]]:
+    """Compare strategies with random picks, on images whose labels answer the queries.
+
+    Args:
+        data: Labelled images, which stand in for the pool.
+        test: Other labelled images to test on.
+        budget: Labels a round.
+        rounds: How many rounds.
+        strategy: Names or `Strategy` instances. `random` is always among them.
+        seeds: How many times to repeat.
+        seed: The first repeat's.
+        out: A table to write.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        **options: The backbone, and how to run it.
+
+    Returns:
+        A dict for each strategy, seed and round.
+
+    Examples:
+        >>> rows = simulate("train/", "test/", budget=6, rounds=1, seeds=1, backbone=model)
+        >>> [(row["strategy"], row["labels"]) for row in rows]
+        [('auto', 6), ('random', 6)]
+    """
+    listed = split_names(strategy) if isinstance(strategy, str) else strategy
+    names = {
+        each if isinstance(each, str) else STRATEGIES.name_of(type(each)): STRATEGIES.build(each)
+        for each in [*([listed] if isinstance(listed, Strategy) else listed), "random"]
+    }
+    if trained := [name for name, each in names.items() if each.output]:
+        raise TauProbeError(f"{trained[0]} trains its own encoder: run it with `scal --oracle`.")
+    if min(budget, rounds, seeds) < 1:
+        raise TauProbeError("The budget, rounds and seeds must each be at least 1.")
+    if out is not None:
+        check_table_output(out, own_columns=_COLUMNS)
+        check_not_an_input(out, [data, test])
+    check_report_output(report)
+    check_apart(out, report)
+    readers = [Reader(each, labelled=True, root=root).require_images() for each in (data, test)]
+    encoder = choose_encoder(readers[0], **options)
+    pool, held = (reader.read(encoder, fitting_request(Detector(seed=seed))) for reader in readers)
+    classes = _check_data(pool, held, budget * rounds)
+    held = held[[row for row, label in enumerate(held.labels) if label != JUNK]]
+
+    rows = []
+    with progress.task("Simulating", len(names) * seeds * rounds, "rounds") as advance:
+        for repeat in range(seed, seed + seeds):
+            size = max(round(_POOL_SHARE * len(pool)), budget * rounds)
+            drawn = pool[np.random.default_rng(repeat).permutation(len(pool))[:size]]
+            for name, each in names.items():
+                steps = label_in_rounds(drawn, each, budget, rounds, repeat, device_of(options))
+                for number, step in enumerate(steps):
+                    quality = _quality(step[0], step[1], held, classes)
+                    where = {"strategy": name, "seed": repeat, "round": number + 1}
+                    rows.append({**where, **quality, "query_seconds": step[2]})
+                    advance(1)
+    _add_labels_saved(rows)
+    if out is not None:
+        write_table(out, _COLUMNS, rows)
+    if report is not None:
+        from tau_probe.report.curves import write_simulation_report
+
+        write_simulation_report(report, rows)
+    return rows
+
+
+def label_in_rounds(
+    pool: Embeddings,
+    strategy: StrategyChoice,
+    budget: int,
+    rounds: int,
+    seed: int,
+    device: torch.device = CPU,
+) -> Iterator[tuple[Detector | None, Embeddings, float]]:
+    """After each round: the fit, every image labelled so far, and the query's seconds."""
+    generator = torch.Generator().manual_seed(seed)
+    detector, asked = None, np.empty(0, np.int64)
+    for _ in range(rounds):
+        rest = np.setdiff1d(np.arange(len(pool)), asked)
+        started = time.perf_counter()
+        classes = Counter(label for label in pool[asked].labels if label != JUNK)
+        # tau learns from held-out images, and a class's only image cannot be held out.
+        ready = STRATEGIES.build(strategy).scorer != "tau" or sum(
+            n for n in classes.values() if n > 1
+        ) >= 4 <= 2 * len(classes)
+        query = Query(strategy if ready else "random", detector, device)
+        picks = query.choose(query.assess(pool[rest]), budget, generator).picks
+        seconds = time.perf_counter() - started
+        asked = np.r_[asked, rest[[pick.index for pick in picks]]]
+        labelled = pool[asked]
+        if set(labelled.labels) - {JUNK}:
+            with warnings.catch_warnings():  # They are about thresholds, which nothing here uses.
+                warnings.simplefilter("ignore", TauProbeWarning)
+                detector = Detector(seed=seed).to(device).fit(labelled)
+        yield detector, labelled, seconds
+
+
+def _check_data(pool: Embeddings, test: Embeddings, needed: int) -> list[str]:
+    if None in pool.labels or None in test.labels:
+        raise TauProbeError("simulate needs a label for every image, in the data and in --test.")
+    given = sort_images(pool, 0)
+    given.fitted_images.check_unseen(test, "test")
+    require(len(given.classes) >= 2, "simulate needs two or more classes.")
+    if strangers := sorted(set(filter(None, test.labels)) - {*given.classes, JUNK}):
+        raise TauProbeError(f"--test has classes that the data lacks: {some(strangers)}.")
+    if needed > len(pool):
+        raise TauProbeError(f"These rounds need {needed:,} images, and there are {len(pool):,}.")
+    return given.classes
+
+
+def _quality(
+    detector: Detector | None, labelled: Embeddings, test: Embeddings, classes: list[str]
+) -> dict[str, Any]:
+    found = classified(detector, test)
+    counts = Counter(labelled.labels)
+    return {
+        "labels": len(labelled),
+        "accuracy": found["accuracy"],
+        "ece": found["ece"],
+        "sampling_bias": metrics.sampling_bias(np.array([counts[name] for name in classes])),
+    }
+
+
+def _add_labels_saved(rows: list[dict[str, Any]]) -> None:
+    """How many labels sooner a strategy reaches the accuracy that random has at this round."""
+    curves: dict[tuple[str, int], list[dict[str, Any]]] = {}
+    for row in rows:
+        curves.setdefault((row["strategy"], row["seed"]), []).append(row)
+    for (name, seed), curve in curves.items():
+        points = [(row["labels"], row["accuracy"]) for row in curve]
+        for row, baseline in zip(curve, curves["random", seed], strict=True):
+            needed = metrics.labels_to_reach(points, baseline["accuracy"])
+            saved = None if needed is None else float(baseline["labels"] - needed)
+            row["labels_saved"] = 0.0 if name == "random" else saved

@@ -1,0 +1,129 @@
+"""`train`: an encoder, then its classifier and scorers, as one probe."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tau_probe.core.embeddings import JUNK
+from tau_probe.core.errors import require, warn
+from tau_probe.core.files import PathLike, check_report_output
+from tau_probe.data.input_types import Images
+from tau_probe.data.sources import Source
+from tau_probe.detect.detector import check_alpha
+from tau_probe.detect.fitted_images import RANDOM_PICKS, distinct_rows
+from tau_probe.probe import storage
+from tau_probe.probe.probe import Probe
+from tau_probe.runtime.settings import Runtime
+from tau_probe.training import distributed
+from tau_probe.training.image_set import ImageSet, check_calibration
+from tau_probe.training.recipe import Setting, resolve
+from tau_probe.training.trainer import Trainer
+
+_MAX_WITHHELD = 5000
+
+
+def train(
+    data: Images,
+    out: PathLike = "probe",
+    *,
+    recipe: PathLike | None = None,
+    calibration: Images | None = None,
+    alpha: float = 0.05,
+    report: PathLike | None = None,
+    root: PathLike | None = None,
+    strict: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+    **settings: Setting,
+) -> Probe:
+    """Train an encoder, and save it as a probe.
+
+    A run that was killed resumes when called again. Under torchrun, every process calls this.
+
+    Args:
+        data: The images to train on.
+        out: The probe's folder.
+        recipe: A name from `tau-probe zoo`, or a TOML file.
+        calibration: Other known images to set the threshold on, in place of withheld ones.
+        alpha: The share of known images to flag.
+        report: An HTML file to write.
+        root: What paths in tables are relative to.
+        strict: Fail at the first unreadable image.
+        seed: The source of every random choice.
+        device: Where to train.
+        precision: `auto`, `fp32` or `bf16`.
+        **settings: Override the recipe's, by name.
+
+    Returns:
+        The saved probe.
+
+    Examples:
+        >>> train("train/", "trained", width=4, epochs=1, precision="fp32").classes
+        ['blue', 'green', 'red']
+    """
+    check_alpha(alpha)
+    resolved = resolve(recipe, settings)
+    storage.check_destination(out)
+    check_report_output(report)
+    with distributed.joined(Runtime(device, precision).torch_device()) as place:
+        trainer = Trainer(resolved, Runtime(str(place), precision))
+        images = load_images(data, trainer, root, strict, sets_window=True)
+        if calibration is None:
+            images, withheld = _withhold(images, resolved.withhold, seed)
+        else:
+            withheld = load_images(calibration, trainer, root, strict)
+            check_calibration(images, withheld)
+        target = Path(out).absolute()
+        checkpoint = target.with_name(f".{target.name}.checkpoint")
+        network, history = trainer.train(images, seed, checkpoint)
+
+        def finish() -> None:
+            probe = trainer.fit_probe(network, images, withheld, alpha, seed)
+            probe.save(out)
+            checkpoint.unlink(missing_ok=True)
+            if report is not None:
+                from tau_probe.report.train import write_training_report
+
+                shown = images[np.random.default_rng(seed).permutation(len(images))[:_MAX_WITHHELD]]
+                write_training_report(
+                    report, probe, history, shown.embed(trainer.encoder_for(network))
+                )
+
+        distributed.from_leader(finish)
+    return Probe.load(out, device=device, precision=precision)
+
+
+def load_images(
+    data: Images,
+    trainer: Trainer,
+    root: PathLike | None,
+    strict: bool,
+    *,
+    sets_window: bool = False,
+) -> ImageSet:
+    source = Source(data, labelled=trainer.kind.supervised, root=root)
+    if sets_window:
+        trainer.learn_window(source)
+    items = list(source)
+    if any(item.label for item in items) and (unlabelled := sum(not item.label for item in items)):
+        warn(f"{unlabelled:,} images have no label and are left out, as the others have one.")
+        items = [item for item in items if item.label]
+    images = ImageSet.load(items, trainer.preprocessing, strict=strict)
+    require(len(images), "The data holds no readable images, and training needs images.")
+    return images[distinct_rows(images.about)]
+
+
+def _withhold(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet | None]:
+    """Draw calibration images at random, but never a class's only image nor a strategy's pick."""
+    about, order = images.about, np.random.default_rng(seed).permutation(len(images))
+    one_a_class = set({about.labels[row]: row for row in order}.values())
+    eligible = [
+        row
+        for row in order
+        if row not in one_a_class
+        and about.picked[row] in RANDOM_PICKS
+        and about.labels[row] != JUNK
+    ]
+    held = sorted(eligible[: min(round(share * len(images)), _MAX_WITHHELD)])
+    return images[np.setdiff1d(order, held)], images[held] if held else None

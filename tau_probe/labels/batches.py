@@ -1,0 +1,127 @@
+"""Writing a batch as a table, or as a folder that a labelling tool imports."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from PIL import Image
+
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.embeddings import JUNK
+from tau_probe.core.errors import ImageError, TauProbeError
+from tau_probe.core.files import PathLike, check_writable, expanded, replacing
+from tau_probe.data.decode.images import decode, may_be_deep, open_image
+from tau_probe.data.fetch import content_hash, read_content, with_members
+from tau_probe.data.folders import has_image_suffix
+from tau_probe.data.items import Item
+from tau_probe.data.tables.writer import check_table_output, write_table
+from .records import Copy, Selected, ToolBatch
+from .tools import cvat, fiftyone, imagefolder, label_studio
+
+COLUMNS = {
+    "path": str,
+    "label": str,
+    "rank": int,
+    "predicted": str,
+    "reason": str,
+    "picked": str,
+    "hash": str,
+}
+_COPIES_AT_ONCE = 256
+_VIEWABLE = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    images: str  # the sub-folder for the copies
+    describe: Callable[[Path, ToolBatch], None] | None = None
+
+
+_LAYOUTS = {
+    "folder": _Layout("."),
+    "label-studio": _Layout("images", label_studio.write),
+    "cvat": _Layout("images", cvat.write),
+    "fiftyone": _Layout("data", fiftyone.write),
+    "imagefolder": _Layout(".", imagefolder.write),
+}
+FORMATS = ("csv", *_LAYOUTS)
+
+
+def check_format(format: str) -> None:
+    if format not in FORMATS:
+        raise TauProbeError(f"Unknown format {format!r}. Choose from {', '.join(FORMATS)}.")
+
+
+def check_batch_output(out: PathLike, format: str) -> None:
+    check_format(format)
+    if format == "csv":
+        check_table_output(out)
+        return
+    check_writable(out, folder=True)
+    if expanded(out).exists() and any(expanded(out).iterdir()):
+        raise TauProbeError(f"{out} is not empty and may hold labels. Choose another --out.")
+
+
+def write_batch(
+    picks: list[Selected],
+    classes: list[str],
+    out: PathLike,
+    format: str,
+    *,
+    suggest: bool,
+    root: PathLike | None,
+    reading: Preprocessing | None = None,
+) -> None:
+    check_batch_output(out, format)
+    if format == "csv":
+        # Bare features have no path, so only their place in the pool says which row is meant.
+        columns = COLUMNS if all(pick.path for pick in picks) else COLUMNS | {"index": int}
+        write_table(out, columns, map(asdict, picks), root)
+        return
+    layout = _LAYOUTS[format]
+    with replacing(out) as scratch:
+        (images := scratch / layout.images).mkdir(parents=True)
+        copies = [
+            copy
+            for start in range(0, len(picks), _COPIES_AT_ONCE)
+            for copy in _copy(picks[start : start + _COPIES_AT_ONCE], images, reading)
+        ]
+        if layout.describe is not None:
+            name = expanded(out).absolute().name
+            layout.describe(scratch, ToolBatch(name, copies, [*classes, JUNK], suggest))
+
+
+def write_answered_batch(picks: list[Selected], labels: list[str | None], out: PathLike) -> None:
+    """A batch as a table, with the labels that are known already."""
+    rows = ({**asdict(pick), "label": label} for pick, label in zip(picks, labels, strict=True))
+    write_table(out, COLUMNS, rows)
+
+
+def _copy(picks: list[Selected], folder: Path, reading: Preprocessing | None) -> list[Copy]:
+    copies = []
+    for pick, item in zip(picks, with_members(Item(pick.path) for pick in picks), strict=True):
+        try:
+            content = read_content(item)
+            assert isinstance(content, bytes)
+            shown, kind, size = _viewable(content, reading)
+        except ImageError as error:
+            raise TauProbeError(f"Cannot copy {pick.path or 'an image'}: {error}.") from error
+        is_named = shown is content and has_image_suffix(pick.path)
+        suffix = Path(pick.path).suffix if is_named else f".{kind}"
+        copy = replace(pick, hash=pick.hash or content_hash(content))
+        copies.append(Copy(copy, copy.copy_stem() + suffix.lower(), size))
+        (folder / copies[-1].name).write_bytes(shown)
+    return copies
+
+
+def _viewable(content: bytes, reading: Preprocessing | None) -> tuple[bytes, str, tuple[int, int]]:
+    """The file itself if a browser shows it as the backbone saw it, and a PNG if not."""
+    with suppress(ImageError):
+        image = open_image(content)
+        if image.format in _VIEWABLE and not (may_be_deep(content) or (reading and reading.bands)):
+            return content, image.format, image.size
+    image = (reading.decode if reading else decode)(content, Image.Image.copy)
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue(), "PNG", image.size

@@ -1,0 +1,31 @@
+"""FiftyOne's image classification data set: `data/` and `labels.json`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tau_probe.labels.records import Answer, ToolBatch
+
+LABELS = "labels.json"
+
+
+def write(folder: Path, batch: ToolBatch) -> None:
+    numbers = {name: index for index, name in enumerate(batch.classes)}
+    labels = {
+        Path(copy.name).stem: numbers.get(copy.pick.predicted or "") if batch.suggest else None
+        for copy in batch.copies
+    }
+    (folder / LABELS).write_text(json.dumps({"classes": batch.classes, "labels": labels}, indent=1))
+
+
+def read(stored: dict[str, Any]) -> Iterator[Answer]:
+    def name(value: Any) -> str:
+        value = value["label"] if isinstance(value, dict) else value
+        return (
+            stored["classes"][value] if isinstance(value, int) and stored["classes"] else str(value)
+        )
+
+    for key, value in stored["labels"].items():
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        yield Answer(key, tuple(map(name, values)))

@@ -1,0 +1,1 @@
+"""What it takes to open, score and update probes of earlier formats."""

@@ -1,0 +1,1 @@
+"""Running a backbone: devices, precision, torch, ONNX Runtime and OpenVINO."""

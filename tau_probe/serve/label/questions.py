@@ -1,0 +1,40 @@
+"""What the page asks, and where its questions come from."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tau_probe.active.accuracy import Accuracy
+from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.labels.table import Row
+
+
+@dataclass(frozen=True)
+class Question:
+    image: int  # its place in the pool, which is all that the browser ever names
+    reason: str
+    suggested: str | None = None
+    confidence: float | None = None
+    picked: str = ""
+    issue: str = ""  # the rest are for an audit's findings
+    label: str | None = None
+    related: int | None = None
+
+
+class Questions:
+    """A pool of images, and what to ask about them next."""
+
+    paths: list[str]  # absolute
+    hashes: list[str]
+    classes: list[str]  # those known from elsewhere than the label table
+    reading: Preprocessing
+    is_review = False
+
+    def next_batch(self, rows: list[Row], passed: Collection[tuple[int, str]]) -> list[Question]:
+        """`rows` are the label table's. `passed` holds each skipped image, with its issue."""
+        raise NotImplementedError
+
+    def look_alikes(self, image: int, rows: list[Row]) -> list[int]:
+        return []
+
+    def accuracy(self, rows: list[Row]) -> Accuracy | None:
+        return None

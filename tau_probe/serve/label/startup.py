@@ -1,0 +1,100 @@
+"""From the command's arguments to a session."""
+
+from dataclasses import replace
+from typing import Unpack
+
+from tau_probe.backbones.preprocessing import Preprocessing, checked_bands, checked_window
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import require, some, warn
+from tau_probe.core.files import PathLike, check_not_an_input
+from tau_probe.data.fetch import hash_or_empty
+from tau_probe.data.input_types import Images
+from tau_probe.data.items import Item, absolute
+from tau_probe.data.sources import Source, entries
+from tau_probe.encode.pipeline import Request
+from tau_probe.encode.reader import Reader
+from tau_probe.labels.merge import follow_content
+from tau_probe.labels.table import LabelTable
+from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, shaping
+from tau_probe.probe.probe import Probe
+from .loop import Loop
+from .review import Review
+
+MAX_IMAGES = 500_000
+
+
+def open_loop(
+    pool: Images,
+    table: LabelTable,
+    *,
+    probe: Probe | None = None,
+    budget: int = 20,
+    random_share: float = 0.2,
+    root: PathLike | None = None,
+    seed: int = 0,
+    **options: Unpack[EncoderOptions],
+) -> Loop:
+    table.check_writable()
+    require(not (probe and shaping(options)), "A probe brings its own backbone and its settings.")
+    table.rows()  # A mistake in it is found before the pool is embedded.
+    reader = Reader(pool, labelled=False, root=root).require_images()
+    require(
+        (reader.total or 0) <= MAX_IMAGES,
+        f"label keeps the pool's features in memory, so it takes {MAX_IMAGES:,} images at most. "
+        "Give it a part of the pool, or use `select`.",
+    )
+    encoder = probe.encoder if probe else choose_encoder(reader, **options)
+    images = reader.read(encoder, Request())
+    require(all(images.paths), "These features name no image files, so there is nothing to show.")
+    if (broken := images.non_finite()).any():
+        warn(f"{int(broken.sum()):,} images have NaN or infinite features, and are left out.")
+        images = images[~broken]
+
+    with table.editing() as rows:
+        if changed := follow_content(rows, Source(map(Item, images.paths), labelled=False)):
+            warn(f"{len(changed):,} paths in {table.path} have changed: {some(changed)}.")
+    hashes = set(images.hashes)
+    unhashed = {absolute(p) for p, key in zip(images.paths, images.hashes, strict=True) if not key}
+    others = [r for r in rows if r.label and r.hash not in hashes and r.path not in unhashed]
+    found = Source((Item(row.path) for row in others if encoder), labelled=False)
+    present = {item.path: hash_or_empty(item) for item in found}
+    usable = [row.path for row in others if row.hash and present.get(row.path) == row.hash]
+    if len(usable) < len(others):
+        lost = sorted({row.path for row in others} - set(usable))
+        warn(
+            f"{len(lost):,} labelled images cannot be read, so are not learned from: {some(lost)}."
+        )
+    nothing = Embeddings.concatenate([])
+    elsewhere = Reader(usable, labelled=False).read(encoder, Request()) if usable else nothing
+    fitted = replace(probe.detector.fitted_images.sample, extras={}) if probe else nothing
+    reading = encoder.spec.preprocessing if encoder else Preprocessing()
+    loop = Loop(
+        images, elsewhere, fitted, reading, budget=budget, random_share=random_share, seed=seed
+    )
+    loop.classes = probe.classes if probe else []
+    return loop
+
+
+def open_review(
+    audit: PathLike,
+    pool: Images,
+    table: LabelTable,
+    *,
+    probe: Probe | None = None,
+    root: PathLike | None = None,
+    seed: int = 0,
+    **options: Unpack[EncoderOptions],
+) -> tuple[Review, int]:
+    """The review, and how many of the pool's labels were copied into a new table."""
+    table.check_writable()
+    check_not_an_input(table.path, audit)
+    window, bands = options.get("window"), options.get("bands")
+    reading = probe.encoder.spec.preprocessing if probe and probe.encoder else Preprocessing()
+    reading = replace(
+        reading,
+        window=reading.window if window is None else checked_window(window),
+        bands=reading.bands if bands is None else checked_bands(bands),
+    )
+    review = Review(audit, Source(pool, labelled=False, root=root), reading, root)
+    # Any further entry is the other set of a leak, whose labels are not the data's.
+    return review, review.start_table(table, Source(next(entries(pool)), labelled=True, root=root))

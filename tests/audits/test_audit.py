@@ -1,0 +1,140 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from samples import clusters, rows
+from sklearn.kernel_ridge import KernelRidge
+from torch.nn import functional as F
+
+from tau_probe import Embeddings, TauProbeError, TauProbeWarning, audit
+from tau_probe.audits import label_errors, neighbours
+from tau_probe.audits.pictures import miniature, mismatch
+
+
+def listed(found, issue, least=0):
+    return [f for f in found.findings if f.issue == issue and f.severity >= least]
+
+
+def scene(seed):
+    blotches = np.random.default_rng(seed).integers(0, 255, (9, 9, 3), np.uint8)
+    return Image.fromarray(blotches).resize((96, 96), Image.Resampling.BICUBIC)
+
+
+def test_the_closed_form_is_a_refit_without_each_image():
+    unit = F.normalize(torch.randn(30, 8, generator=torch.Generator().manual_seed(0)))
+    targets = torch.arange(30) % 3
+    regression = label_errors._Regression(unit, torch.arange(30), 2.0, 0.5)
+    (ours,) = regression.left_out(targets[:, None], torch.ones(30, 1), 3)
+    wanted = F.one_hot(targets) - 1 / 3
+    for row in range(0, 30, 7):
+        others = torch.arange(30) != row
+        peer = KernelRidge(alpha=0.5, kernel="rbf", gamma=1.0).fit(unit[others], wanted[others])
+        assert ours[row].numpy() == pytest.approx(peer.predict(unit[[row]])[0], abs=0.005)
+
+
+def test_cells_find_the_neighbours_that_a_full_search_does(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    bank = F.normalize(torch.randn(3000, 32, generator=generator))
+    queries = F.normalize(bank + 0.04 * torch.randn(3000, 32, generator=generator))
+    monkeypatch.setattr(neighbours, "_EXACT_UP_TO", 100)
+    monkeypatch.setattr(neighbours, "_A_CELL", 50)
+    found = neighbours.nearest(queries, bank, 2, generator)[1][:, 0]
+    assert (found == torch.arange(3000)).float().mean() > 0.98
+
+
+def test_wrong_labels_strays_and_overlap():
+    twin = clusters(40, seed=1, classes=(2,)).labelled(["twin"] * 40)
+    strays = clusters(1, seed=2, classes=(5, 6)).labelled(["c0", "c1"])
+    images = Embeddings.concatenate([clusters(40, seed=0), twin, strays])
+    flips = {3: "c1", 17: "c2", 45: "c0", 60: "twin"}
+    given = [flips.get(row, label) for row, label in enumerate(images.labels)]
+    found = audit(images.labelled(given))
+    worst = {f.path: f.suggested for f in listed(found, "wrong_label", 0.5)}
+    plain = {images.paths[row]: images.labels[row] for row in range(80)}
+    assert {p: c for p, c in worst.items() if p in plain} == {
+        images.paths[row]: images.labels[row] for row in flips
+    }
+    assert {f.path for f in listed(found, "stray")[:2]} == set(strays.paths)
+    assert len(listed(found, "stray")) <= 5
+    assert [(each.first, each.second) for each in found.overlaps] == [("c2", "twin")]
+    assert not listed(found, "copy")
+
+
+def test_a_clean_set_with_a_rare_class_has_no_likely_mistakes():
+    images = Embeddings.concatenate([clusters(100, 0, (0, 1)), clusters(6, 0, (2,))])
+    found = audit(images)
+    assert not listed(found, "wrong_label", 0.5)
+    assert sum(each.label == "c2" for each in listed(found, "stray")) < 3
+    with pytest.warns(TauProbeWarning, match="under 5 images: c2"):
+        audit(images[:203])
+
+
+def test_copies_do_not_vouch_for_a_wrong_label():
+    images = clusters(30, seed=0)
+    burst = images.features[:1] + 0.01 * torch.randn(25, 24, generator=torch.manual_seed(0))
+    labels = [*images.labels[1:], *["c1"] * 25]
+    found = audit(Embeddings(torch.cat([images.features[1:], burst]), labels=labels), out="a/b.csv")
+    names = [f"row {row}" for row in range(89, 114)]
+    assert {f.path for f in listed(found, "wrong_label", 0.5)} == set(names)
+    assert {row["path"] for row in rows("a/b.csv") if row["issue"] == "copy"} == set(names[1:])
+
+
+def test_a_crop_is_undone_and_another_picture_is_not():
+    images = [scene(0), scene(0).crop((7, 2, 93, 89)), scene(1)]
+    first, *others = (torch.tensor(miniature(image)[0]) for image in images)
+    same, other = mismatch(torch.stack([first, first]), torch.stack(others))
+    assert same < 0.02 < 0.4 < other
+
+
+def test_copies_and_leaks(cli, backbone):
+    for number in range(24):
+        Path(folder := f"train/{'ab'[number % 2]}").mkdir(parents=True, exist_ok=True)
+        scene(number).save(f"{folder}/{number:02d}.png")
+    shutil.copy("train/a/00.png", "train/b/same.png")
+    scene(2).resize((60, 60)).save("train/a/small.jpg", quality=60)
+    scene(4).crop((5, 4, 92, 95)).save("train/a/cropped.png")
+    luma, blue, red = scene(6).convert("YCbCr").split()
+    Image.merge("YCbCr", [luma, blue.point(lambda v: v - 25), red]).save("train/a/yellow.jpg")
+    Path("train/a/broken.png").write_bytes(b"no image")
+    Path("test").mkdir()
+    shutil.copy("train/b/01.png", "test/same.png")
+    scene(3).save("test/saved.jpg")
+    scene(99).save("test/new.png")
+    for _ in range(2):  # An audit may replace an audit.
+        said = cli(f"audit train --against test --backbone {backbone}").err
+    table = rows("audit.csv")
+    assert list(table[0]) == ["path", "label", "issue", "severity", "suggested", "related"]
+    pairs = [(r["issue"], r["path"], r["related"]) for r in table if r["related"]]
+    assert pairs[0] == ("copy", "train/b/same.png", "train/a/00.png")
+    assert sorted(pairs[1:]) == [
+        ("copy", "train/a/cropped.png", "train/a/04.png"),
+        ("copy", "train/a/small.jpg", "train/a/02.png"),
+        ("leak", "train/b/01.png", "test/same.png"),
+        ("leak", "train/b/03.png", "test/saved.jpg"),
+    ]
+    assert "3 copies, 2 leaks" in said
+    assert "broken.png" in said
+    assert Path("audit.html").read_text().count("<img") >= 10
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "path,label\na.png,cat\n",
+        "path,label,issue,severity,suggested,related\na.png,cat,wrong_label,1,cat,\n",
+    ],
+)
+@pytest.mark.parametrize("option", ["out", "report"])
+def test_no_output_replaces_labels(option, table):
+    Path("mine.csv").write_text(table)
+    with pytest.raises(TauProbeError, match="so it is kept"):
+        audit(clusters(5, seed=0), **{option: "mine.csv"})
+
+
+@pytest.mark.parametrize("features", [np.ones((1, 4)), np.ones((50, 4)), np.eye(3)])
+def test_tiny_and_flat_sets(features):
+    found = audit(Embeddings(features, labels=np.arange(len(features)) % 2))
+    assert len(listed(found, "copy")) == len(features) - len(np.unique(features, axis=0))

@@ -1,0 +1,167 @@
+"""The CPU's faster runtimes, and the graph that they share."""
+
+import itertools
+import multiprocessing
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+
+from tau_probe.backbones import loader
+from tau_probe.encode import cache, graphs
+from tau_probe.encode.encoder import Encoder
+from tau_probe.runtime import engines
+from tau_probe.runtime.onnx_graph import graph_of, tracing
+from tau_probe.runtime.settings import Runtime, TorchRunner
+
+PIXELS = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
+
+
+@pytest.fixture(scope="module")
+def built(backbone, tmp_path_factory):
+    loaded, folder = loader.from_name(backbone), tmp_path_factory.mktemp("graphs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graphs, "WEIGHTS_THAT_REPAY", (0, 1e9))
+        encoder = Encoder(loaded.spec, Runtime("cpu", "fp32"), folder, backbone=loaded)
+        for images, count in ((graphs.IMAGES_THAT_REPAY - 1, 0), (graphs.IMAGES_THAT_REPAY, 1)):
+            encoder.expect(images)
+            encoder.runner()(PIXELS)
+            assert len(list(folder.glob("*/model.onnx"))) == count
+    return loaded, folder
+
+
+def run(built, precision="fp32", pixels=PIXELS, wanted=None):
+    return Encoder(built[0].spec, Runtime("cpu", precision), "kept").runner()(pixels, wanted)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_a_kept_graph_gives_torchs_answers_without_loading_the_backbone(engine, built, monkeypatch):
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setenv("TAU_PROBE_ENGINE", engine)
+    monkeypatch.setattr(loader, "from_spec", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    for pixels in (PIXELS, PIXELS[:1]):
+        torch.testing.assert_close(
+            run(built, pixels=pixels), built[0](pixels), atol=1e-4, rtol=1e-3
+        )
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+    assert not [name for name in sys.modules if "openvino" in name and "telemetry" in name]
+
+
+@pytest.mark.parametrize("damage", ["unreadable", "other weights"])
+def test_a_damaged_graph_is_not_used(damage, built):
+    graph = next(Path(shutil.copytree(built[1], "kept")).glob("*/model.onnx"))
+    bias = built[0].network.model.fc.bias.numpy()
+    changed = graph.read_bytes().replace(bias.tobytes(), (bias + 1).tobytes())
+    assert changed != graph.read_bytes()
+    graph.write_bytes(b"rubbish" if damage == "unreadable" else changed)
+    expected = TorchRunner(built[0], Runtime("cpu", "fp32"))(PIXELS)
+    torch.testing.assert_close(run(built), expected, atol=0, rtol=0)
+
+
+def test_patches_and_other_sizes_go_to_torch(built):
+    shutil.copytree(built[1], "kept")
+    assert run(built, wanted={"patches"})["patches"].ndim == 4
+    assert len(run(built, pixels=PIXELS.repeat(1, 2, 1, 1))["features"]) == 3
+    assert [file.description for file in cache.describe(Path("kept"))] == ["a backbone's graph"]
+    cache.clear(Path("kept"))
+    assert not list(Path("kept").iterdir())
+
+
+def test_a_free_core_takes_up_the_next_batch(built, data, monkeypatch):
+    """Batches are of 2, and the first image waits for the third, which a barrier would hold up."""
+    third_began, calls, waits = threading.Event(), itertools.count(), []
+    usual = engines.onnx_runtime
+
+    def watched(*settings):
+        session = usual(*settings)
+
+        def run(image):
+            number = next(calls) - 2  # Opening the graph checks it on two images.
+            if number == 0:
+                waits.append(third_began.wait(10))
+            elif number == 2:
+                third_began.set()
+            return session(image)
+
+        return run
+
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setenv("TAU_PROBE_ENGINE", "onnxruntime")
+    monkeypatch.setattr(engines, "onnx_runtime", watched)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    found = Encoder(built[0].spec, Runtime("cpu", "fp32", 2), "kept").embed(data.test)
+    assert waits == [True]
+    monkeypatch.setenv("TAU_PROBE_ENGINE", "torch")
+    expected = Encoder(built[0].spec, Runtime("cpu", "fp32"), backbone=built[0]).embed(data.test)
+    assert found.paths == expected.paths
+    torch.testing.assert_close(found.outputs, expected.outputs, atol=1e-4, rtol=1e-3)
+
+
+def test_a_forked_worker_gets_threads_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    runner = engines.GraphRunner(lambda *_: lambda image: {"features": image[:, 0, 0]})
+    for _ in range(3):  # Until the pool holds idle threads, which a child would wait for.
+        runner(PIXELS)
+    child = multiprocessing.get_context("fork").Process(target=runner, args=[PIXELS], daemon=True)
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("cpu", "first"),
+    [
+        ({"cpu_name": "Intel Xeon", "avx512_vnni": True}, "openvino"),
+        ({"cpu_name": "Intel Core i5", "avx512_vnni": False}, "onnxruntime"),
+        ({"cpu_name": "AMD EPYC", "avx512_vnni": True}, "onnxruntime"),
+        ({}, "onnxruntime"),
+    ],
+)
+def test_the_cpu_decides_which_runtime_is_tried_first(cpu, first, monkeypatch):
+    monkeypatch.setattr(engines, "cpu_capabilities", lambda: cpu)
+    assert engines.fastest_first("fp32")[0] == first
+    assert engines.fastest_first("bf16") == ["openvino"]
+
+
+def test_only_means_over_a_maps_height_and_width_become_poolings():
+    class Means(torch.nn.Module):
+        def forward(self, maps):
+            last = maps.permute(0, 2, 3, 1)
+            pooled = [maps.mean((2, 3)), maps.mean((-1, -2), keepdim=True), last.mean((1, 2))]
+            others = [maps.mean((1, 2)), last.mean((1, 2), keepdim=True), maps[0].mean((1, 2))]
+            return dict(zip("abcdef", pooled + others, strict=True))
+
+    image = torch.randn(1, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    expected = {name: value.numpy() for name, value in Means()(image + 1).items()}
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), Means())
+    network[0].weight.data, network[0].bias.data = torch.eye(3)[..., None, None], torch.ones(3)
+    with tracing():
+        model = graph_of(network, image, list(expected))
+    onnx.checker.check_model(model, full_check=True)
+    kinds = [node.op_type for node in model.graph.node]
+    assert (kinds.count("GlobalAveragePool"), kinds.count("ReduceMean")) == (3, 3)
+    found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
+    torch.testing.assert_close(found, expected)
+
+
+def test_attention_loses_its_nan_guard_and_a_networks_own_guard_stays():
+    class Attention(torch.nn.Module):
+        def forward(self, maps):
+            sees = torch.ones(4, 4, dtype=torch.bool).tril()
+            mixed = torch.nn.functional.scaled_dot_product_attention(maps, maps, maps, sees)
+            roots = maps.sqrt()
+            return {"mixed": mixed, "roots": torch.where(roots.isnan(), 0.0, roots)}
+
+    image = torch.randn(1, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    expected = {name: value.numpy() for name, value in Attention()(image).items()}
+    with tracing():
+        model = graph_of(Attention(), image, list(expected))
+    assert [node.op_type for node in model.graph.node].count("IsNaN") == 1
+    found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
+    torch.testing.assert_close(found, expected)
