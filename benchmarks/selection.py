@@ -72,7 +72,9 @@ def curves(arguments, budget, rounds, tail=1):
                 pool = pool[random.random(len(pool)) < tail**-steep]
                 for name in names:
                     if name == "auto":
-                        steps = (s[1] for s in label_in_rounds(pool, name, budget, rounds, seed))
+                        steps = (
+                            s.labelled for s in label_in_rounds(pool, name, budget, rounds, seed)
+                        )
                     else:
                         steps = peer_rounds(name, pool, budget, rounds, seed)
                     for labelled in steps:

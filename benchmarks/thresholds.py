@@ -61,7 +61,7 @@ def strays(arguments):
                     cells.append(
                         "{:.1f}, {:.0f}, {:.1f}".format(auroc(known.score, new.score), *shares)
                     )
-                named = set(detector.details["strays"])
+                named = set(detector.model.summary.strays)
                 right = len(named & set(planted.paths))
                 found = f"{right} of {count}, and {len(named) - right} others"
                 row(f"{backbone}, {name}", "yes" if labelled else "no", *cells, found)

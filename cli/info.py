@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import tau_probe
+from tau_probe.core.errors import some
 from . import options as o
+from .summaries import CLASSES_SHOWN, false_alarm_rate, rates_by_class
 from .terminal import print_json, print_table
-
-_SHOWN = 20
 
 
 def info(
@@ -17,22 +17,61 @@ def info(
     probe: o.ProbeFolder = Path("probe"),
     as_json: o.Json = False,
 ) -> None:
-    """Describe a probe."""
+    """Describe a probe, and say what would improve it. --json gives every detail."""
     if folder is not None and probe != Path("probe"):
         raise typer.BadParameter("Name one probe.")
-    described = tau_probe.Probe.load(folder or probe).info()
+    loaded = tau_probe.Probe.load(folder or probe)
+    described = loaded.info()
     if as_json:
         print_json(described)
-    else:
-        rows = [(key.replace("_", " "), _plain(value)) for key, value in described.items()]
-        print_table(["", ""], rows)
+        return
+    rows = [
+        ("Backbone", _backbone(described)),
+        ("Weights", _weights(described)),
+        ("Fitted on", _images(described)),
+        ("Left out", _counts(described["left_out"])),
+        ("Scorers", ", ".join(described["scorers"])),
+        ("Flags", false_alarm_rate(described) or "nothing"),
+        ("By class", rates_by_class(described)),
+        ("Sets", _rule("hold the true class {:g}% of the time", described["coverage"])),
+        ("Abstains", _rule("so that at most {:g}% of labels are wrong", described["max_error"])),
+        *(("To check", str(diagnostic)) for diagnostic in loaded.detector.diagnostics()),
+    ]
+    print_table(["", ""], [(name, text) for name, text in rows if text])
 
 
-def _plain(value: Any) -> str:
-    if isinstance(value, dict):
-        value = [f"{key} {_plain(entry)}" for key, entry in value.items()]
-    if isinstance(value, list):
-        return ", ".join(map(_plain, value[:_SHOWN])) + ", ..." * (len(value) > _SHOWN) or "none"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "none" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+def _backbone(info: dict[str, Any]) -> str:
+    if info["backbone"] is None:
+        return f"none: it scores features of width {max(info['inputs'].values())}"
+    parts = [info["backbone"], "{} x {} pixels".format(*info["image_size"]), info["resize"]]
+    if "precision" in info:
+        parts.append(info["precision"])
+    if info["window"]:
+        parts.append("window {:g},{:g}".format(*info["window"]))
+    if info["bands"]:
+        parts.append("bands " + ",".join(map(str, info["bands"])))
+    return ", ".join(parts)
+
+
+def _weights(info: dict[str, Any]) -> str:
+    if info["backbone"] is None:
+        return ""
+    if info["bundled"] or info["int8"]:
+        return "inside the probe"
+    return "not in the probe. To load it on a machine that lacks them, fit with --bundle."
+
+
+def _images(info: dict[str, Any]) -> str:
+    if not info["images"]:
+        return f"class names alone: {some(info['classes'], CLASSES_SHOWN)}"
+    if not info["class_counts"]:
+        return f"{info['images']:,} images with no labels"
+    return f"{info['images']:,} images: {_counts(info['class_counts'])}"
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return some([f"{name} ({count:,})" for name, count in counts.items()], CLASSES_SHOWN)
+
+
+def _rule(template: str, rate: float | None) -> str:
+    return "" if rate is None else template.format(100 * rate)

@@ -9,7 +9,6 @@ import typer
 
 _RUNNING, _BACKBONE = "Running", "Backbone"
 
-
 Command = Callable[..., None]
 
 
@@ -48,6 +47,12 @@ Root = Annotated[
     Path | None,
     typer.Option(help="The folder that paths in tables are relative to, if not their own."),
 ]
+LabelledData = Annotated[
+    list[str], typer.Argument(metavar="DATA...", help="Class folders, a table or embeddings.")
+]
+ChangedProbe = Annotated[
+    Path | None, typer.Option(help="The folder to write.", show_default="--probe")
+]
 ProbeFolder = Annotated[Path, typer.Option("--probe", help="The probe's folder.")]
 Report = Annotated[
     Path | None, typer.Option(metavar="FILE.html", help="Also write an HTML report.")
@@ -55,7 +60,7 @@ Report = Annotated[
 Strict = Annotated[bool, typer.Option("--strict", help="Fail at the first unreadable image.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 PooledOnly = Annotated[
-    bool, typer.Option("--pooled-only", help="Use the pooled features alone, no stages or logits.")
+    bool, typer.Option("--pooled-only", help="Use the pooled features alone, no layers or logits.")
 ]
 Calibration = Annotated[
     str | None, typer.Option(metavar="DATA", help="Separate known images that set the threshold.")

@@ -80,7 +80,7 @@ def score(
     say_counts("Flagged groups", summary.named_groups)
     if summary.fdr_floor is not None:
         say(
-            f"With {loaded.info()['calibration_images']:,} calibration images, this rate flags "
+            f"With {loaded.detector.calibration.size:,} calibration images, this rate flags "
             f"either none or at least {summary.fdr_floor:,} of this pool, so a smaller group "
             "cannot show. More calibration images lower that floor; --alpha has none."
         )

@@ -1,5 +1,6 @@
 """The closing lines that several commands print."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,8 @@ from .terminal import print_table, say, say_counts
 if TYPE_CHECKING:
     from tau_probe.jobs.score import PoolSummary
 
-_SHOWN, _MOST_FOR_A_CURVE = 20, 3000
+CLASSES_SHOWN = 20
+_MOST_FOR_A_CURVE = 3000  # labels; each point of the curve costs a cross-validation
 
 
 def say_fitted(probe: "tau_probe.Probe", out: Path) -> None:
@@ -20,37 +22,56 @@ def say_fitted(probe: "tau_probe.Probe", out: Path) -> None:
         f"Fitted {', '.join(probe.scorers)} on {info['images']:,} images {classes} "
         f"({info['backbone'] or 'given features'}). Saved to {out}."
     )
-    say_counts("Left out", info.get("left_out", {}))
+    say_counts("Left out", info["left_out"])
     if info["classifier"] == "model":
-        say(f"The model's classes, in its order: {some(probe.classes, _SHOWN)}.")
+        say(f"The model's classes, in its order: {some(probe.classes, CLASSES_SHOWN)}.")
     say_threshold(probe)
 
 
-def say_what_next(probe: "tau_probe.Probe") -> None:
+def say_what_next(probe: "tau_probe.Probe", out: Path) -> None:
     from tau_probe.active.accuracy import estimate_accuracy
     from tau_probe.probe.inspection import inspection_advice
 
-    detector, sample = probe.detector, probe.detector.fitted_images.sample
-    if advice := inspection_advice(detector, probe.encoder):
+    model = probe.detector.model
+    if advice := inspection_advice(probe.detector, probe.encoder):
         say(advice)
-    in_rounds = any(sample.picked) and not detector.own_head and "training" not in detector.details
-    curve = len(sample) <= _MOST_FOR_A_CURVE
-    if in_rounds and (found := estimate_accuracy(sample, seed=detector.seed, curve=curve)):
-        say("\n".join(found.lines()))
+    sample = model.fitted_images.sample
+    learns_from_labels = not (probe.detector.settings.uses_model_head or model.trained_on)
+    if any(sample.picked) and learns_from_labels:
+        found = estimate_accuracy(sample, seed=model.seed, curve=len(sample) <= _MOST_FOR_A_CURVE)
+        if found:
+            say("\n".join(found.lines()))
+    where = [] if out == Path("probe") else ["--probe", str(out)]
+    say(f"Next: {shlex.join(['tau-probe', 'score', 'POOL', *where, '--report', 'report.html'])}")
 
 
 def say_threshold(probe: "tau_probe.Probe") -> None:
     info = probe.info()
-    if info["threshold"] is not None:
-        bound = "at most" if info["calibration"] == "separate" else "about"
-        say(
-            f"It flags {bound} {100 * probe.alpha:g}% of known images on average "
-            f"({info['calibration_images']:,} {info['calibration']} calibration images)."
-        )
-        rates = sorted(info.get("flagged_by_class", {}).items(), key=lambda p: -p[1][0] / p[1][1])
-        if len(rates) > 1:
-            each = [f"{name} {count / total:.0%} of {total:,}" for name, (count, total) in rates]
-            say(f"Flagged by class: {some(each, _SHOWN)}.")
+    if rate := false_alarm_rate(info):
+        say(f"It flags {rate}.")
+    if by_class := rates_by_class(info):
+        say(f"Flagged by class: {by_class}.")
+
+
+def false_alarm_rate(info: dict[str, Any]) -> str:
+    """Empty if the probe has no threshold."""
+    if info["threshold"] is None:
+        return ""
+    bound = "at most" if info["calibration"] == "separate" else "about"
+    return (
+        f"{bound} {100 * info['alpha']:g}% of known images on average "
+        f"({info['calibration_images']:,} {info['calibration']} calibration images)"
+    )
+
+
+def rates_by_class(info: dict[str, Any]) -> str:
+    """The most often flagged class first. Empty without a threshold, or with one class."""
+    counts = info["flagged_by_class"]
+    if info["threshold"] is None or len(counts) < 2:
+        return ""
+    rates = [(name, flagged / total, total) for name, (flagged, total) in counts.items()]
+    rates.sort(key=lambda each: each[1], reverse=True)
+    return some([f"{name} {rate:.0%} of {n:,}" for name, rate, n in rates], CLASSES_SHOWN)
 
 
 def say_read(verb: str, summary: "PoolSummary", out: Path) -> None:

@@ -96,7 +96,7 @@ def messy(labelled):
 @pytest.mark.parametrize("labelled", [True, False])
 def test_messy_data_fits_as_on_the_cpu(labelled, gpu):
     cpu, other = (Detector().to(device).fit(messy(labelled)) for device in ("cpu", gpu))
-    assert other.details["strays"] == cpu.details["strays"] != []
+    assert other.model.summary.strays == cpu.model.summary.strays != []
     new = clusters(5, 3, classes=range(9), width=40)
     assert_alike(other.score(new), cpu.score(new))
 
@@ -154,7 +154,7 @@ def test_a_users_own_scorer_and_strategy_get_tensors_on_the_cpu(gpu):
             return [strategies.Pick(int(row), "large") for row in order[:budget]]
 
     detector = Detector(Mean()).to(gpu).fit(clusters(5, 0), calibration=clusters(7, 2))
-    assert (detector.calibration_size, detector.device.type) == (21, gpu.type)
+    assert (detector.calibration.size, detector.device.type) == (21, gpu.type)
     probe, pool = Probe(None, detector), clusters(5, 1)
     picked = select(pool, 1, probe=probe, strategy=Largest()).picks[0].index
     assert picked == pool.features[:, 0].argmax()

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from samples import rows
+from samples import clusters, rows
 
-from tau_probe import Probe, TauProbeError, compare_runs, merge_labels, run_scal
+from tau_probe import Detector, Probe, TauProbeError, compare_runs, merge_labels, run_scal, scorers
+from tau_probe.probe.migrations.scorers_v1 import AutoV1
 
 FROZEN = Path(__file__).with_name("frozen")
 
@@ -61,3 +62,8 @@ def test_a_first_format_probe_is_saved_again_whole():
         Probe.load("again", coverage=0.9)
     with pytest.raises(TauProbeError, match="cannot be updated"):
         after.update("query-noise.png", ["noise"])
+
+
+def test_a_first_format_auto_is_refitted_as_todays():
+    updated = Detector({"auto": AutoV1(["cosine", "energy"])}).fit(clusters(20, seed=0))
+    assert type(updated.scorers["auto"]) is scorers.Auto

@@ -1,8 +1,8 @@
-"""How accurate the classifier is so far, from labels that are no fair sample.
+"""How accurate the classifier is so far, from labels that were not sampled at random.
 
 Strategies pick hard images, so cross-validation on them runs 10 to 20 points low. What does carry
 over is how often the classifier is right at a given margin. That is learned out of fold, and then
-averaged over the margins of a fair sample: the pool.
+averaged over the margins of a random sample: the pool.
 """
 
 import math
@@ -16,13 +16,14 @@ from torch import Tensor
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.detect.batches import FittingSet
 from tau_probe.detect.classifier import Classifier
-from tau_probe.detect.fitted_images import RANDOM_PICKS
-from tau_probe.detect.splits import folds, grouped
+from tau_probe.detect.splits import calibration_folds, find_groups, randomly_sampled
 
-POOL, FAIR, CHOSEN = "pool", "fair", "chosen"
-_FEWEST, _FEWEST_FAIR = 10, 15
-_CURVE = (0.25, 0.5, 0.75)
-_Z = 1.96
+POOL, RANDOM, CHOSEN = "pool", "random", "chosen"
+_FEWEST = 10  # labels; with fewer, the interval spans nearly everything
+_FEWEST_RANDOM = 15  # random picks, before they alone give the estimate
+_CURVE = (0.25, 0.5, 0.75)  # the shares of the labels at which the learning curve is drawn
+_Z = 1.96  # the normal quantile of a 95% interval
+_CLASSES_SHOWN = 10
 _OWN_WEIGHT = 0.5  # Held out, a labelled image lacks the label that a new one like it has nearby.
 
 
@@ -41,18 +42,20 @@ class Accuracy:
     def lines(self) -> list[str]:
         basis = {
             POOL: "for the images in the pool",
-            FAIR: "on held-out images that no strategy chose",
+            RANDOM: "on held-out images that no strategy chose",
             CHOSEN: "on held-out picks, which are the hard images: expect 10 to 20 points more",
         }[self.basis]
         worst = sorted(self.by_class.items(), key=lambda pair: pair[1])
+        by_class = ", ".join(f"{name} {value:.0%}" for name, value in worst[:_CLASSES_SHOWN])
+        which = f", the worst {_CLASSES_SHOWN}" if len(worst) > _CLASSES_SHOWN else ""
         lines = [
             f"Accuracy: about {self.value:.0%} ({self.low:.0%} to {self.high:.0%}), {basis}.",
-            f"By class{', the worst 10' * (len(worst) > 10)}: "
-            + ", ".join(f"{name} {value:.0%}" for name, value in worst[:10])
-            + ".",
+            f"By class{which}: {by_class}.",
         ]
-        steps = ", ".join(f"{value:.0%} at {count:,}" for count, value in self.curve)
-        return lines + [f"By number of labels: {steps}."] * (len(self.curve) > 1)
+        if len(self.curve) > 1:
+            steps = ", ".join(f"{value:.0%} at {count:,}" for count, value in self.curve)
+            lines.append(f"By number of labels: {steps}.")
+        return lines
 
 
 def estimate_accuracy(
@@ -80,24 +83,24 @@ def _estimate(
     if len(names) < 2 or len(images) < _FEWEST:
         return None
     known = FittingSet(images.outputs, torch.from_numpy(numbers), len(names), seed)
-    fair = torch.tensor([picked in RANDOM_PICKS for picked in images.picked])
-    parts = list(_held_out(known, images.groups, fair))
+    is_random = randomly_sampled(images.picked)
+    parts = list(_held_out(known, images.groups, is_random))
     if sum(len(rows) for rows, _ in parts) < _FEWEST:
         return None
     rows, logits = (torch.cat(column) for column in zip(*parts, strict=True))
-    targets, fair = known.targets[rows], fair[rows]
+    targets, is_random = known.targets[rows], is_random[rows]
     right = (logits.argmax(1) == targets).double()
     if not basis:
-        by_labels = FAIR if fair.sum() >= min(_FEWEST_FAIR, len(fair)) else CHOSEN
+        by_labels = RANDOM if is_random.sum() >= min(_FEWEST_RANDOM, len(is_random)) else CHOSEN
         basis = POOL if pool is not None and len(pool) >= _FEWEST else by_labels
     if basis == POOL:
         assert pool is not None
         value, low, high, hits, sizes = _over_pool(_fitted(known)(pool), logits, targets, right)
     else:
-        counted = fair if basis == FAIR else torch.ones_like(fair)
+        counted = is_random if basis == RANDOM else torch.ones_like(is_random)
         if counted.sum() < _FEWEST / 2:
             return None
-        value, low, high = _wilson(float(right[counted].sum()), int(counted.sum()))
+        value, low, high = _wilson(int(right[counted].sum()), int(counted.sum()))
         hits, sizes = (
             targets.bincount(each, len(names)) for each in (right, torch.ones_like(right))
         )
@@ -106,10 +109,10 @@ def _estimate(
     return Accuracy(len(images), value, low, high, basis, by_class)
 
 
-def _held_out(known: FittingSet, names: list[str], fair: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    groups, distinct = grouped(known, names)
-    for fitted, held in folds(known, fair, groups):
-        held = held[distinct[held]]
+def _held_out(
+    known: FittingSet, names: list[str], is_random: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for fitted, held in calibration_folds(known, is_random, find_groups(known, names)):
         yield held, _fitted(known.take(fitted))(known.features[held])
 
 
@@ -119,10 +122,11 @@ def _fitted(known: FittingSet) -> Classifier:
     return classifier
 
 
-def _wilson(right: float, count: int) -> tuple[float, float, float]:
-    middle = (right + _Z**2 / 2) / (count + _Z**2)
-    reach = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
-    return right / count, max(middle - reach, 0), min(middle + reach, 1)
+def _wilson(right: int, count: int) -> tuple[float, float, float]:
+    from scipy.stats import binomtest
+
+    interval = binomtest(right, count).proportion_ci(method="wilson")
+    return right / count, float(interval.low), float(interval.high)
 
 
 def _over_pool(

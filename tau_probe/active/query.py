@@ -12,24 +12,24 @@ from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.detect.classifier import AnyClassifier, Classifier, ModelHead, with_logits
 from tau_probe.detect.cross_fit import cross_fit
-from tau_probe.detect.detector import Detector
-from tau_probe.detect.fitted_images import sort_images
+from tau_probe.detect.fit_data import FitData
+from tau_probe.detect.model import ROWS_AT_ONCE, Model
 from tau_probe.detect.scorers import SCORERS, Scorer
-from tau_probe.detect.splits import folds
+from tau_probe.detect.splits import calibration_folds, find_groups
 from tau_probe.labels.records import Selected
 from .strategies import STRATEGIES, Random, StrategyChoice
 from .strategies.base import Candidates, Pick
 from .strategies.filters import COPY_WITHIN, TRAINED_COPY_WITHIN, like_junk, without_copies
 
 SIGNAL = "signal"  # the name, among a pool's extras, of the values that the strategy ranks by
-_LOGITS = "class_logits"  # likewise, of the detector's classifier
+_LOGITS = "class_logits"  # likewise, of the model's classifier
 _UNFAMILIAR_ABOVE = 0.95  # a quantile of the held-out known images' scores
-_MIN_HELD_OUT = 30
-_POOL_ON_MAP = 1500
+_MIN_HELD_OUT = 30  # With fewer, that quantile is little more than the largest score.
+_POOL_ON_MAP = 1500  # bounds the time of the report's t-SNE
 
 
 @dataclass
-class Selection:
+class ChosenBatch:
     picks: list[Selected]
     like_junk: int
 
@@ -37,45 +37,49 @@ class Selection:
 class Query:
     """With no probe, or too few classes, a strategy that needs them is random, as in SCAL.
 
-    It runs on the detector's device, or without a detector, on `device`.
+    It runs on the model's device, or without a model, on `device`.
     """
 
     def __init__(
-        self, strategy: StrategyChoice, detector: Detector | None, device: torch.device = CPU
+        self, strategy: StrategyChoice, model: Model | None, device: torch.device = CPU
     ) -> None:
-        self._device = detector.device if detector else device
-        strategy, classes = STRATEGIES.build(strategy), len(detector.classes) if detector else 0
+        self._device = model.device if model else device
+        strategy, classes = STRATEGIES.build(strategy), len(model.classes) if model else 0
         needs_probe = strategy.scorer or strategy.output
-        if (needs_probe and detector is None) or (strategy.needs_classes and classes < 2):
+        if (needs_probe and model is None) or (strategy.needs_classes and classes < 2):
             strategy = Random()
         self.name, self.strategy = STRATEGIES.name_of(type(strategy)), strategy
-        self._detector, self._scorer = detector, None
-        self._classifier = self._scorers_classifier = detector.classifier if detector else None
-        if detector and strategy.scorer:
-            self._scorer, self._scorers_classifier = _scorer_named(detector, strategy.scorer)
-        elif detector and strategy.explore is not None and len(detector.held_out) >= _MIN_HELD_OUT:
-            self._scorer = next(iter(detector.scorers.values()))
+        self._model, self._scorer = model, None
+        self._classifier = self._scorers_classifier = model.classifier if model else None
+        if model and strategy.scorer:
+            self._scorer, self._scorers_classifier = _scorer_named(model, strategy.scorer)
+        elif model and strategy.explore is not None and len(model.known_scores) >= _MIN_HELD_OUT:
+            self._scorer = model.first_scorer
 
     @property
     def inputs(self) -> set[str]:
         """The backbone outputs that `assess` reads."""
         scored = self._scorer.inputs if self._scorer else ()
-        own = ["logits"] * isinstance(self._classifier, ModelHead)
-        return {"features", *scored, *own, *filter(None, [self.strategy.output])}
+        inputs = {"features", *scored}
+        if isinstance(self._classifier, ModelHead):
+            inputs.add("logits")
+        if self.strategy.output:
+            inputs.add(self.strategy.output)
+        return inputs
 
     @torch.no_grad()
     def assess(self, images: Embeddings) -> Embeddings:
         """Reduce the other outputs to the strategy's signal, and drop any labels."""
         if missing := sorted(self.inputs - images.outputs.keys()):
             advice = (
-                f"It comes from an encoder trained by `scal --strategy {self.name}`."
+                f"It comes from an encoder trained by `tau-probe scal --strategy {self.name}`."
                 if self.strategy.output
-                else "Embed the pool with `embed --backbone PROBE`."
+                else "Embed the pool with `tau-probe embed --backbone PROBE`."
             )
             raise TauProbeError(f"{self.name} needs the backbone's {missing[0]}. {advice}")
         found: dict[str, list[Tensor]] = defaultdict(list)
-        for start in range(0, len(images), 1024):
-            rows = slice(start, start + 1024)
+        for start in range(0, len(images), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
             outputs = {name: images.outputs[name][rows].to(self._device) for name in self.inputs}
             if self.strategy.output:
                 found[SIGNAL].append(outputs[self.strategy.output][:, 0])
@@ -93,8 +97,8 @@ class Query:
         *,
         random: int = 0,
         excluded: Embeddings | None = None,
-    ) -> Selection:
-        """`pool` comes from `assess`. `random` of the picks are drawn first, so they stay fair."""
+    ) -> ChosenBatch:
+        """`pool` comes from `assess`. `random` of the picks are drawn first, to calibrate."""
         known, junk = self._covered(pool, excluded)
         everything = self._candidates(pool, torch.cat([known, junk]))
         everything = replace(everything, known=self._covered(pool, None)[0], junk=junk)
@@ -119,7 +123,7 @@ class Query:
                     confidence=confidence,
                 )
             )
-        return Selection(selected, unwanted)
+        return ChosenBatch(selected, unwanted)
 
     def _pick(
         self,
@@ -130,7 +134,7 @@ class Query:
         generator: torch.Generator,
     ) -> tuple[list[Pick], list[Pick], int]:
         """The strategy's picks, the random ones, and how many candidates were like junk."""
-        trained = self._detector and "training" in self._detector.details
+        trained = self._model is not None and self._model.trained_on
         within = TRAINED_COPY_WITHIN if trained else COPY_WITHIN
         drawn = without_copies(Random().choose, everything, random, generator, within)
         if budget <= random:
@@ -144,7 +148,7 @@ class Query:
         found = without_copies(self.strategy.choose, rest, budget - len(drawn), generator, within)
         return [Pick(int(rows[row]), reason) for row, reason in found], drawn, int(unwanted.sum())
 
-    def map_of(self, batch: Selection, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
+    def map_of(self, batch: ChosenBatch, pool: Embeddings) -> tuple[Tensor, list[str], np.ndarray]:
         """The picks and some others, with their predicted classes. `pool` is in random order."""
         picked = [pick.index for pick in batch.picks]
         shown = picked[: _POOL_ON_MAP // 2]
@@ -166,10 +170,10 @@ class Query:
     def _predicted(
         self, pool: Embeddings, rows: list[int]
     ) -> list[tuple[str | None, float | None]]:
-        if not (self._detector and self._classifier):
+        if not (self._model and self._classifier):
             return [(None, None)] * len(rows)
         confidence, classes = self._probabilities(pool.extras[_LOGITS][rows]).max(1)
-        names = (self._detector.classes[index] for index in classes.tolist())
+        names = (self._model.classes[index] for index in classes.tolist())
         return list(zip(names, confidence.tolist(), strict=True))
 
     def _probabilities(self, logits: Tensor) -> Tensor:
@@ -177,9 +181,7 @@ class Query:
         return self._classifier.probabilities(logits.to(self._device)).cpu()
 
     def _covered(self, pool: Embeddings, excluded: Embeddings | None) -> tuple[Tensor, Tensor]:
-        sets = filter(
-            None, (self._detector.fitted_images.sample if self._detector else None, excluded)
-        )
+        sets = filter(None, (self._model.fitted_images.sample if self._model else None, excluded))
         covered = Embeddings.concatenate(sets)
         features = covered.features.reshape(-1, pool.features.shape[1])
         is_junk = torch.tensor([label == JUNK for label in covered.labels], dtype=torch.bool)
@@ -187,42 +189,45 @@ class Query:
 
     def _candidates(self, pool: Embeddings, covered: Tensor) -> Candidates:
         candidates = Candidates(pool.features, covered, signal=pool.extras.get(SIGNAL))
-        if self._detector is None:
+        if self._model is None:
             return candidates
-        detector = self._detector
-        if self._classifier is not None and len(detector.classes) > 1:
+        model = self._model
+        if self._classifier is not None and len(model.classes) > 1:
             # A temperature set on a few chosen images is too noisy to weight doubt by.
             logits, fitted = pool.extras[_LOGITS], not self._classifier.on_unit_features
             probabilities = logits.softmax(1) if fitted else self._probabilities(logits)
             candidates = replace(candidates, probabilities=probabilities)
         if self.strategy.explore is None or candidates.signal is None:
             return candidates
-        unfamiliar = candidates.signal > float(detector.held_out.quantile(_UNFAMILIAR_ABOVE))
-        unseen = min(_unseen_share(self._detector), float(unfamiliar.float().mean()))
+        unfamiliar = candidates.signal > float(model.known_scores.quantile(_UNFAMILIAR_ABOVE))
+        unseen = min(_unseen_share(self._model), float(unfamiliar.float().mean()))
         return replace(candidates, unfamiliar=unfamiliar, unseen=unseen)
 
 
-def _unseen_share(detector: Detector) -> float:
+def _unseen_share(model: Model) -> float:
     """Good and Turing's estimate of the classes with no label: the share seen exactly once."""
     counts = Counter(
-        label for label in detector.fitted_images.sample.labels if label not in (None, JUNK)
+        label for label in model.fitted_images.sample.labels if label not in (None, JUNK)
     )
     return sum(count == 1 for count in counts.values()) / max(counts.total(), 1)
 
 
-def _scorer_named(detector: Detector, name: str) -> tuple[Scorer, AnyClassifier | None]:
-    """A detector keeps a sample of its images' features, which is enough to fit another scorer."""
-    if name in detector.scorers:
-        return detector.scorers[name], detector.classifier
-    require(len(detector.fitted_images.sample), f"{name} needs a probe that was fitted on images.")
-    data = sort_images(detector.fitted_images.sample, detector.seed)
+def _scorer_named(model: Model, name: str) -> tuple[Scorer, AnyClassifier | None]:
+    """A model keeps a sample of its images' features, which is enough to fit another scorer."""
+    if name in model.scorers:
+        return model.scorers[name], model.classifier
+    require(len(model.fitted_images.sample), f"{name} needs a probe that was fitted on images.")
+    data = FitData.of(model.fitted_images.sample, model.seed)
     unfitted = SCORERS.build(name)
 
     def fit(device: torch.device) -> tuple[Scorer, AnyClassifier | None]:
         known = data.known.to(device)
         scorer, classifier = unfitted.prepared(known), Classifier() if data.classes else None
-        splits = folds(known, data.fair) if scorer.tunes else []
+        splits = []
+        if scorer.tunes:
+            groups = find_groups(known, data.images.groups)
+            splits = calibration_folds(known, data.is_random, groups)
         cross_fit({name: scorer}, classifier, known, splits)
-        return scorer.to(detector.device), classifier and classifier.to(detector.device)
+        return scorer.to(model.device), classifier.to(model.device) if classifier else None
 
-    return on_device(fit, detector.device, [unfitted])
+    return on_device(fit, model.device, [unfitted])

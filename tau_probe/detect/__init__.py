@@ -1,1 +1,1 @@
-"""From Embeddings to Scores: the Detector, its scorers, p-values and drift."""
+"""From Embeddings to Scores. A Detector is a fitted Model and its Calibration."""

@@ -11,11 +11,13 @@ from .batches import CLASS_LOGITS, PREDICTED, Batch, FittingSet
 from .scorers.base import FittedModule
 
 _INVERSE_PENALTY = 30.0  # scikit-learn's C, on centred features of unit mean square length
-_ITERATIONS = 60
-_MAX_ROWS = 30_000
+_ITERATIONS = 60  # of L-BFGS: a bound on the time, as every fold pays it
+_MAX_ROWS = 30_000  # a bound on time and memory, raised so that each class keeps some images
+_MIN_ROWS_A_CLASS = 10
+_LOG_TEMPERATURES = (-6, 4)  # wide enough for cosines and for a network's logits
 
 
-class _Calibrated(FittedModule):
+class _TemperatureScaled(FittedModule):
     weight: Tensor
     bias: Tensor
     temperature: Tensor
@@ -25,7 +27,7 @@ class _Calibrated(FittedModule):
         super().__init__("weight", "bias", "temperature")
         self.temperature = torch.ones(())
 
-    def calibrate(self, logits: Tensor, targets: Tensor) -> None:
+    def fit_temperature(self, logits: Tensor, targets: Tensor) -> None:
         """Set the temperature that minimises the log loss of held-out logits."""
         from scipy.optimize import minimize_scalar
 
@@ -36,7 +38,8 @@ class _Calibrated(FittedModule):
             scaled = logits.double() / math.exp(log_temperature)
             return float(F.cross_entropy(scaled, targets, label_smoothing=smoothing))
 
-        self.temperature = torch.tensor(math.exp(minimize_scalar(loss, bounds=(-6, 4)).x))
+        best = minimize_scalar(loss, bounds=_LOG_TEMPERATURES).x
+        self.temperature = torch.tensor(math.exp(best))
 
     def forward(self, features: Tensor) -> Tensor:
         features = F.normalize(features) if self.on_unit_features else features
@@ -46,7 +49,7 @@ class _Calibrated(FittedModule):
         return (logits / self.temperature).softmax(1)
 
 
-class Classifier(_Calibrated):
+class Classifier(_TemperatureScaled):
     """A linear classifier of our own, on the features."""
 
     def __init__(self, on_unit_features: bool = False) -> None:
@@ -64,7 +67,7 @@ class Classifier(_Calibrated):
 
     def fit(self, known: FittingSet) -> None:
         """Multinomial logistic regression with an L2 penalty."""
-        rows = known.sample(max(_MAX_ROWS, 10 * known.classes))
+        rows = known.sample(max(_MAX_ROWS, _MIN_ROWS_A_CLASS * known.classes))
         features, targets = known.features[rows], known.targets[rows].to(known.device)
         centre = features.mean(0)
         features = features - centre
@@ -91,7 +94,7 @@ class Classifier(_Calibrated):
         return Batch({**outputs, CLASS_LOGITS: self(outputs["features"])})
 
 
-class ModelHead(_Calibrated):
+class ModelHead(_TemperatureScaled):
     """The backbone's own classifier, read from its `logits`.
 
     `fitted` lists those of its classes that had images, in the order that scorers number them.

@@ -11,19 +11,20 @@ from tau_probe.core import metrics, progress
 from tau_probe.core.embeddings import SCRAMBLED, VIEWS
 from .batches import CLASS_LOGITS, FittingSet
 from .classifier import AnyClassifier, ModelHead, with_logits
+from .model import ROWS_AT_ONCE
 from .scorers import Scorer
 
-_ROWS_AT_ONCE = 1024
-_MOST_FITTED, _MOST_A_CLASS = 50_000, 200
+# Of more images than both of these, a sample is fitted: a copy of them all would double the memory.
+_MAX_ROWS = 50_000
+_MAX_ROWS_A_CLASS = 200
 
 
 @dataclass
 class OutOfFold:
     rows: Tensor
     scores: Tensor  # [scorers, rows]
-    logits: Tensor | None
+    logits: Tensor  # [rows, classes]
     directions: dict[str, float]  # each temperature head's AUROC against scrambled images
-    junk: Tensor | None = None  # the junk likeness, on the first scorer's scale
 
 
 def cross_fit(
@@ -44,7 +45,7 @@ def cross_fit(
     with progress.task("Fitting", len(splits) + 1, "fits") as advance:
         for fitted, left in splits:
             fit_parts(scorers, classifier, _bounded(known, fitted[usable[fitted]]))
-            for part in left.split(_ROWS_AT_ONCE):
+            for part in left.split(ROWS_AT_ONCE):
                 for key, value in measure(scorers, classifier, known.take(part)).items():
                     found[key].append(value)
             advance(1)
@@ -57,7 +58,7 @@ def cross_fit(
     for name, scorer in scorers.items():
         scorer.tune(held, kept.get((name, ""), torch.empty(0)), kept.get((name, VIEWS)))
     if not splits:
-        return OutOfFold(rows, torch.empty(len(scorers), 0), None, {})
+        return OutOfFold(rows, torch.empty(len(scorers), 0), torch.empty(0, 0), {})
     directions = {
         name: metrics.auroc(
             *(scorer.combine(measures[name, v]).cpu().numpy() for v in ("", SCRAMBLED))
@@ -66,13 +67,14 @@ def cross_fit(
         if scorer.wants_views
     }
     scores = torch.stack([scorer.combine(measures[name, ""]) for name, scorer in scorers.items()])
-    logits = measures[CLASS_LOGITS, ""].cpu() if classifier is not None else None
+    logits = (
+        measures[CLASS_LOGITS, ""].cpu() if classifier is not None else torch.empty(len(rows), 0)
+    )
     return OutOfFold(rows, scores.detach().cpu(), logits, directions)
 
 
 def _bounded(known: FittingSet, rows: Tensor) -> FittingSet:
-    """These rows, or a sample of very many: a copy of them all would double the memory."""
-    limit = max(_MOST_FITTED, _MOST_A_CLASS * known.classes)
+    limit = max(_MAX_ROWS, _MAX_ROWS_A_CLASS * known.classes)
     if len(rows) > limit:
         rows = known.sample(limit, among=rows)
     return known if len(rows) == len(known) else known.take(rows)

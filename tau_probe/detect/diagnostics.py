@@ -1,69 +1,203 @@
-"""Warnings that a fit is weaker than its user may assume."""
+"""Ways in which a fit is weaker than its user may assume.
 
+Fitting returns these as values. Only the public methods turn them into warnings, so a job that
+needs a model and no threshold has nothing to silence.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import some, warn
-from .model import FittedParts
-
-_RELIABLE_DIRECTION = 0.7
-_MANY_COPIES = 0.2
 
 
-def warn_of_fit(parts: FittedParts) -> None:
-    data = parts.data
-    if strays := [data.images.name(row) for row in parts.strays.nonzero()[:, 0].tolist()]:
-        warn(
-            f"{len(strays):,} images look like strays, and are left out of the fit so that others "
-            f"like them get flagged: {some(strays, 5)}. `info --json` lists them all. If they "
-            "belong, pass --keep-strays."
+class Diagnostic:
+    """A finding with its figures as fields. `str` gives the cause and the remedy."""
+
+
+def warn_of(diagnostics: Iterable[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        warn(str(diagnostic))
+
+
+@dataclass(frozen=True)
+class UnlabelledLeftOut(Diagnostic):
+    images: int
+
+    def __str__(self) -> str:
+        return f"{self.images:,} images have no label and are left out, as the others have one."
+
+
+@dataclass(frozen=True)
+class StraysLeftOut(Diagnostic):
+    paths: list[str]
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.paths):,} images look like strays, and are left out of the fit so that "
+            f"others like them get flagged: {some(self.paths, 5)}. `tau-probe info --json` lists "
+            f"them all. If they belong, pass {argument('keep_strays', True)}."
         )
-    for name, auroc in parts.out_of_fold.directions.items():
-        if auroc < _RELIABLE_DIRECTION:
-            warn(
-                f"{name} is unreliable on this data: it ranks scrambled images above real ones "
-                f"only {auroc:.0%} of the time. Prefer `auto`, or check it with `eval`."
-            )
 
 
-def warn_of_folds(
-    parts: FittedParts, flagged: dict[str, list[int]], alpha: float, *, short: bool, per_class: bool
-) -> None:
-    """For a threshold that was set out of fold. `flagged` gives a count and a total by class."""
-    data, distinct = parts.data, int(parts.distinct.sum())
-    if short and not data.fair.all():
-        warn(
-            f"{int((~data.fair).sum())} images were chosen by a selection strategy, so they cannot "
-            "calibrate the threshold. Label some random picks too: `select --random-share 0.2`."
+@dataclass(frozen=True)
+class FewDistinctImages(Diagnostic):
+    images: int
+    groups: int
+
+    def __str__(self) -> str:
+        return (
+            f"Most of these {self.images:,} images are near-duplicates of just {self.groups} "
+            "pictures, so anything unlike those will be flagged. If they are frames of a few "
+            "scenes, add other scenes, or name each image's scene in a `group` column."
         )
-    if distinct < (1 - _MANY_COPIES) * len(data.known):
-        warn(
-            f"The {len(data.known):,} images are near-copies of {distinct:,} scenes, so the "
-            "threshold is set for new scenes. To group them otherwise, add a `group` column."
+
+
+@dataclass(frozen=True)
+class ManyNearDuplicates(Diagnostic):
+    images: int
+    groups: int
+
+    def __str__(self) -> str:
+        return (
+            f"The {self.images:,} images form {self.groups:,} groups of near-duplicates, so the "
+            "threshold is set on one image of each. To group them otherwise, add a `group` column."
         )
-    held = set(data.known.targets[parts.out_of_fold.rows].tolist())
-    scarce = data.known.targets[parts.distinct].bincount().tolist()
-    if lone := [
-        n
-        for k, n in enumerate(data.classes)
-        if k not in held and (scarce[k] == 1 or any(data.images.groups))
-    ]:
-        warn(
+
+
+@dataclass(frozen=True)
+class NearDuplicatesLeftOut(Diagnostic):
+    role: str
+    paths: list[str]
+
+    def cause(self) -> str:
+        return (
+            f"{len(self.paths):,} of the {self.role} images are near-duplicates of fitted ones, "
+            f"which would flatter the probe: {some(self.paths)}."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.cause()} They are left out."
+
+
+@dataclass(frozen=True)
+class DoubtfulClassOrder(Diagnostic):
+    accuracy: dict[str, float]  # of the classes that the model gets mostly wrong
+    order: list[str]
+
+    def __str__(self) -> str:
+        poor = [f"{name} ({share:.0%})" for name, share in self.accuracy.items()]
+        return (
+            f"The model gets few images right in {some(poor)}, so the class order may be wrong: "
+            f"{some(self.order, 20)}. Check it, and give it with {argument('classes')}."
+        )
+
+
+@dataclass(frozen=True)
+class UnreliableScorer(Diagnostic):
+    name: str
+    auroc: float  # of scrambled images against real ones
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} is unreliable on this data: it ranks scrambled images above real ones "
+            f"only {self.auroc:.0%} of the time. Prefer `auto`, or check it with `tau-probe eval`."
+        )
+
+
+@dataclass(frozen=True)
+class TooFewCalibrationImages(Diagnostic):
+    images: int
+    needed: int
+    alpha: float
+
+    def __str__(self) -> str:
+        has = f"{self.images} calibration images" if self.images else "no threshold"
+        return (
+            f"This probe has {has}, and alpha {self.alpha:g} needs {self.needed} calibration "
+            "images, so no image can be flagged. Scores still rank the pool. Fit on more images, "
+            f"or pass {argument('calibration')}."
+        )
+
+
+@dataclass(frozen=True)
+class SelectedImagesCannotCalibrate(Diagnostic):
+    images: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.images} images were chosen by a selection strategy, so they cannot calibrate "
+            "the threshold. Label some random picks too: pass "
+            f"{argument('random_share', 0.2)} to `select`."
+        )
+
+
+@dataclass(frozen=True)
+class CalibratedOnSelectedImages(Diagnostic):
+    images: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.images} calibration images were chosen by a strategy and not at random, so "
+            "the share flagged may differ from alpha."
+        )
+
+
+@dataclass(frozen=True)
+class ClassesNotHeldOut(Diagnostic):
+    classes: list[str]
+
+    def __str__(self) -> str:
+        return (
             "A class with one image, scene or group cannot be calibrated, so more of its images "
-            f"may be flagged than alpha says: {some(lone)}."
-        )
-    if not per_class and (hit := _flagged_too_often(flagged, alpha)):
-        warn(
-            f"The threshold flags some classes far more often than alpha: {some(hit)}. Add images "
-            "of them, or pass --per-class."
+            f"may be flagged than alpha says: {some(self.classes)}."
         )
 
 
-def _flagged_too_often(flagged: dict[str, list[int]], alpha: float) -> list[str]:
-    often = {name: pair for name, pair in flagged.items() if pair[0] > 2 * alpha * pair[1]}
-    if not often:
-        return []
-    from scipy.special import bdtrc
+@dataclass(frozen=True)
+class ClassesFlaggedTooOften(Diagnostic):
+    counts: dict[str, list[int]]  # how many are flagged, and of how many
 
-    return [
-        f"{name} ({count} of {total})"
-        for name, (count, total) in often.items()
-        if bdtrc(count - 1, total, alpha) < 0.1 / len(flagged)
-    ]
+    def __str__(self) -> str:
+        each = [f"{name} ({count} of {total})" for name, (count, total) in self.counts.items()]
+        return (
+            f"The threshold flags some classes far more often than alpha: {some(each)}. Add "
+            f"images of them, or pass {argument('per_class', True)}."
+        )
+
+
+@dataclass(frozen=True)
+class EveryImageAbstains(Diagnostic):
+    images: int
+    needed: int
+    max_error: float
+
+    def __str__(self) -> str:
+        return (
+            f"Every image abstains: {self.images:,} labelled calibration images cannot show an "
+            f"error of at most {self.max_error:g} at any confidence. That takes {self.needed:,} "
+            "right in a row. Calibrate on more."
+        )
+
+
+@dataclass(frozen=True)
+class RefittedOnSample(Diagnostic):
+    kept: int
+    fitted: int
+
+    def __str__(self) -> str:
+        return (
+            f"The probe keeps {self.kept:,} of its {self.fitted:,} images, and is refitted on "
+            "those. Fit again if you still have them all."
+        )
+
+
+@dataclass(frozen=True)
+class ClassesMissingFromCalibration(Diagnostic):
+    classes: list[str]
+
+    def __str__(self) -> str:
+        return (
+            f"The calibration images hold no {some(self.classes)}. Run `tau-probe calibrate` on "
+            "images of every class."
+        )

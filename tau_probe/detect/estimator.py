@@ -10,10 +10,10 @@ from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .detector import Detector
+from .model import ROWS_AT_ONCE
 from .scorers import ScorerChoice
 
-_ROWS_AT_ONCE = 1024
-_NEVER = 1e9
+_NEVER = 1e9  # a threshold that no score reaches; scikit-learn wants a finite one
 
 
 class DetectorEstimator(OutlierMixin, BaseEstimator):
@@ -43,23 +43,20 @@ class DetectorEstimator(OutlierMixin, BaseEstimator):
         self.detector_ = Detector(self.scorer, self.alpha, seed=self.random_state).fit(
             features, labels
         )
-        threshold = self.detector_.threshold()
+        threshold = self.detector_.calibration.threshold()
         # With no threshold nothing is an outlier, which `fit` has warned of.
         self.offset_ = -(_NEVER if threshold is None else threshold)
         # In float32, a row's last digits would depend on the rows beside it.
-        self._exact = copy.deepcopy(self.detector_).double()
+        self._exact = copy.deepcopy(self.detector_.model).double()
         return self
 
     @torch.no_grad()
     def score_samples(self, X: ArrayLike) -> np.ndarray:
         """Minus the score, [N]."""
         check_is_fitted(self)
-        features = torch.tensor(
-            np.array(validate_data(self, X, reset=False), np.float64, order="C")
-        )
-        return -torch.cat(
-            [self._exact(part).score for part in features.split(_ROWS_AT_ONCE)]
-        ).numpy()
+        checked = np.array(validate_data(self, X, reset=False), np.float64, order="C")
+        parts = torch.tensor(checked).split(ROWS_AT_ONCE)
+        return -torch.cat([self._exact({"features": part}).scores[:, 0] for part in parts]).numpy()
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """[N]; negative where the detector flags the row."""

@@ -7,14 +7,17 @@ import numpy as np
 import torch
 
 from tau_probe.core import metrics
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import require
 from .conformal.p_values import counts_by_class
 from .detector import Detector
-from .fitted_images import check_finite, distinct_rows
+from .diagnostics import warn_of
+from .model import Model
+from .row_checks import check_finite, distinct_rows
 from .scores import Verdicts
 
-_CURVE_POINTS = 20
+_CURVE_POINTS = 20  # of the risk-coverage curve: one for each 5% of the images
 
 
 @dataclass
@@ -27,66 +30,72 @@ class Measured:
     labelled: torch.Tensor
 
 
-def measure(
-    detector: Detector, embeddings: Embeddings, name: str, *, unfamiliar: bool = False
+def score_test_set(
+    detector: Detector, images: Embeddings, name: str, *, unfamiliar: bool = False
 ) -> Measured:
-    check_finite(embeddings)
-    distinct_rows(embeddings)
-    detector.fitted_images.check_unseen(embeddings, "test" if name == "id" else name)
-    embeddings = embeddings[[i for i, label in enumerate(embeddings.labels) if label != JUNK]]
-    require(len(embeddings), f"Every {name} image is labelled {JUNK}.")
-    if not unfamiliar:  # A small defect is a near-copy of a good image, and must count.
-        embeddings = detector.fitted_images.without_near_copies(
-            embeddings, "test" if name == "id" else name
-        )
-    targets = detector.targets_of(
-        embeddings, name, "Classes match by name. Pass new ones as --ood."
-    )
-    found, labelled = detector.verdicts(embeddings), targets >= 0
+    role, fitted = "test" if name == "id" else name, detector.model.fitted_images
+    check_finite(images)
+    distinct_rows(images)
+    fitted.check_unseen(images, role)
+    images = images[[row for row, label in enumerate(images.labels) if label != JUNK]]
+    require(len(images), f"Every {name} image is labelled {JUNK}.")
+    if not unfamiliar:  # A small defect is a near-duplicate of a good image, and must count.
+        images, diagnostics = fitted.without_near_duplicates(images, role)
+        warn_of(diagnostics)
+    advice = f"Classes match by name. Pass new ones as {argument('ood')}."
+    targets = detector.model.targets_of(images, name, advice)
+    found, labelled = detector.verdicts(images), targets >= 0
     probabilities = found.probabilities[labelled].numpy()
     return Measured(
-        embeddings, found.scores.numpy(), probabilities, targets[labelled].numpy(), found, labelled
+        images, found.scores.numpy(), probabilities, targets[labelled].numpy(), found, labelled
     )
 
 
-def classified(detector: Detector | None, test: Embeddings) -> dict[str, float]:
+def classification_metrics(model: Model | None, test: Embeddings) -> dict[str, float]:
     """Accuracy and calibration on labelled images. A class that is not yet known is a miss."""
-    known = detector.classes if detector else []
+    known = model.classes if model else []
     classes = [*known, *sorted(set(filter(None, test.labels)) - set(known))]
-    probabilities = np.full((len(test), len(classes)), 0 if known else 1 / len(classes), float)
-    if detector and known:
-        probabilities[:, : len(known)] = detector.verdicts(test).probabilities.numpy()
+    if model and known:
+        probabilities = np.zeros((len(test), len(classes)))
+        probabilities[:, : len(known)] = model.predict(test).probabilities.numpy()
+    else:
+        probabilities = np.full((len(test), len(classes)), 1 / len(classes))
     number = {name: index for index, name in enumerate(classes)}
     return metrics.classification(probabilities, np.array([number[x or ""] for x in test.labels]))
 
 
 def flagged_share(detector: Detector, data: Measured, scorer: int = 0) -> float | None:
-    p_values = detector.p_values(data.verdicts.scores[:, scorer], data.verdicts.label, scorer)
-    return None if detector.shortfall() else float(detector.flags(p_values).double().mean())
+    calibration = detector.calibration
+    p_values = calibration.p_values(data.verdicts.scores[:, scorer], data.verdicts.label, scorer)
+    return _mean(calibration.flags(p_values)) if calibration.can_flag else None
 
 
-def answer_quality(detector: Detector, data: Measured) -> dict[str, Any]:
+def decision_metrics(detector: Detector, data: Measured) -> dict[str, Any]:
     """What the sets and the abstain rule deliver. What needs labels is None without them."""
     found, targets = data.verdicts, torch.from_numpy(data.targets)
-    calibrated = len(detector.answers.targets) > 0
+    conformal = detector.calibration.classifier
     right = found.label[data.labelled] == targets
-    order = found.confidence[data.labelled].argsort(descending=True, stable=True)
-    risks = (~right[order]).cumsum(0) / torch.arange(1, len(order) + 1)
-    sizes = (
-        torch.linspace(0, len(order), _CURVE_POINTS + 1)[1:].ceil().long().unique()
-        if len(order)
-        else []
-    )
     flags = counts_by_class(found.is_ood[data.labelled], targets, detector.classes)
     return {
-        "estimated_accuracy": detector.answers.estimated_accuracy(found.confidence.numpy()),
-        "coverage": _mean(found.prediction_set[data.labelled, targets]) if calibrated else None,
-        "set_size": _mean(found.prediction_set.sum(1)) if calibrated else None,
+        "estimated_accuracy": conformal.estimated_accuracy(found.confidence.numpy()),
+        "coverage": _mean(found.prediction_set[data.labelled, targets]) if conformal.size else None,
+        "set_size": _mean(found.prediction_set.sum(1)) if conformal.size else None,
         "abstained": _mean(found.abstain),
         "accepted_error": _mean(~right[~found.abstain[data.labelled]]),
-        "risk_coverage": [[int(size) / len(order), float(risks[size - 1])] for size in sizes],
-        "flagged_by_class": {} if detector.shortfall() else flags,
+        "risk_coverage": _risk_coverage(found.confidence[data.labelled], right),
+        "flagged_by_class": flags if detector.calibration.can_flag else {},
     }
+
+
+def _risk_coverage(confidence: torch.Tensor, right: torch.Tensor) -> list[list[float]]:
+    """Pairs of a share of the most confident images, and the error rate among them."""
+    count = len(right)
+    if not count:
+        return []
+    errors = ~right[confidence.argsort(descending=True, stable=True)]
+    risks = errors.cumsum(0) / torch.arange(1, count + 1)
+    sizes = torch.linspace(0, count, _CURVE_POINTS + 1)[1:].ceil().long().unique()
+    return [[size / count, float(risks[size - 1])] for size in sizes.tolist()]
 
 
 def _mean(values: torch.Tensor) -> float | None:

@@ -1,94 +1,174 @@
-"""Fitting a detector's parts, and gathering the out-of-fold evidence that calibrates it."""
+"""The fitted half of a Detector: embeddings to scores and class probabilities. It flags nothing."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tau_probe.core.embeddings import JUNK
-from tau_probe.core.errors import require
-from tau_probe.core.patches import PATCHES
-from .batches import Batch, FittingSet
-from .classifier import AnyClassifier, Classifier, ModelHead
-from .cross_fit import OutOfFold, cross_fit
-from .fitted_images import SortedImages
+from tau_probe.core.arguments import argument
+from tau_probe.core.embeddings import Embeddings, Outputs
+from tau_probe.core.errors import TauProbeError, require, some
+from tau_probe.core.patches import NEEDS_IMAGES, PATCHES, joined
+from .classifier import AnyClassifier, with_logits
+from .diagnostics import Diagnostic, StraysLeftOut, UnreliableScorer
+from .fitted_images import FittedImages
 from .junk import JunkLikeness
-from .model_classes import model_classes
-from .outliers import suspects
-from .patches.samples import with_patches
 from .scorers import Scorer
-from .splits import folds, grouped
+from .scorers.base import FittedModule
+
+ROWS_AT_ONCE = 1024  # bounds the [rows, bank] matrices
+_MAX_EXPONENT = 80  # exp of more overflows float32
+# Scrambled images are easy to tell from real ones. Below this AUROC, a head has not learned to.
+_RELIABLE_DIRECTION = 0.7
+
+Columns = TypeVar("Columns", bound=tuple[Tensor, ...])
+
+
+class Prediction(NamedTuple):
+    """What a model says of N images. What it lacks is NaN, -1 or has no columns."""
+
+    scores: Tensor  # [N, scorers]
+    logits: Tensor  # [N, classes], before the classifier's temperature
+    probabilities: Tensor
+    label: Tensor
+    confidence: Tensor
+    temperature: Tensor  # a TaU scorer's
+    map: Tensor
 
 
 @dataclass
-class FittedParts:
-    data: SortedImages
-    classes: list[str]
-    scorers: dict[str, Scorer]
-    classifier: AnyClassifier | None
-    junk: JunkLikeness | None
-    out_of_fold: OutOfFold
-    targets: Tensor  # each known row's index into `classes`, or -1
-    distinct: Tensor  # False for all but one of a group of near-copies
-    strays: Tensor
+class FitSummary:
+    """What a fit saw, as `info` reports it."""
+
+    images: int = 0
+    class_counts: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)  # how many, by reason
+    strays: list[str] = field(default_factory=list)
+    direction: dict[str, float] = field(default_factory=dict)  # AUROC against scrambled images
+    precision: str | None = None  # that the features were computed in, if known
+    training: dict[str, Any] | None = None  # the objective and epochs, for an encoder trained here
+
+    def diagnostics(self) -> list[Diagnostic]:
+        found: list[Diagnostic] = [StraysLeftOut(self.strays)] if self.strays else []
+        for name, auroc in self.direction.items():
+            if auroc < _RELIABLE_DIRECTION:
+                found.append(UnreliableScorer(name, auroc))
+        return found
+
+
+class Model(FittedModule):
+    """Scorers and a classifier, as `fit_model` leaves them.
+
+    Attributes:
+        scorers: By name. The first gives an image's `score`.
+        junk: If any image was labelled `_junk`, how much an image is like those.
+        widths: The backbone outputs that scoring reads, with their widths.
+        trained_on: Whether the backbone learned from the fitted images.
+        known_scores: The first scorer's sorted scores of held-out images. They include a
+            strategy's picks, so they guide selection and set no threshold.
+    """
+
+    known_scores: Tensor
+
+    def __init__(self, scorers: Mapping[str, Scorer], seed: int = 0) -> None:
+        super().__init__("known_scores")
+        self.scorers: Any = nn.ModuleDict(scorers)
+        self.classifier: AnyClassifier | None = None
+        self.junk: JunkLikeness | None = None
+        self.classes: list[str] = []
+        self.widths: dict[str, int] = {}
+        self.fitted_images = FittedImages()
+        self.summary = FitSummary()
+        self.trained_on = False
+        self.seed = seed
 
     @property
-    def inputs(self) -> list[str]:
-        own = {"features", "logits"} if isinstance(self.classifier, ModelHead) else {"features"}
-        return sorted(own.union(*(scorer.inputs for scorer in self.scorers.values())))
+    def device(self) -> torch.device:
+        return self.known_scores.device
 
+    @property
+    def first_scorer(self) -> Scorer:
+        first: Scorer = next(iter(self.scorers.values()))
+        return first
 
-def fit_everything(
-    unfitted: Mapping[str, Scorer],
-    data: SortedImages,
-    *,
-    own_head: bool,
-    names: Sequence[str] | None,
-    keep_strays: bool,
-    trained_on: bool,
-    device: torch.device,
-) -> FittedParts:
-    """The work is done on `device`, and the parts come back on the CPU."""
-    known, classes = data.known, data.classes
-    classifier: AnyClassifier | None = Classifier() if classes else None
-    targets = known.targets if classes else known.targets - 1
-    if own_head:
-        classes, classifier = model_classes(data.images, names), ModelHead()
-        if data.classes:
-            classifier.fitted = torch.tensor([classes.index(name) for name in data.classes])
-            targets = classifier.fitted[known.targets]
-        else:  # With no labels, the scorers learn the classes that the model predicts.
-            classifier.fitted, predicted = known["logits"].argmax(1).unique(return_inverse=True)
-            known = replace(known, targets=predicted, classes=len(classifier.fitted))
-    known = known.to(device)
-    scorers = {name: _prepared(name, scorer, known) for name, scorer in unfitted.items()}
-    groups, distinct = grouped(known, data.images.groups)
-    first, strays = next(iter(scorers.values())), torch.zeros_like(distinct)
-    if not (keep_strays or trained_on or PATCHES in known):
-        strays = suspects(first, classifier, known, data.fair & distinct, groups)
-    junk = None
-    if len(data.junk):
-        sources = sorted(n for n in (first.inputs | {"features"}) - {PATCHES} if known[n].ndim == 2)
-        junk = JunkLikeness(sources, Batch(data.junk.outputs).to(device))
-    needed = not trained_on or junk or any(scorer.tunes for scorer in scorers.values())
-    splits = [(fit, held[distinct[held]]) for fit, held in folds(known, data.fair, groups)]
-    splits = [(fit, held) for fit, held in with_patches(known, splits) if needed and len(held)]
-    found = cross_fit(scorers | ({JUNK: junk} if junk else {}), classifier, known, splits, strays)
-    for part in filter(None, (*scorers.values(), classifier, junk)):
-        part.cpu()
-    if junk is not None:
-        found.scores, own = found.scores[:-1], found.scores[-1]
-        junk.match(own, found.scores[0])
-        found.junk = junk.combine(own)
-    return FittedParts(data, classes, scorers, classifier, junk, found, targets, distinct, strays)
+    @property
+    def locates(self) -> bool:
+        """Whether its scores come with maps."""
+        return self.first_scorer.locates
 
+    def forward(self, outputs: Outputs) -> Prediction:
+        batch = with_logits(self.classifier, outputs)
+        first, *others = self.scorers.values()
+        score, maps = first.locate(batch)
+        each = [score, *(scorer(batch) for scorer in others)]
+        if self.junk is not None:
+            score = score.maximum(self.junk(batch))
+        scores = torch.stack([score, *each[1:]], dim=1)
+        if self.classifier is None:
+            logits = probabilities = scores[:, :0]
+            label = torch.full_like(score, -1, dtype=torch.long)
+            confidence = torch.full_like(score, torch.nan)
+        else:
+            logits = batch.class_logits
+            probabilities = self.classifier.probabilities(logits)
+            label, confidence = logits.argmax(1), probabilities.amax(1)
+        temperature = self._temperature(each)
+        return Prediction(scores, logits, probabilities, label, confidence, temperature, maps)
 
-def _prepared(name: str, scorer: Scorer, known: FittingSet) -> Scorer:
-    require(
-        known.classes >= scorer.min_classes,
-        f"{name} needs at least {scorer.min_classes} labelled classes, and the data has "
-        f"{known.classes}. Add class folders or labels, or use `auto`.",
-    )
-    return copy.deepcopy(scorer).prepared(known)
+    def _temperature(self, scores: list[Tensor]) -> Tensor:
+        """The first TaU scorer's floor / sigmoid(u), where its score is -u."""
+        for scorer, score in zip(self.scorers.values(), scores, strict=True):
+            if scorer.floor is not None:
+                return scorer.floor * (1 + score.clamp(max=_MAX_EXPONENT).exp())
+        return torch.full_like(scores[0], torch.nan)
+
+    def predict(self, images: Embeddings) -> Prediction:
+        return self.in_chunks(self, images)
+
+    @torch.no_grad()
+    def in_chunks(self, forward: Callable[[Outputs], Columns], images: Embeddings) -> Columns:
+        """`forward` on checked inputs, in bounded memory, with the result on the CPU."""
+        outputs: Outputs = images.outputs
+        if not len(images):
+            outputs = {name: torch.empty(0, width) for name, width in self.widths.items()}
+        self.check_inputs(outputs)
+        device, parts = self.device, []
+        with torch.autocast(device.type, enabled=False):
+            for start in range(0, max(len(images), 1), ROWS_AT_ONCE):
+                rows = slice(start, start + ROWS_AT_ONCE)
+                parts.append(forward({n: outputs[n][rows].to(device) for n in self.widths}))
+        columns = parts[0] if len(parts) == 1 else map(joined, zip(*parts, strict=True))
+        return type(parts[0])(*(column.cpu() for column in columns))
+
+    def scale_confidence(self, logits: Tensor, targets: Tensor) -> None:
+        """Temperature-scale the classifier on held-out images. An unlabelled one has target -1."""
+        labelled = targets >= 0
+        if self.classifier is not None and len(self.classes) > 1 and labelled.any():
+            self.classifier.fit_temperature(logits[labelled], targets[labelled])
+
+    def targets_of(self, images: Embeddings, role: str, advice: str) -> Tensor:
+        """Each image's index into the classes, or -1 without a label."""
+        number = {name: index for index, name in enumerate(self.classes)}
+        unknown = sorted(set(filter(None, images.labels)) - number.keys())
+        if number and unknown:
+            raise TauProbeError(
+                f"The {role} data has classes that the probe does not know: {some(unknown)}. "
+                + advice
+            )
+        return torch.tensor([number.get(label or "", -1) for label in images.labels])
+
+    def check_inputs(self, outputs: Outputs) -> None:
+        require(self.widths, "This detector is not fitted yet: call `fit`.")
+        require(PATCHES in outputs or PATCHES not in self.widths, NEEDS_IMAGES)
+        for name, width in self.widths.items():
+            if name not in outputs:
+                raise TauProbeError(
+                    f"This probe also reads the backbone's {name}, so plain features are not "
+                    "enough. Pass Embeddings from probe.embed(images) or `tau-probe embed "
+                    f"--backbone PROBE`, or fit with {argument('pooled_only', True)}."
+                )
+            shape = list(outputs[name].shape)
+            if shape[1:] != [width]:
+                raise TauProbeError(f"The probe takes {name} shaped [N, {width}], not {shape}.")

@@ -1,29 +1,26 @@
-"""Scores as a notebook shows them: the least familiar images first."""
+"""A gallery of captioned thumbnails, as a notebook shows `Scores`."""
 
 from html import escape
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-import numpy as np
-
-if TYPE_CHECKING:
-    from .scores import Scores
-
-_SHOWN = 24
+NOTEBOOK_IMAGES = 24  # a few rows of a notebook's width
 
 
-def gallery(scores: "Scores") -> str:
-    rows = np.argsort(-scores.score, kind="stable")[:_SHOWN].tolist()
-    pictures = scores.thumbnails(rows) if scores.thumbnails else [""] * len(rows)
-    cards = []
-    for row, picture in zip(rows, pictures, strict=True):
-        verdict = "unfamiliar" if scores.is_ood[row] else scores.label[row] or ""
-        figures = f"{scores.score[row]:.3g}, p = {scores.p_value[row]:.2g}"
-        lines = (scores.path[row] or f"image {row}", scores.error[row] or figures, verdict)
-        cards.append(
-            '<figure style="margin:4px;width:112px;font-size:12px;overflow-wrap:anywhere">'
-            + (f'<img src="{escape(picture)}" alt="">' if picture else "")
-            + "".join(f"<div>{escape(line)}</div>" for line in lines)
-            + "</figure>"
-        )
-    title = f"{len(scores):,} images, {int(scores.is_ood.sum()):,} flagged. The least familiar:"
-    return f'<p>{title}</p><div style="display:flex;flex-wrap:wrap">{"".join(cards)}</div>'
+class Card(NamedTuple):
+    picture: str  # a data URL, or empty
+    caption: list[str]
+
+
+def gallery(title: str, cards: list[Card]) -> str:
+    figures = "".join(map(_figure, cards))
+    return (
+        f"<p>{escape(title)} The least familiar:</p>"
+        f'<div style="display:flex;flex-wrap:wrap">{figures}</div>'
+    )
+
+
+def _figure(card: Card) -> str:
+    picture = f'<img src="{escape(card.picture)}" alt="">' if card.picture else ""
+    lines = "".join(f"<div>{escape(line)}</div>" for line in card.caption)
+    style = "margin:4px;width:112px;font-size:12px;overflow-wrap:anywhere"
+    return f'<figure style="{style}">{picture}{lines}</figure>'

@@ -1,5 +1,6 @@
 """A detector's verdicts on some images."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from tau_probe.core.embeddings import Embeddings
-from .notebook import gallery
+from .notebook import NOTEBOOK_IMAGES, Card, gallery
 from .patches.maps import Heat, Maps, heats
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class Scores:
     abstain: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
     in_set: np.ndarray = field(default_factory=lambda: np.empty((0, 0), bool), repr=False)
     classes: tuple[str, ...] = ()
+    can_flag: bool = field(default=True, repr=False)  # False with too few calibration images
     heat: list[Heat | None] = field(default_factory=list, repr=False)
     # Gives the pictures of some rows as data URLs, for a notebook.
     thumbnails: Callable[[list[int]], list[str]] | None = field(default=None, repr=False)
@@ -95,9 +97,12 @@ class Scores:
     @cached_property
     def prediction_set(self) -> list[list[str]]:
         """The classes that each image may be, the likeliest first. None may be likely enough."""
-        pairs = zip(self.in_set, self.probabilities, strict=True)
-        ranked = (sorted(np.flatnonzero(kept), key=lambda k: -row[k]) for kept, row in pairs)
-        return [[self.classes[k] for k in each] for each in ranked]
+        sets = []
+        for in_set, probabilities in zip(self.in_set, self.probabilities, strict=True):
+            members = np.flatnonzero(in_set)
+            ranked = members[np.argsort(-probabilities[members], kind="stable")]
+            sets.append([self.classes[index] for index in ranked])
+        return sets
 
     @property
     def map(self) -> Maps:
@@ -122,7 +127,17 @@ class Scores:
         return table.assign(prediction_set=self.prediction_set, abstain=self.abstain)
 
     def _repr_html_(self) -> str:
-        return gallery(self)
+        rows = np.argsort(-self.score, kind="stable")[:NOTEBOOK_IMAGES].tolist()
+        pictures = self.thumbnails(rows) if self.thumbnails else [""] * len(rows)
+        cards = [
+            Card(picture, self._caption(row)) for row, picture in zip(rows, pictures, strict=True)
+        ]
+        return gallery(f"{len(self):,} images, {int(self.is_ood.sum()):,} flagged.", cards)
+
+    def _caption(self, row: int) -> list[str]:
+        figures = f"{self.score[row]:.3g}, p = {self.p_value[row]:.2g}"
+        verdict = "unfamiliar" if self.is_ood[row] else self.label[row] or ""
+        return [self.path[row] or f"image {row}", self.error[row] or figures, verdict]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "thumbnails": None}  # It holds on to the images.
@@ -133,12 +148,17 @@ class Scores:
     def records(self) -> Iterator[dict[str, Any]]:
         """Rows of plain Python values, with None where `scores.csv` has an empty cell."""
         columns = {name: getattr(self, name) for name in COLUMNS}
-        columns |= dict(list(self.scores.items())[1:]) | {"temperature": self.temperature}
-        columns |= {"box": self.box} if any(self.heat) else {}
+        for name in list(self.scores)[1:]:  # The first is `score`.
+            columns[name] = self.scores[name]
+        columns["temperature"] = self.temperature
+        if any(self.heat):
+            columns["box"] = self.box
         lists = [c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values()]
         for values in zip(*lists, strict=True):
-            row = {name: v if v == v else None for name, v in zip(columns, values, strict=True)}
-            yield row if row["p_value"] is not None else {**row, "is_ood": None}
+            row = dict(zip(columns, map(_none_for_nan, values), strict=True))
+            if row["error"] or not self.can_flag:  # False would claim that it was found familiar.
+                row["is_ood"] = None
+            yield row
 
     @staticmethod
     def concatenate(parts: Sequence["Scores"]) -> "Scores":
@@ -150,20 +170,25 @@ class Scores:
         return parts[0] if len(parts) == 1 else _each_column(joined, *parts)
 
 
+def _none_for_nan(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def as_scores(
     found: Verdicts,
     images: Embeddings,
+    *,
     scorers: list[str],
     classes: list[str],
-    thresholds: Tensor | None,
+    can_flag: bool,
+    map_thresholds: Tensor | None,
 ) -> Scores:
-    """`thresholds` are those of the maps, if there are any."""
     finite = np.isfinite(found.scores.numpy()).all(1) & np.isfinite(images.features.numpy()).all(1)
     heat: list[Heat | None] = [None] * int(finite.sum())
-    if thresholds is not None:
-        heat = heats(found.map[finite], thresholds[finite])
+    if map_thresholds is not None:
+        heat = heats(found.map[finite], map_thresholds[finite])
     kept = {name: getattr(found, name).numpy()[finite] for name in Verdicts._fields[:-1]}
-    names = [*classes, None]
+    names = [*classes, None]  # A label of -1 is None.
     scores = Scores(
         path=images.paths,
         label=[names[index] for index in kept.pop("label")],
@@ -172,7 +197,7 @@ def as_scores(
         in_set=kept.pop("prediction_set"),
         classes=tuple(classes),
         heat=heat,
-        thumbnails=None,
+        can_flag=can_flag,
         **kept,
     )
     return with_failures(scores, images.paths, ["" if ok else NOT_FINITE for ok in finite])

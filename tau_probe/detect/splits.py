@@ -1,71 +1,178 @@
-"""Splitting known images so that a held-out one is as new to the fit as a future image is."""
+"""Every hold-out: which rows are fitted on, and which may calibrate or test that fit.
 
-from collections.abc import Iterator
+A held-out image must be as new to the fit as a future image is. So every split follows three rules:
 
+- rows that share a group, such as a patient or a burst of frames, stay on one side;
+- the fit keeps every class;
+- only randomly sampled rows set a threshold, as a strategy picks unusual images.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from tau_probe.core.errors import warn
+from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.patches import PATCHES
 from .batches import FittingSet
 from .duplicates import scenes
 
+_RANDOM_PICKS = ("", "random")
+
+# Above this many images, several fits take minutes, and one large hold-out is as good.
 _MANY_IMAGES = 20_000
 _HELD_OUT_OF_MANY = 3000
+
+# A fit on few groups improves with each one. Small folds keep the fit that is measured close to
+# the final one, and so keep the threshold from running high. Without classes they cost little.
+_FOLDS = 5
 _FEW_GROUPS = 200
+_FOLDS_OF_FEW_GROUPS = 10
+_FOLDS_OF_FEW_UNLABELLED_GROUPS = 25
+
+_MAX_WITHHELD = 5000  # More would cost training images, and barely steady the threshold.
 
 
-def grouped(known: FittingSet, names: list[str]) -> tuple[Tensor, Tensor]:
-    """Each row's group, and which rows are distinct enough to calibrate.
+class Split(NamedTuple):
+    fitted: Tensor
+    held: Tensor
 
-    A named group holds distinct images. Of the near-copies found among the other rows, one counts.
-    """
-    groups = torch.arange(len(known))
-    unnamed = torch.tensor([not name for name in names]).nonzero()[:, 0]
+
+class Groups(NamedTuple):
+    """The rows that are not independent of each other."""
+
+    leaders: Tensor  # for each row, the first row of its group
+    distinct: Tensor  # False for all but one of a group of near-duplicates
+    oversized: list[int]  # the sizes of near-duplicate groups too large to hold out whole
+
+
+def randomly_sampled(picked: Sequence[str]) -> Tensor:
+    """Which rows no selection strategy chose."""
+    return torch.tensor([each in _RANDOM_PICKS for each in picked], dtype=torch.bool)
+
+
+def find_groups(known: FittingSet, names: Sequence[str]) -> Groups:
+    """The groups that the user named, and among the other rows, near-duplicates."""
+    rows = torch.arange(len(known))
+    unnamed = rows[[not name for name in names]]
     features = known.features if len(unnamed) == len(known) else known.features[unnamed]
-    scene, kinds = scenes(features, known.targets[unnamed])
-    groups[unnamed] = unnamed[scene]
-    if sum(kinds) > len(known) / 2:
-        warn(
-            f"Most images are near-copies of just {len(kinds)} pictures, which are taken for kinds "
-            "of image: any other will be flagged. If they are frames of a few scenes, add scenes, "
-            "or name them in a `group` column."
-        )
-    distinct, first = groups == torch.arange(len(known)), dict[str, int]()
-    named = [(row, first.setdefault(name, row)) for row, name in enumerate(names) if name]
-    if named:
-        rows, leaders = torch.tensor(named).T
-        groups[rows] = leaders
-    return groups, distinct
+    first_duplicate, oversized = scenes(features, known.targets[unnamed])
+    leaders = rows.clone()
+    leaders[unnamed] = unnamed[first_duplicate]
+    distinct = leaders == rows  # The images of a named group all count.
+    named = rows[[bool(name) for name in names]]
+    leaders[named] = torch.from_numpy(_leaders(names))[named]
+    return Groups(leaders, distinct, oversized)
 
 
-def folds(
-    known: FittingSet, fair: Tensor, groups: Tensor | None = None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the rows to fit on and the rows to hold out. Every fit keeps every class.
-
-    `groups` gives the first row of each row's group, which no fold splits. Of very many images one
-    sample is held out, `fair` ones first.
-    """
-    groups = torch.arange(len(known)) if groups is None else groups
+def folds(known: FittingSet, is_random: Tensor, groups: Groups) -> Iterator[Split]:
+    """Stratified folds of whole groups. Of very many images, one sample is held out."""
     shuffled = torch.randperm(len(known), generator=known.generator())
-    leaders = shuffled[groups[shuffled] == shuffled]
-    if len(known) > _MANY_IMAGES and len(leaders) >= 5 * _HELD_OUT_OF_MANY:
-        sets = [leaders[(~fair[leaders]).byte().argsort(stable=True)][:_HELD_OUT_OF_MANY]]
+    leaders = shuffled[groups.leaders[shuffled] == shuffled]
+    if len(known) > _MANY_IMAGES and len(leaders) >= _FOLDS * _HELD_OUT_OF_MANY:
+        random_first = leaders[(~is_random[leaders]).byte().argsort(stable=True)]
+        held_groups = [random_first[:_HELD_OUT_OF_MANY]]
     else:
         by_class = leaders[known.targets[leaders].argsort(stable=True)]
-        # With no more folds than a class has images, each fold takes from every class alike.
-        # Otherwise the held-out image's class is always the smallest, and seems the least likely.
-        # A fit on few scenes improves with each one, so small folds keep the threshold from
-        # running high. Without classes they cost little.
-        few = 10 if known.classes else 25
-        most = max(int(known.targets[leaders].bincount().max()), 2)
-        cheap = len(leaders) < _FEW_GROUPS and PATCHES not in known
-        count = min(few if cheap else 5, most, len(leaders))
-        sets = [by_class[start::count] for start in range(count)]
-    sizes = known.targets.bincount()
-    for each in sets:
-        held = torch.isin(groups, each)
-        held &= (known.targets[held].bincount(minlength=len(sizes)) < sizes)[known.targets]
+        count = _fold_count(known, leaders)
+        held_groups = [by_class[start::count] for start in range(count)]
+    class_sizes = known.targets.bincount()
+    for each in held_groups:
+        held = torch.isin(groups.leaders, each)
+        wholly_held = known.targets[held].bincount(minlength=len(class_sizes)) == class_sizes
+        held &= ~wholly_held[known.targets]
         if held.any():
-            yield (~held).nonzero()[:, 0], held.nonzero()[:, 0]
+            yield Split((~held).nonzero()[:, 0], held.nonzero()[:, 0])
+
+
+def calibration_folds(known: FittingSet, is_random: Tensor, groups: Groups) -> list[Split]:
+    """`folds`, in which one image stands for each held-out group of near-duplicates."""
+    return [
+        Split(fitted, held[groups.distinct[held]])
+        for fitted, held in folds(known, is_random, groups)
+    ]
+
+
+def without_classes(
+    known: FittingSet, splits: Sequence[Split], count: int
+) -> Iterator[tuple[Split, Tensor]]:
+    """`count` times: one of `splits` without a third of the classes, and those classes' rows."""
+    order = torch.randperm(known.classes, generator=known.generator())
+    unseen = max(1, round(known.classes / 3))
+    for number in range(count):
+        is_new = torch.isin(known.targets, order.roll(number * unseen)[:unseen])
+        fitted, held = splits[number % len(splits)]
+        yield Split(fitted[~is_new[fitted]], held[~is_new[held]]), is_new.nonzero()[:, 0]
+
+
+def _fold_count(known: FittingSet, leaders: Tensor) -> int:
+    wanted = _FOLDS
+    if len(leaders) < _FEW_GROUPS and PATCHES not in known:  # Each fit on patches is slow.
+        wanted = _FOLDS_OF_FEW_GROUPS if known.classes else _FOLDS_OF_FEW_UNLABELLED_GROUPS
+    # With no more folds than a class has groups, each fold takes from every class alike.
+    # Otherwise the held-out image's class is always the smallest, and seems the least likely.
+    largest_class = int(known.targets[leaders].bincount().max())
+    return min(wanted, max(largest_class, 2), len(leaders))
+
+
+def withhold(rows: Embeddings, share: float, seed: int) -> np.ndarray:
+    """Which rows to keep from an encoder's training, so that they can calibrate it."""
+    order = np.random.default_rng(seed).permutation(len(rows)).tolist()
+    # The group of one image of each class must be trained on.
+    one_of_each_class = {rows.labels[row]: row for row in order}
+    count = min(round(share * len(rows)), _MAX_WITHHELD)
+    return _whole_groups(rows, order, count, trained=one_of_each_class.values())
+
+
+def withhold_from_batch(
+    batch: Embeddings, count: int, trained_groups: Collection[str]
+) -> np.ndarray:
+    """Which of a round's picks to withhold, before their labels are known."""
+    trained = [row for row, name in enumerate(batch.groups) if name and name in trained_groups]
+    return _whole_groups(batch, range(len(batch)), count, trained=trained)
+
+
+def still_withheld(rows: Embeddings, hashes: Collection[str]) -> np.ndarray:
+    """Which of the rows that rounds withheld can stay so, now that their labels are known.
+
+    The only images of a class must be trained on, and so must a group that is trained on in part.
+    """
+    leaders = _leaders(rows.groups)
+    held = np.array([content in hashes for content in rows.hashes], bool)
+    # Junk neither trains the encoder nor calibrates, so it has no bearing on its group.
+    is_known = np.array([label != JUNK for label in rows.labels], bool)
+    held &= is_known & ~np.isin(leaders, leaders[is_known & ~held])
+    trained_classes = {rows.labels[row] for row in np.flatnonzero(~held)}
+    is_needed = np.array([label not in trained_classes for label in rows.labels], bool)
+    return held & ~np.isin(leaders, leaders[held & is_needed])
+
+
+def _whole_groups(
+    rows: Embeddings, order: Sequence[int], count: int, trained: Collection[int]
+) -> np.ndarray:
+    """A mask of about `count` rows: whole groups, taken in `order` of their first rows."""
+    leaders = _leaders(rows.groups).tolist()
+    members = defaultdict(list)
+    for row, leader in enumerate(leaders):
+        if rows.labels[row] != JUNK:
+            members[leader].append(row)
+    selected = (~randomly_sampled(rows.picked)).nonzero()[:, 0].tolist()
+    barred = {leaders[row] for row in (*trained, *selected)}
+    most = max(count, len(rows) // 2)  # One large group must not take most of the training set.
+    held: list[int] = []
+    for leader in order:
+        if len(held) >= count:
+            break
+        if leader not in barred and len(held) + len(members[leader]) <= most:
+            held += members[leader]
+    return np.isin(np.arange(len(rows)), held)
+
+
+def _leaders(names: Sequence[str]) -> np.ndarray:
+    """For each row, the first row with its group's name. A row with no name is its own group."""
+    first: dict[str, int] = {}
+    leaders = [first.setdefault(name, row) if name else row for row, name in enumerate(names)]
+    return np.array(leaders, np.int64)

@@ -1,8 +1,8 @@
 """Which backbone suits some data, judged with no OOD set by leaving classes out."""
 
 import time
-import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,19 +10,22 @@ import torch
 
 from tau_probe.core import metrics
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeWarning, require
+from tau_probe.core.errors import require
 from tau_probe.core.files import PathLike
 from tau_probe.data.input_types import Images
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.fitted_images import sort_images
+from tau_probe.detect.fit_data import FitData
+from tau_probe.detect.model_fit import fit_model
 from tau_probe.detect.scorers import ScorerChoice
-from tau_probe.detect.splits import folds, grouped
+from tau_probe.detect.settings import FitSettings
+from tau_probe.detect.splits import find_groups, folds, without_classes
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.encoder_options import BackboneLike, EncoderOptions, choose_encoder, device_of
 from tau_probe.probe.probe import fitting_request
 
-_SPLITS, _TIMED_BATCHES = 4, 3
+_SPLITS = 4  # Each costs a fit, and a mean of four steadies the choice of classes.
+_TIMED_BATCHES = 3
 
 
 def compare_backbones(
@@ -66,7 +69,8 @@ def compare_backbones(
         options["backbone"] = backbone
         encoder = choose_encoder(reader, **options)
         assert encoder is not None
-        accuracy, aurocs = _left_out(detector, reader.read(encoder, fitting_request(detector)))
+        images = reader.read(encoder, fitting_request(detector))
+        accuracy, aurocs = _accuracy_and_aurocs(images, scorer, seed, detector.device)
         name = backbone if isinstance(backbone, str) else encoder.spec.title
         quality = {
             "accuracy": accuracy,
@@ -77,25 +81,24 @@ def compare_backbones(
     return rows
 
 
-def _left_out(detector: Detector, images: Embeddings) -> tuple[float, list[float]]:
-    data = sort_images(images, detector.seed)
+def _accuracy_and_aurocs(
+    images: Embeddings, scorer: ScorerChoice, seed: int, device: torch.device
+) -> tuple[float, list[float]]:
+    data = FitData.of(images, seed)
     known, images = data.known, data.images
-    splits = list(folds(known, data.fair, grouped(known, images.groups)[0]))
+    splits = list(folds(known, data.is_random, find_groups(known, images.groups)))
     require(
         known.classes >= 3 and splits,
         "Comparing backbones leaves classes out, so it needs three, of several images each.",
     )
-    order, aurocs = torch.randperm(known.classes, generator=known.generator()), []
-    unseen = max(1, round(known.classes / 3))
-    with warnings.catch_warnings():  # They are about thresholds, which nothing here uses.
-        warnings.simplefilter("ignore", TauProbeWarning)
-        answers = detector.fit(images).answers
-        accuracy = float((answers.predicted == answers.targets).double().mean())
-        for number in range(_SPLITS):
-            new = torch.isin(known.targets, order.roll(number * unseen)[:unseen])
-            fitted, held = (rows[~new[rows]] for rows in splits[number % len(splits)])
-            score = detector.fit(images[fitted]).score(images).score
-            aurocs += [metrics.auroc(score[held.numpy()], score[new.numpy()])] if len(held) else []
+    fit = partial(fit_model, scorers=scorer, settings=FitSettings(seed=seed), device=device)
+    held_out = fit(images).held_out
+    accuracy = float((held_out.logits.argmax(1) == held_out.targets).double().mean())
+    aurocs = []
+    for (fitted, held), new in without_classes(known, splits, _SPLITS):
+        if len(held):
+            scores = fit(images[fitted]).model.predict(images).scores[:, 0]
+            aurocs.append(metrics.auroc(scores[held].numpy(), scores[new].numpy()))
     return accuracy, aurocs
 
 

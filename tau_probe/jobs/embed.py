@@ -117,6 +117,6 @@ def _request(
 ) -> Request:
     request = fitting_request(Detector(scorer, seed=seed), pooled_only=pooled_only)
     folder = probe_folder(options.get("backbone"))
-    outputs = request.outputs.union(storage.outline(folder)["widths"] if folder else ())
+    outputs = request.outputs.union(storage.read_description(folder)["widths"] if folder else ())
     require(PATCHES not in outputs, "Patches are too large to store. Fit and score on the images.")
     return replace(request, outputs=outputs)

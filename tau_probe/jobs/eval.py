@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from tau_probe.core import metrics
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.input_types import Images, ImageSets, named_sets
 from tau_probe.detect.conformal.classifier import DEFAULT_COVERAGE
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.evaluation import Measured, answer_quality, flagged_share, measure
+from tau_probe.detect.diagnostics import warn_of
+from tau_probe.detect.evaluation import Measured, decision_metrics, flagged_share, score_test_set
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scoring_request
 from .eval_masks import located, masks_for, sets_in
@@ -57,28 +59,34 @@ def evaluate(
             for name, data in named_sets(sets).items()
         }
 
-    def measured(sets: dict[str, Reader]) -> dict[str, Measured]:
-        read = ((n, r.read(probe.encoder, scoring_request(detector))) for n, r in sets.items())
-        return {n: measure(detector, e, n, unfamiliar=sets is listed[1]) for n, e in read}
+    def scored(sets: dict[str, Reader], *, unfamiliar: bool = False) -> dict[str, Measured]:
+        found = {}
+        for name, reader in sets.items():
+            images = reader.read(probe.encoder, scoring_request(detector))
+            found[name] = score_test_set(detector, images, name, unfamiliar=unfamiliar)
+        return found
 
-    listed = readers({"id": known}, True), readers(ood, False), readers(shift, True)
-    marked = masks_for(detector, masks, own_masks, listed[1])
-    inside, outside, shifted = map(measured, listed)
+    known_readers = readers({"id": known}, labelled=True)
+    ood_readers = readers(ood, labelled=False)
+    shift_readers = readers(shift, labelled=True)
+    marked = masks_for(detector, masks, own_masks, ood_readers)
+    inside = scored(known_readers)
+    outside, shifted = scored(ood_readers, unfamiliar=True), scored(shift_readers)
     for name, other in outside.items():
         _check_apart(inside["id"].embeddings, other.embeddings, name)
-    if shortfall := detector.shortfall():
-        warn(shortfall)
+    warn_of(detector.calibration.flag_diagnostics())
+    detection = []
+    for scorer in range(len(probe.scorers)):
+        for name, other in outside.items():
+            detection.append(_detection(detector, scorer, name, inside["id"], other, seed))
+            if scorer == 0 and name in marked:  # Only the first scorer gives maps.
+                detection[-1] |= located(inside["id"], other, marked[name])
     result = {
         "alpha": detector.alpha,
-        "coverage": detector.coverage or DEFAULT_COVERAGE,
-        "max_error": detector.max_error,
+        "coverage": detector.calibration.coverage or DEFAULT_COVERAGE,
+        "max_error": detector.calibration.max_error,
         "id_images": len(inside["id"].scores),
-        "detection": [
-            _detection(detector, index, name, inside["id"], other, seed)
-            | (located(inside["id"], other, marked[name]) if name in marked and not index else {})
-            for index in range(len(probe.scorers))
-            for name, other in outside.items()
-        ],
+        "detection": detection,
         "classification": [
             _classification(detector, name, data)
             for name, data in [*inside.items(), *shifted.items()]
@@ -87,7 +95,8 @@ def evaluate(
     if report is not None:
         from tau_probe.report.eval import write_evaluation_report
 
-        failed = [pair for each in listed for reader in each.values() for pair in reader.unreadable]
+        every = [*known_readers.values(), *ood_readers.values(), *shift_readers.values()]
+        failed = [pair for reader in every for pair in reader.unreadable]
         write_evaluation_report(report, probe, result, inside["id"], outside, shifted, failed)
     return result
 
@@ -95,7 +104,10 @@ def evaluate(
 def _check_apart(known: Embeddings, other: Embeddings, name: str) -> None:
     inside = set(known.identities())
     if shared := [other.name(i) for i, key in enumerate(other.identities()) if key in inside]:
-        raise TauProbeError(f"{len(shared):,} images are in both --id and {name}: {some(shared)}.")
+        ours = argument("known", flag="--id")
+        raise TauProbeError(
+            f"{len(shared):,} images are in both {ours} and {name}: {some(shared)}."
+        )
 
 
 def _detection(
@@ -127,4 +139,4 @@ def _classification(detector: Detector, name: str, data: Measured) -> dict[str, 
         "images": len(data.scores),
         **quality,
         "flagged": flagged,
-    } | answer_quality(detector, data)
+    } | decision_metrics(detector, data)

@@ -30,7 +30,9 @@ from .export_resize import graph_input
 
 TOLERANCE = 0.1  # standard deviations of the known images' scores
 _CONFIDENCE_TOLERANCE = 0.02
-_OWN_IMAGES, _GIVEN_IMAGES = 8, 64
+# How many images the graph is checked on. Each runs alone, at its own size.
+_OWN_IMAGES = 8
+_GIVEN_IMAGES = 64
 _ANY = torch.export.Dim.DYNAMIC
 _SHAPES = {"image": {0: _ANY, 1: _ANY, 2: _ANY}}
 
@@ -69,10 +71,11 @@ def export(probe: Probe, out: PathLike, *, check: Images | None = None) -> dict[
     described = {"classes": probe.classes, "alpha": probe.alpha, "window": settings.window}
     described |= {
         "bands": settings.bands,
-        "coverage": detector.coverage,
-        "max_error": detector.max_error,
+        "coverage": detector.calibration.coverage,
+        "max_error": detector.calibration.max_error,
     }
     metadata = {name: json.dumps(value) for name, value in described.items() if value is not None}
+    # No two of its axes are equally long, so the exporter ties none to another.
     example = torch.from_numpy(graph_input(np.zeros((2, 67, 91, 3), np.uint8), settings))
     with replacing(out) as scratch:
         with tracing():
@@ -110,7 +113,7 @@ def _real_images(
     if check is not None:
         wanted = [(item, "") for item in islice(Source(check, labelled=False), _GIVEN_IMAGES)]
     else:
-        sample = probe.detector.fitted_images.sample
+        sample = probe.detector.model.fitted_images.sample
         rows = np.random.default_rng(0).permutation(len(sample))[:_OWN_IMAGES]
         wanted = [
             (Item(path), sample.hashes[row])
@@ -130,20 +133,22 @@ def _real_images(
 
 
 def _compare(probe: Probe, loaded: Loaded, images: list[tuple[str, np.ndarray]]) -> float:
-    detector = probe.detector
+    calibration = probe.detector.calibration
     expected = probe.score([pixels for _, pixels in images], strict=True)
-    known = detector.calibration[0].numpy() if detector.calibration_size > 1 else expected.score
+    known = calibration.scores[0].numpy() if calibration.size > 1 else expected.score
     spread, largest = max(float(known.std()), 1e-4), 0.0
     for row, (path, pixels) in enumerate(images):
         # The first goes in twice, which tries a batch too.
         found = {k: v[-1] for k, v in loaded(np.stack([pixels] * (1 if row else 2))).items()}
         difference = abs(float(found["score"] - expected.score[row])) / spread
-        p_value = detector.p_values(torch.tensor([found["score"]]), torch.tensor([found["label"]]))
+        p_value = calibration.p_values(
+            torch.tensor([found["score"]]), torch.tensor([found["label"]])
+        )
         confidence = expected.confidence[row]
         agrees = {
             "score": difference <= TOLERANCE,
             "p_value": np.isclose(found["p_value"], float(p_value), equal_nan=True),
-            "is_ood": found["is_ood"] == bool(detector.flags(p_value)),
+            "is_ood": found["is_ood"] == bool(calibration.flags(p_value)),
             "confidence": np.isclose(
                 found["confidence"], confidence, 0, _CONFIDENCE_TOLERANCE, True
             ),
@@ -153,13 +158,13 @@ def _compare(probe: Probe, loaded: Loaded, images: list[tuple[str, np.ndarray]])
         }
         if "probabilities" in found:
             probabilities = torch.tensor(found["probabilities"])
-            doubtful = found["confidence"] < detector.least_confidence
+            doubtful = found["confidence"] < calibration.least_confidence
             agrees |= {
                 "probabilities": np.allclose(
                     probabilities, expected.probabilities[row], 0, _CONFIDENCE_TOLERANCE
                 ),
                 "prediction_set": np.array_equal(
-                    found["prediction_set"], probabilities >= detector.set_floors
+                    found["prediction_set"], probabilities >= calibration.set_floors
                 ),
                 "abstain": found["abstain"] == (found["is_ood"] or doubtful),
             }

@@ -17,14 +17,15 @@ class ProbeGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.resize, self.backbone, self.detector = Resize(preprocessing), backbone, detector
-        asked = ["probabilities", "prediction_set", "abstain"]
-        self.outputs = [*OUTPUTS, *(asked if detector.coverage or detector.max_error else [])]
-        self.outputs += ["map"] * detector.locates
+        self.outputs = list(OUTPUTS)
+        if detector.calibration.coverage or detector.calibration.max_error:
+            self.outputs += ["probabilities", "prediction_set", "abstain"]
+        if detector.model.locates:
+            self.outputs.append("map")
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        found = self.detector(self.backbone(self.resize(image), set(self.detector.widths)))
-        if self.detector.locates:
+        found = self.detector(self.backbone(self.resize(image), set(self.detector.model.widths)))
+        if self.detector.model.locates:
             found = found._replace(map=resized(found.map, image.shape[1:3]))
-        return {name: getattr(found, name) for name in self.outputs} | {
-            "p_value": found.p_value.float()
-        }
+        found = found._replace(p_value=found.p_value.float())
+        return {name: getattr(found, name) for name in self.outputs}

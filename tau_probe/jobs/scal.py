@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tau_probe.active.strategies import STRATEGIES
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.input_types import Images, ImageSets
 from tau_probe.data.sources import Source
-from tau_probe.detect.detector import check_alpha
+from tau_probe.detect.calibration import check_rate
 from tau_probe.labels.batches import check_format
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training import distributed
@@ -83,10 +84,12 @@ def run_scal(
         >>> run_scal("train/", "first-run", budget=6)[0].waiting.name
         'round-01.csv'
     """
-    check_alpha(alpha)
+    check_rate("alpha", alpha)
     check_format(format)
     if seeds < 1 or (seeds > 1 and not oracle):
-        raise TauProbeError("Several seeds each need their own labels, so they need --oracle.")
+        raise TauProbeError(
+            f"Several seeds each need their own labels, so they need {argument('oracle', True)}."
+        )
     check_report_output(report)
     if seeds == 1:
         folders = {Path(out): seed}
@@ -135,7 +138,7 @@ def _plan(folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed:
         if name not in ("rounds", "about", "compile") and value != before[name]:
             raise TauProbeError(
                 f"The run in {folder} has {name} = {before[name]!r}, not {value!r}. Only `rounds` "
-                "may change: choose another --out for a new run."
+                f"may change: choose another {argument('out')} for a new run."
             )
     return replace(run, recipe=wanted)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.arguments import argument
+from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.files import (
     PathLike,
     check_apart,
@@ -17,8 +18,9 @@ from tau_probe.core.files import (
 )
 from tau_probe.data.input_types import Images
 from tau_probe.data.tables.writer import Record, check_table_output, write_table
-from tau_probe.detect.conformal.tally import PoolTally
+from tau_probe.detect.diagnostics import warn_of
 from tau_probe.detect.lookalikes import Grouper
+from tau_probe.detect.pool_tally import PoolTally
 from tau_probe.detect.scorers.words import Vocabulary
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scored_chunks
@@ -51,16 +53,16 @@ def summarise_parts(
 ) -> PoolSummary:
     import pyarrow.parquet as pq
 
-    summary, tally = PoolSummary(passed_over=passed_over), probe and PoolTally(probe.detector)
+    summary = PoolSummary(passed_over=passed_over)
     for part in parts:
-        table = pq.read_table(part, columns=["error", "p_value"] if tally else ["error"])
-        summary.images += len(table)
-        summary.unreadable += sum(map(bool, table["error"].to_pylist()))
-        if tally:
-            tally.add(table["p_value"].to_numpy())
-    if probe and (shortfall := probe.detector.shortfall()):
-        warn(shortfall)
-    if tally:
+        errors = pq.read_table(part, columns=["error"])["error"].to_pylist()
+        summary.images += len(errors)
+        summary.unreadable += sum(map(bool, errors))
+    if probe is not None:
+        warn_of(probe.detector.calibration.flag_diagnostics())
+        tally = PoolTally(probe.detector.calibration)
+        for part in parts:
+            tally.add(pq.read_table(part, columns=["p_value"])["p_value"].to_numpy())
         summary.flagged, summary.drifted = tally.flagged(), tally.has_drifted()
     return summary
 
@@ -103,26 +105,21 @@ def score_pool(
         >>> summary.images, summary.flagged, summary.drifted
         (20, 20, True)
     """
-    out, detector = expanded(out), probe.detector
-    require(detector.classes or not probabilities, "--probabilities needs a probe with classes.")
-    rows = ScoreRows(detector, root or (out if ray else out.parent), probabilities)
+    out, detector, calibration = expanded(out), probe.detector, probe.detector.calibration
+    require(
+        detector.classes or not probabilities,
+        f"{argument('probabilities')} needs a probe with classes.",
+    )
     if ray is not None:
-        require(maps is None, "--maps needs one process. With --ray, the table has the boxes.")
-        if fdr is not None or report is not None or words is not None:
-            raise TauProbeError(
-                "--words, --fdr and --report need one process. Run them on `embed --ray`'s output."
-            )
-        parts, passed_over = run_on_ray(
-            ScoreJob(probe, root and expanded(root).absolute(), probabilities),
-            pool,
-            out,
-            ray,
-            root,
-            strict,
-        )
+        _check_suits_ray(maps=maps, words=words, fdr=fdr, report=report)
+        job = ScoreJob(probe, expanded(root).absolute() if root else None, probabilities)
+        parts, passed_over = run_on_ray(job, pool, out, ray, root, strict)
         return summarise_parts(parts, passed_over, probe)
-    if fdr is not None and not (0 < fdr < 1 and detector.calibration_size):
-        raise TauProbeError("--fdr needs a rate between 0 and 1, and a calibrated probe.")
+    if fdr is not None and not (0 < fdr < 1 and calibration.size):
+        raise TauProbeError(
+            f"{argument('fdr')} needs a rate between 0 and 1, and a calibrated probe."
+        )
+    rows = ScoreRows(detector, root or out.parent, probabilities)
     check_table_output(out)
     check_not_an_input(out, [pool])
     check_report_output(report)
@@ -130,9 +127,9 @@ def score_pool(
     map_writer = None if maps is None else MapWriter(maps, detector, pool)
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
     vocabulary = None if words is None else _vocabulary(probe, words)
-    if fdr is None and (shortfall := detector.shortfall()):
-        warn(shortfall)
-    summary, tally, digest = PoolSummary(), PoolTally(detector), PoolDigest()
+    if fdr is None:
+        warn_of(calibration.flag_diagnostics())
+    summary, tally, digest = PoolSummary(), PoolTally(calibration), PoolDigest()
     with spooled(out) as spool:
         for chunk, scores in scored_chunks(probe, reader):
             tally.add(scores.p_value)
@@ -140,7 +137,7 @@ def score_pool(
             if map_writer is not None:
                 map_writer.write(scores)
             # No false discovery rate flags a p-value above the rate itself.
-            suspect = detector.flags(scores.p_value, fdr)
+            suspect = calibration.flags(scores.p_value, fdr)
             embedded = np.array([not error for error in chunk.errors])
             spool.add(
                 list(rows(chunk, scores)), suspect, chunk.embeddings.features[suspect[embedded]]
@@ -150,21 +147,21 @@ def score_pool(
         alpha = None if fdr is None else tally.benjamini_hochberg(fdr)
         top = digest.highest
         grouper = Grouper(
-            top.images.features[detector.flags(top.p_value, alpha)], rows.nearest.features
+            top.images.features[calibration.flags(top.p_value, alpha)], rows.nearest.features
         )
         names = {n: vocabulary.name(x) for n, x in grouper.members().items()} if vocabulary else {}
         named = Counter[str]()
 
         def finished() -> Iterator[Record]:
             for records, suspects, features in spool:
-                for record in records if fdr else []:
-                    flag = None if record["error"] else detector.flags(record["p_value"], alpha)
-                    box = record.get("box") if flag else None
-                    record.update(is_ood=flag, abstain=record["abstain"] or flag, box=box)
+                if alpha is not None:
+                    for record in records:
+                        rows.flag_at(alpha, record)
                 for row, group in zip(suspects, grouper(features), strict=True):
                     if group and records[row]["is_ood"]:
                         records[row].update(group=group, group_name=names.get(group))
-                        named.update([names[group]] if names else [])
+                        if names:
+                            named[names[group]] += 1
                 yield from records
 
         columns = rows.columns | ({"group_name": str} if vocabulary else {})
@@ -182,7 +179,19 @@ def score_pool(
     return summary
 
 
+def _check_suits_ray(*, maps: object, **need_whole_pool: object) -> None:
+    require(
+        maps is None,
+        f"{argument('maps')} needs one process. With {argument('ray')}, the table has the boxes.",
+    )
+    for name, value in need_whole_pool.items():
+        require(
+            value is None,
+            f"{argument(name)} needs one process. Use it on the output of `tau-probe embed --ray`.",
+        )
+
+
 def _vocabulary(probe: Probe, words: PathLike) -> Vocabulary:
     if probe.encoder is None:
-        raise TauProbeError("--words needs a probe with a CLIP backbone.")
+        raise TauProbeError(f"{argument('words')} needs a probe with a CLIP backbone.")
     return Vocabulary.read(words, probe.encoder.backbone().network.encode_text)

@@ -18,40 +18,45 @@ class ScoreRows:
     """`folder` is what `nearest_known` is relative to. `group` is left for the whole pool."""
 
     def __init__(self, detector: Detector, folder: PathLike, probabilities: bool = False) -> None:
-        self.nearest, self._relative = (
-            NearestKnown(detector.fitted_images.sample),
-            PathWriter(folder),
-        )
-        self._can_flag = not detector.shortfall()
-        heated = any(scorer.floor is not None for scorer in detector.scorers.values())
-        further = [*detector.scorers][1:] + ["temperature"] * heated
-        self.columns = (
-            COLUMNS | dict.fromkeys(further, float) | {"nearest_known": str, "group": int}
-        )
-        asked = {
-            "prediction_set": detector.coverage,
-            "abstain": detector.max_error,
-            "probabilities": probabilities,
-            "box": detector.locates,
-        }
-        self.columns |= {name: bool if name == "abstain" else str for name in asked if asked[name]}
+        model, self._calibration = detector.model, detector.calibration
+        self.nearest = NearestKnown(model.fitted_images.sample)
+        self._relative = PathWriter(folder)
+        self.columns = COLUMNS | dict.fromkeys(list(model.scorers)[1:], float)
+        if any(scorer.floor is not None for scorer in model.scorers.values()):
+            self.columns["temperature"] = float
+        self.columns |= {"nearest_known": str, "group": int}
+        if self._calibration.coverage:
+            self.columns["prediction_set"] = str
+        if self._calibration.max_error:
+            self.columns["abstain"] = bool
+        if probabilities:
+            self.columns["probabilities"] = str
+        if model.locates:
+            self.columns["box"] = str
 
     def __call__(self, chunk: Chunk, scores: Scores) -> Iterator[dict[str, Any]]:
         nearest = iter(self.nearest(chunk.embeddings.features))
         for row, record in enumerate(scores.records()):
-            like = "" if chunk.errors[row] else next(nearest)
+            most_alike = "" if chunk.errors[row] else next(nearest)
             record["abstain"] = bool(scores.abstain[row])
-            if not self._can_flag:  # `false` would claim that it had been found familiar.
-                record["is_ood"] = None
             if not record["error"]:
-                record["nearest_known"] = portable(self._relative(like))
-                record["box"] = record.get("box") and _json(record["box"])
+                record["nearest_known"] = portable(self._relative(most_alike))
+                record["box"] = _json(record["box"]) if record.get("box") else None
                 if "prediction_set" in self.columns:
                     record["prediction_set"] = _json(scores.prediction_set[row])
                 if "probabilities" in self.columns:
                     values = np.round(scores.probabilities[row].astype(float), 6).tolist()
                     record["probabilities"] = _json(dict(zip(scores.classes, values, strict=True)))
             yield record
+
+    def flag_at(self, alpha: float, record: dict[str, Any]) -> None:
+        """Decide a row again, at the alpha that the pool's false discovery rate came to."""
+        if record["error"]:
+            return
+        if self._calibration.flags(record["p_value"], alpha):
+            record.update(is_ood=True, abstain=True)
+        else:  # It may still abstain: `max_error` holds only for what the probe's alpha accepts.
+            record.update(is_ood=False, box=None)
 
 
 def _json(value: object) -> str:

@@ -1,10 +1,9 @@
 """`simulate`: would active learning help on this data? Its own labels answer the queries."""
 
 import time
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -12,16 +11,21 @@ import torch
 from tau_probe.active.query import Query
 from tau_probe.active.strategies import STRATEGIES, Strategy, StrategyChoice
 from tau_probe.core import metrics, progress
+from tau_probe.core.arguments import argument
 from tau_probe.core.devices import CPU
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError, TauProbeWarning, require, some
+from tau_probe.core.errors import TauProbeError, require, some
 from tau_probe.core.files import PathLike, check_apart, check_not_an_input, check_report_output
 from tau_probe.core.registry import split_names
 from tau_probe.data.input_types import Images
 from tau_probe.data.tables.writer import check_table_output, write_table
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.evaluation import classified
-from tau_probe.detect.fitted_images import sort_images
+from tau_probe.detect.evaluation import classification_metrics
+from tau_probe.detect.fit_data import FitData
+from tau_probe.detect.model import Model
+from tau_probe.detect.model_fit import fit_model
+from tau_probe.detect.scorers.components import MIN_HELD_OUT
+from tau_probe.detect.settings import FitSettings
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, device_of
 from tau_probe.probe.probe import fitting_request
@@ -77,7 +81,9 @@ def simulate(
         for each in [*([listed] if isinstance(listed, Strategy) else listed), "random"]
     }
     if trained := [name for name, each in names.items() if each.output]:
-        raise TauProbeError(f"{trained[0]} trains its own encoder: run it with `scal --oracle`.")
+        raise TauProbeError(
+            f"{trained[0]} trains its own encoder: run it with `tau-probe scal --oracle`."
+        )
     if min(budget, rounds, seeds) < 1:
         raise TauProbeError("The budget, rounds and seeds must each be at least 1.")
     if out is not None:
@@ -99,9 +105,9 @@ def simulate(
             for name, each in names.items():
                 steps = label_in_rounds(drawn, each, budget, rounds, repeat, device_of(options))
                 for number, step in enumerate(steps):
-                    quality = _quality(step[0], step[1], held, classes)
+                    quality = _quality(step.model, step.labelled, held, classes)
                     where = {"strategy": name, "seed": repeat, "round": number + 1}
-                    rows.append({**where, **quality, "query_seconds": step[2]})
+                    rows.append({**where, **quality, "query_seconds": step.query_seconds})
                     advance(1)
     _add_labels_saved(rows)
     if out is not None:
@@ -113,6 +119,12 @@ def simulate(
     return rows
 
 
+class Round(NamedTuple):
+    model: Model | None
+    labelled: Embeddings  # every image so far
+    query_seconds: float
+
+
 def label_in_rounds(
     pool: Embeddings,
     strategy: StrategyChoice,
@@ -120,47 +132,48 @@ def label_in_rounds(
     rounds: int,
     seed: int,
     device: torch.device = CPU,
-) -> Iterator[tuple[Detector | None, Embeddings, float]]:
-    """After each round: the fit, every image labelled so far, and the query's seconds."""
+) -> Iterator[Round]:
     generator = torch.Generator().manual_seed(seed)
-    detector, asked = None, np.empty(0, np.int64)
+    model, asked = None, np.empty(0, np.int64)
     for _ in range(rounds):
         rest = np.setdiff1d(np.arange(len(pool)), asked)
         started = time.perf_counter()
-        classes = Counter(label for label in pool[asked].labels if label != JUNK)
-        # tau learns from held-out images, and a class's only image cannot be held out.
-        ready = STRATEGIES.build(strategy).scorer != "tau" or sum(
-            n for n in classes.values() if n > 1
-        ) >= 4 <= 2 * len(classes)
-        query = Query(strategy if ready else "random", detector, device)
+        too_early = STRATEGIES.build(strategy).scorer == "tau" and not _can_fit_tau(pool[asked])
+        query = Query("random" if too_early else strategy, model, device)
         picks = query.choose(query.assess(pool[rest]), budget, generator).picks
         seconds = time.perf_counter() - started
         asked = np.r_[asked, rest[[pick.index for pick in picks]]]
         labelled = pool[asked]
         if set(labelled.labels) - {JUNK}:
-            with warnings.catch_warnings():  # They are about thresholds, which nothing here uses.
-                warnings.simplefilter("ignore", TauProbeWarning)
-                detector = Detector(seed=seed).to(device).fit(labelled)
-        yield detector, labelled, seconds
+            model = fit_model(labelled, settings=FitSettings(seed=seed), device=device).model
+        yield Round(model, labelled, seconds)
+
+
+def _can_fit_tau(labelled: Embeddings) -> bool:
+    """It learns from held-out images of two classes, and a class's only image is never held out."""
+    sizes = Counter(label for label in labelled.labels if label != JUNK)
+    return len(sizes) >= 2 and sum(size for size in sizes.values() if size > 1) >= MIN_HELD_OUT
 
 
 def _check_data(pool: Embeddings, test: Embeddings, needed: int) -> list[str]:
     if None in pool.labels or None in test.labels:
-        raise TauProbeError("simulate needs a label for every image, in the data and in --test.")
-    given = sort_images(pool, 0)
+        raise TauProbeError(
+            f"simulate needs a label for every image, in the data and in {argument('test')}."
+        )
+    given = FitData.of(pool, 0)
     given.fitted_images.check_unseen(test, "test")
     require(len(given.classes) >= 2, "simulate needs two or more classes.")
-    if strangers := sorted(set(filter(None, test.labels)) - {*given.classes, JUNK}):
-        raise TauProbeError(f"--test has classes that the data lacks: {some(strangers)}.")
+    if unknown := sorted(set(filter(None, test.labels)) - {*given.classes, JUNK}):
+        raise TauProbeError(f"{argument('test')} has classes that the data lacks: {some(unknown)}.")
     if needed > len(pool):
         raise TauProbeError(f"These rounds need {needed:,} images, and there are {len(pool):,}.")
     return given.classes
 
 
 def _quality(
-    detector: Detector | None, labelled: Embeddings, test: Embeddings, classes: list[str]
+    model: Model | None, labelled: Embeddings, test: Embeddings, classes: list[str]
 ) -> dict[str, Any]:
-    found = classified(detector, test)
+    found = classification_metrics(model, test)
     counts = Counter(labelled.labels)
     return {
         "labels": len(labelled),

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tau_probe.core.embeddings import JUNK
-from tau_probe.core.errors import require, warn
+from tau_probe.core.errors import require
 from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.input_types import Images
 from tau_probe.data.sources import Source
-from tau_probe.detect.detector import check_alpha
-from tau_probe.detect.fitted_images import RANDOM_PICKS, distinct_rows
+from tau_probe.detect.calibration import check_rate
+from tau_probe.detect.diagnostics import UnlabelledLeftOut, warn_of
+from tau_probe.detect.row_checks import distinct_rows
+from tau_probe.detect.splits import withhold
 from tau_probe.probe import storage
 from tau_probe.probe.probe import Probe
 from tau_probe.runtime.settings import Runtime
@@ -19,7 +20,7 @@ from tau_probe.training.image_set import ImageSet, check_calibration
 from tau_probe.training.recipe import Setting, resolve
 from tau_probe.training.trainer import Trainer
 
-_MAX_WITHHELD = 5000
+_IMAGES_IN_REPORT = 5000  # bounds the time to embed and plot them
 
 
 def train(
@@ -62,7 +63,7 @@ def train(
         >>> train("train/", "trained", width=4, epochs=1, precision="fp32").classes
         ['blue', 'green', 'red']
     """
-    check_alpha(alpha)
+    check_rate("alpha", alpha)
     resolved = resolve(recipe, settings)
     storage.check_destination(out)
     check_report_output(report)
@@ -70,7 +71,9 @@ def train(
         trainer = Trainer(resolved, Runtime(str(place), precision))
         images = load_images(data, trainer, root, strict, sets_window=True)
         if calibration is None:
-            images, withheld = _withhold(images, resolved.withhold, seed)
+            held = withhold(images.about, resolved.withhold, seed)
+            withheld = images[np.flatnonzero(held)] if held.any() else None
+            images = images[np.flatnonzero(~held)]
         else:
             withheld = load_images(calibration, trainer, root, strict)
             check_calibration(images, withheld)
@@ -85,7 +88,9 @@ def train(
             if report is not None:
                 from tau_probe.report.train import write_training_report
 
-                shown = images[np.random.default_rng(seed).permutation(len(images))[:_MAX_WITHHELD]]
+                shown = images[
+                    np.random.default_rng(seed).permutation(len(images))[:_IMAGES_IN_REPORT]
+                ]
                 write_training_report(
                     report, probe, history, shown.embed(trainer.encoder_for(network))
                 )
@@ -106,24 +111,10 @@ def load_images(
     if sets_window:
         trainer.learn_window(source)
     items = list(source)
-    if any(item.label for item in items) and (unlabelled := sum(not item.label for item in items)):
-        warn(f"{unlabelled:,} images have no label and are left out, as the others have one.")
-        items = [item for item in items if item.label]
+    labelled = [item for item in items if item.label]
+    if 0 < len(labelled) < len(items):
+        warn_of([UnlabelledLeftOut(len(items) - len(labelled))])
+        items = labelled
     images = ImageSet.load(items, trainer.preprocessing, strict=strict)
     require(len(images), "The data holds no readable images, and training needs images.")
     return images[distinct_rows(images.about)]
-
-
-def _withhold(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet | None]:
-    """Draw calibration images at random, but never a class's only image nor a strategy's pick."""
-    about, order = images.about, np.random.default_rng(seed).permutation(len(images))
-    one_a_class = set({about.labels[row]: row for row in order}.values())
-    eligible = [
-        row
-        for row in order
-        if row not in one_a_class
-        and about.picked[row] in RANDOM_PICKS
-        and about.labels[row] != JUNK
-    ]
-    held = sorted(eligible[: min(round(share * len(images)), _MAX_WITHHELD)])
-    return images[np.setdiff1d(order, held)], images[held] if held else None

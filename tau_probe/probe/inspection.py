@@ -33,8 +33,8 @@ def inspecting(scorer: ScorerChoice) -> ScorerChoice:
 
 def inspection_advice(detector: Detector, encoder: Encoder | None) -> str:
     """For unlabelled images that all show nearly the same, as a production line's do."""
-    features = detector.fitted_images.sample.features
-    if encoder is None or len(detector.classes) > 1 or detector.locates or len(features) < 2:
+    features = detector.model.fitted_images.sample.features
+    if encoder is None or len(detector.classes) > 1 or detector.model.locates or len(features) < 2:
         return ""
     # Correlations, since the features of a ReLU network all lie in one orthant anyway.
     total = F.normalize(features - features.mean(1, keepdim=True)).sum(0)

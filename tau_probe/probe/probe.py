@@ -2,26 +2,29 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from torch import nn
 
 from tau_probe.backbones import loader
-from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
-from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.datasets.inspection_sets import training_part
 from tau_probe.data.input_types import Images
 from tau_probe.detect.conformal.drift import DriftMonitor
-from tau_probe.detect.detector import ClassifierChoice, Detector
+from tau_probe.detect.detector import Detector
+from tau_probe.detect.diagnostics import warn_of
 from tau_probe.detect.scorers import Scorer, ScorerChoice
 from tau_probe.detect.scores import Scores, with_failures
+from tau_probe.detect.settings import DetectorOptions
 from tau_probe.encode.bf16_check import precise_enough
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Request
@@ -29,23 +32,16 @@ from tau_probe.encode.reader import Reader, check_same_backbone
 from tau_probe.runtime.settings import Runtime
 from . import storage
 from .attached import Attached
+from .description import describe
 from .encoder_options import EncoderOptions, LoadOptions, choose_encoder, device_of, running
 from .inspection import inspecting, patch_encoder
-from .own_model import configured_classes, warn_if_trained_on, with_features_before_head
+from .own_model import configured_classes, training_diagnostics, with_features_before_head
 from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
 
-_DETAILS = (
-    "images",
-    "class_counts",
-    "left_out",
-    "strays",
-    "flagged_by_class",
-    "direction",
-    "seed",
-    "precision",
-    "training",
-)
+
+class FitOptions(DetectorOptions, EncoderOptions, total=False):
+    """`DetectorOptions` and `EncoderOptions` together."""
 
 
 class Probe:
@@ -75,17 +71,12 @@ class Probe:
         scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
         calibration: Images | None = None,
-        classes: Sequence[str] | None = None,
         negatives: Sequence[str] | None = None,
-        classifier: ClassifierChoice = "linear",
-        per_class: bool = False,
-        keep_strays: bool = False,
         inspect: bool = False,
         pooled_only: bool = False,
         root: PathLike | None = None,
         strict: bool = False,
-        seed: int = 0,
-        **options: Unpack[EncoderOptions],
+        **options: Unpack[FitOptions],
     ) -> "Probe":
         """Learn what known images look like.
 
@@ -95,61 +86,60 @@ class Probe:
             scorer: Names such as `"auto,knn:k=5"`, or `Scorer` instances.
             alpha: The share of known images to flag.
             calibration: Other known images, to set the threshold on.
-            classes: With `classifier="model"`, the model's class names in its order. With no data,
-                class names to fit from, with a CLIP backbone.
             negatives: With `classes` and no data, names of what does not belong.
-            classifier: `linear` fits one on the features; `model` keeps the backbone's own.
-            per_class: Hold `alpha` and `coverage` within each class.
-            keep_strays: Fit on images that seem to belong to no class too.
             inspect: Look for small defects and wrong parts, and map them. The scorer `inspect`
                 comes first, in place of `auto`.
             pooled_only: Use the pooled features alone, so that `score_features` takes an array.
             root: What paths in tables are relative to, if not their own folder.
             strict: Fail at the first unreadable image, instead of leaving it out.
-            seed: The source of every random choice.
-            **options: The backbone, and how to run it.
+            **options: How to fit the detector, which backbone to use, and how to run it. With no
+                data, `classes` are names to fit from, with a CLIP backbone.
 
         Returns:
             The fitted probe.
         """
-        detector = Detector(
-            inspecting(scorer) if inspect else scorer,
-            alpha,
-            classifier=classifier,
-            classes=classes if classifier == "model" else None,
-            per_class=per_class,
-            keep_strays=keep_strays,
-            seed=seed,
-        ).to(device_of(options))
+        given: dict[str, Any] = dict(options)
+        for_detector: Any = {n: given.pop(n) for n in DetectorOptions.__annotations__ if n in given}
+        for_encoder: Any = given
+        names = None
+        if for_detector.get("classifier") != "model":
+            names = for_detector.pop("classes", None)
+        detector = Detector(inspecting(scorer) if inspect else scorer, alpha, **for_detector)
+        detector.to(device_of(for_encoder))
         read = partial(Reader, root=root, strict=strict)
         held = None if calibration is None else read(calibration, labelled=True)
-        if classes is not None and not detector.own_head:
+        if names is not None:
             require(
                 data is None and list(detector.scorers) == ["auto"],
                 "Class names alone make the probe: pass no data or scorer. To name your own "
-                "model's classes, add --classifier model.",
+                f"model's classes, add {argument('classifier', 'model')}.",
             )
-            encoder = choose_encoder(held, **options)
-            return cls(encoder, detector_for_names(classes, negatives, encoder, detector, held))
-        require(not negatives, "--negatives go with --classes and a CLIP backbone, and no data.")
+            return cls(*_from_names(names, negatives, detector, held, for_encoder))
+        require(
+            not negatives,
+            f"Pass {argument('negatives')} with {argument('classes')}, CLIP and no data.",
+        )
         require(data is not None, "Pass the images to fit on, or class names as `classes`.")
         fitting = read(training_part(data), labelled=labels is None).require_images()
         request = fitting_request(detector, pooled_only=pooled_only)
+        settings = detector.settings
         encoder = (patch_encoder if PATCHES in request.outputs else choose_encoder)(
-            fitting, **(with_features_before_head(options) if detector.own_head else options)
+            fitting,
+            **(with_features_before_head(for_encoder) if settings.uses_model_head else for_encoder),
         )
         # Patches differ far more than whole images do, and fp32 costs them most.
         if encoder and not fitting.stored() and PATCHES not in request.outputs:
             encoder = precise_enough(encoder, fitting, request)
         embeddings = fitting.read(encoder, replace(request, sampled=True), labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
-        if detector.own_head and classes is None:
-            detector.model_classes = configured_classes(encoder, embeddings, not fitting.sources())
-        detector.fit(embeddings, calibration=withheld).details["left_out"] |= fitting.left_out()
+        if settings.uses_model_head and settings.classes is None and encoder and fitting.sources():
+            detector.settings = replace(settings, classes=configured_classes(encoder, embeddings))
+        summary = detector.fit(embeddings, calibration=withheld).model.summary
+        summary.left_out |= fitting.left_out()
         if encoder and not fitting.stored():
-            detector.details["precision"] = encoder.runtime.resolved_precision()
+            summary.precision = encoder.runtime.resolved_precision()
         if held is None:
-            warn_if_trained_on(encoder.spec if encoder else None, detector)
+            warn_of(training_diagnostics(encoder.spec if encoder else None, detector))
         return cls(encoder, detector)
 
     @classmethod
@@ -161,11 +151,7 @@ class Probe:
         scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
         calibration: Features | None = None,
-        classes: Sequence[str] | None = None,
-        classifier: ClassifierChoice = "linear",
-        per_class: bool = False,
-        keep_strays: bool = False,
-        seed: int = 0,
+        **options: Unpack[DetectorOptions],
     ) -> "Probe":
         """Like `fit`, on an [N, D] array or on `Embeddings`.
 
@@ -179,17 +165,9 @@ class Probe:
             check_same_backbone(
                 spec, as_embeddings(calibration).backbone, "The calibration features"
             )
-        detector = Detector(
-            scorer,
-            alpha,
-            classifier=classifier,
-            classes=classes,
-            per_class=per_class,
-            keep_strays=keep_strays,
-            seed=seed,
-        ).fit(embeddings, calibration=calibration)
+        detector = Detector(scorer, alpha, **options).fit(embeddings, calibration=calibration)
         if calibration is None:
-            warn_if_trained_on(spec, detector)
+            warn_of(training_diagnostics(spec, detector))
         return cls(Encoder(spec, Runtime()) if spec else None, detector)
 
     @classmethod
@@ -240,17 +218,18 @@ class Probe:
 
     def save(self, path: PathLike, *, bundle: bool = False) -> None:
         """Write the folder `path`. With `bundle` it holds the backbone's weights too."""
-        encoder, save_weights = self.encoder, None
+        encoder = self.encoder
         if encoder is None:
             require(
                 not bundle, "This probe was fitted on features: there is no backbone to bundle."
             )
             storage.write(path, self.detector, None, None)
             return
+        save_weights: Callable[[Path], object] | None = None
         if encoder.bundle is not None and encoder.bundle.exists():
             save_weights = partial(shutil.copytree, encoder.bundle)
         elif bundle or encoder.bundle or encoder.spec.trained:
-            save_weights = partial(encoder.backbone().network.save)
+            save_weights = encoder.backbone().network.save
         saved = storage.SavedBackbone(encoder.spec, graph=encoder.graph)
         written = storage.write(path, self.detector, saved, save_weights)
         if encoder.bundle is not None and not encoder.bundle.exists():
@@ -305,8 +284,8 @@ class Probe:
         views: bool,
     ) -> Embeddings:
         reader = Reader(data, labelled=labels is None, root=root, strict=strict).require_images()
-        request = fitting_request(self.detector)
-        kept = {*self.detector.fitted_images.sample.extras, *self.detector.widths}
+        request, model = fitting_request(self.detector), self.detector.model
+        kept = {*model.fitted_images.sample.extras, *model.widths}
         return reader.read(
             self.encoder, Request(frozenset(kept), views and request.views, request.seed), labels
         )
@@ -328,30 +307,7 @@ class Probe:
 
     def info(self) -> dict[str, Any]:
         """A description in plain values, as `tau-probe info --json` prints it."""
-        detector, encoder = self.detector, self.encoder
-        return {
-            "format_version": storage.VERSION,
-            "backbone": encoder and encoder.spec.title,
-            "weights": encoder and encoder.spec.weights,
-            "image_size": encoder and list(encoder.spec.preprocessing.size),
-            "resize": encoder and _framing(encoder.spec.preprocessing),
-            "window": encoder and (list(encoder.spec.preprocessing.window or ()) or None),
-            "bands": encoder and (list(encoder.spec.preprocessing.bands or ()) or None),
-            "bundled": bool(encoder and encoder.bundle),
-            "int8": bool(encoder and encoder.spec.graph),
-            "inputs": dict(detector.widths),
-            "scorers": self.scorers,
-            "classes": self.classes,
-            "classifier": "model" if detector.own_head else detector.classifier and "linear",
-            "alpha": detector.alpha,
-            "coverage": detector.coverage,
-            "max_error": detector.max_error,
-            "per_class": detector.per_class,
-            "threshold": detector.threshold(),
-            "calibration": detector.calibrated,
-            "calibration_images": detector.calibration_size,
-            "chose": {n: text for n, s in detector.scorers.items() if (text := s.summary())},
-        } | {key: detector.details[key] for key in _DETAILS if key in detector.details}
+        return describe(self.encoder, self.detector)
 
     def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
         """What `score_features` needs for these images. An unreadable one is an error.
@@ -381,7 +337,7 @@ class Probe:
         found = Scores.concatenate(parts or [self.detector.score(Embeddings.concatenate([]))])
         if self.encoder and not reader.stored():
             found.thumbnails = partial(thumbnails, reader, self.encoder.spec.preprocessing)
-        _warn_if_blind(self.detector)
+        warn_of(self.detector.calibration.flag_diagnostics())
         return found
 
     def score_features(self, features: Features) -> Scores:
@@ -389,7 +345,7 @@ class Probe:
         embeddings = as_embeddings(features)
         spec = self.encoder.spec if self.encoder else None
         check_same_backbone(spec, embeddings.backbone, "The features")
-        _warn_if_blind(self.detector)
+        warn_of(self.detector.calibration.flag_diagnostics())
         return self.detector.score(embeddings)
 
     def attach(self, model: nn.Module) -> Attached:
@@ -403,37 +359,50 @@ class Probe:
         """
         if self.encoder is None or self.encoder.spec.graph:
             raise TauProbeError("Only a probe fitted on images, and not in int8, can attach.")
-        require(PATCHES not in self.detector.widths, "A probe with patch scorers cannot attach.")
+        require(
+            PATCHES not in self.detector.model.widths, "A probe with patch scorers cannot attach."
+        )
         return Attached(self.encoder, self.detector, model)
 
     def monitor(self, false_alarm: float = 0.01) -> DriftMonitor:
         """A drift monitor for this probe's p-values. Give each thread or stream its own."""
-        return DriftMonitor(self.detector.calibration_size, false_alarm)
+        return DriftMonitor(self.detector.calibration.size, false_alarm)
 
     def __repr__(self) -> str:
         backbone = self.encoder.spec.title if self.encoder else "features"
         return f"Probe({backbone}, scorers={self.scorers}, classes={len(self.classes)})"
 
 
+def _from_names(
+    names: Sequence[str],
+    negatives: Sequence[str] | None,
+    asked: Detector,
+    calibration: Reader | None,
+    options: EncoderOptions,
+) -> tuple[Encoder | None, Detector]:
+    encoder = choose_encoder(calibration, **options)
+    detector = detector_for_names(
+        names, negatives, encoder, alpha=asked.alpha, per_class=asked.settings.per_class
+    ).to(asked.device)
+    if calibration is None:
+        warn_of(detector.calibration.flag_diagnostics())
+    else:
+        detector.calibrate(calibration.read(encoder, Request()))
+    return encoder, detector
+
+
 def fitting_request(detector: Detector, *, pooled_only: bool = False) -> Request:
     """What the backbone must give for this detector to be fitted."""
     scorers = detector.scorers.values()
-    outputs = frozenset(name for scorer in scorers for name in scorer.wants if not pooled_only)
-    outputs |= {"logits"} if detector.own_head else set()
-    return Request(outputs, any(scorer.wants_views for scorer in scorers), detector.seed)
-
-
-def _framing(settings: Preprocessing) -> str:
-    return "own aspect ratio" if settings.mode == "area" else settings.framing
-
-
-def _warn_if_blind(detector: Detector) -> None:
-    if shortfall := detector.shortfall():
-        warn(shortfall)
+    outputs = set() if pooled_only else {name for scorer in scorers for name in scorer.wants}
+    if detector.settings.uses_model_head:
+        outputs.add("logits")
+    views = any(scorer.wants_views for scorer in scorers)
+    return Request(frozenset(outputs), views, detector.settings.seed)
 
 
 def scoring_request(detector: Detector) -> Request:
-    return Request(frozenset(detector.widths))
+    return Request(frozenset(detector.model.widths))
 
 
 def scored_chunks(probe: Probe, reader: Reader) -> Iterator[tuple[Chunk, Scores]]:

@@ -39,7 +39,7 @@ _DAMAGE = (
     IndexError,
     SafetensorError,
 )
-_MAX_MANIFEST_BYTES = 64 << 20
+_MAX_MANIFEST_BYTES = 64 << 20  # far above any real one, so that a wrong file is refused quickly
 
 Manifest = dict[str, Any]
 Parts = dict[str, Path]
@@ -75,7 +75,9 @@ def write(
     folder = expanded(folder)
     check_destination(folder)
     with _one_writer(folder):
-        with nullcontext(folder) if is_probe(folder) else replacing(folder) as place:
+        # A new probe's folder appears whole. An existing one changes when its manifest does.
+        destination = nullcontext(folder) if is_probe(folder) else replacing(folder)
+        with destination as place:
             current = _write_into(place, folder, detector, backbone, save_weights)
         for stale in folder.iterdir():
             if _OUR_PART.fullmatch(stale.name) and stale.name not in current.values():
@@ -101,14 +103,12 @@ def read(
     def whole(
         base: Path, manifest: Manifest, parts: Parts
     ) -> tuple[Detector, SavedBackbone | None]:
-        tensors, images = (
-            load(parts["state"].read_bytes()),
-            json.loads(parts["images"].read_bytes()),
-        )
+        tensors = load(parts["state"].read_bytes())
+        images = json.loads(parts["images"].read_bytes())
         if manifest["version"] == 1:
             from_version_1(manifest, tensors, images)
         detector = detector_format.rebuild(manifest["detector"], tensors, scorers)
-        detector.fitted_images = kept_images.restored(tensors, images, base)
+        detector.model.fitted_images = kept_images.restored(tensors, images, base)
         return detector, _backbone(base, manifest, parts)
 
     return _reading(folder, whole)
@@ -118,7 +118,7 @@ def read_backbone(folder: PathLike) -> SavedBackbone | None:
     return _reading(folder, _backbone)
 
 
-def outline(folder: PathLike) -> dict[str, Any]:
+def read_description(folder: PathLike) -> dict[str, Any]:
     """The detector's description, with its `classes` and `widths`."""
     return _reading(folder, lambda base, manifest, parts: manifest.get("detector", manifest))
 
@@ -139,7 +139,7 @@ def _reading(folder: PathLike, build: Callable[[Path, Manifest, Parts], Built]) 
     folder = expanded(folder)
     require(is_probe(folder), f"There is no probe at {folder}. Make one with `tau-probe fit`.")
     while True:
-        before = _stamp(folder)
+        before = _file_version(folder)
         try:
             manifest = _read_manifest(folder)
             require(
@@ -157,13 +157,13 @@ def _reading(folder: PathLike, build: Callable[[Path, Manifest, Parts], Built]) 
                 "or unknown. Upgrade, restore it or fit again."
             ) from error
         except _DAMAGE as error:
-            if _stamp(folder) == before:
+            if _file_version(folder) == before:
                 raise TauProbeError(
                     f"The probe at {folder} is damaged: {brief(error)}. Restore it or fit again."
                 ) from error
 
 
-def _stamp(folder: Path) -> tuple[int, int]:
+def _file_version(folder: Path) -> tuple[int, int]:
     found = (folder / MANIFEST).stat()
     return found.st_ino, found.st_mtime_ns
 
@@ -203,8 +203,8 @@ def _part_hash(path: Path) -> str:
     if path.is_file():
         return file_hash(path)
     files = sorted(path.iterdir())
-    if strangers := [f.name for f in files if f.name != "trunk" and f.suffix not in _SAFE_SUFFIXES]:
-        raise ValueError(f"{path.name} holds {strangers[0]}")
+    if unsafe := [f.name for f in files if f.name != "trunk" and f.suffix not in _SAFE_SUFFIXES]:
+        raise ValueError(f"{path.name} holds {unsafe[0]}")
     return checksum({file.name: _part_hash(file) for file in files})
 
 
@@ -216,14 +216,12 @@ def _write_into(
     save_weights: Callable[[Path], object] | None,
 ) -> dict[str, str]:
     described, relative = detector_format.describe(detector), PathWriter(final)
-    tensors, images = kept_images.stored(detector.fitted_images, final)
-    tensors |= detector.state_dict()
+    tensors, images = kept_images.stored(detector.model.fitted_images, final)
+    tensors |= detector_format.tensors_of(detector)
     copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
-    contents = {
-        "state.safetensors": save(copies),
-        "images.json": json.dumps(images).encode(),
-        **({"graph.onnx": backbone.graph} if backbone and backbone.graph else {}),
-    }
+    contents = {"state.safetensors": save(copies), "images.json": json.dumps(images).encode()}
+    if backbone and backbone.graph:
+        contents["graph.onnx"] = backbone.graph
     parts = {}
     for name, content in contents.items():
         role, suffix = os.path.splitext(name)
@@ -232,7 +230,8 @@ def _write_into(
         with replacing(folder / parts[role]["name"]) as scratch:
             scratch.write_bytes(content)
     if save_weights is not None:
-        with replacing(staged := folder / f"backbone-{os.urandom(8).hex()}") as scratch:
+        staged = folder / f"backbone-{os.urandom(8).hex()}"
+        with replacing(staged) as scratch:
             save_weights(scratch)
             parts["backbone"] = {"name": staged.name, "sha256": _part_hash(scratch)}
     spec = backbone.spec if backbone else None
@@ -241,7 +240,7 @@ def _write_into(
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "backbone": spec and spec.to_json(),
+        "backbone": spec.to_json() if spec else None,
         "detector": described,
         "parts": parts,
     }

@@ -2,47 +2,47 @@
 
 from collections.abc import Sequence
 
-from torch import nn
-
-from tau_probe.core.errors import TauProbeError, require, warn
+from tau_probe.core.arguments import argument
+from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.spellings import Spellings
+from tau_probe.detect.calibration import Calibration
 from tau_probe.detect.classifier import Classifier
 from tau_probe.detect.detector import Detector
+from tau_probe.detect.scorers import MaxSoftmax, Scorer
 from tau_probe.detect.scorers.negatives import NegativeNames
 from tau_probe.detect.scorers.words import embed_words
+from tau_probe.detect.settings import class_names
 from tau_probe.encode.encoder import Encoder
-from tau_probe.encode.pipeline import Request
-from tau_probe.encode.reader import Reader
 
 
 def detector_for_names(
     classes: str | Sequence[str],
     negatives: str | Sequence[str] | None,
     encoder: Encoder | None,
-    asked: Detector,
-    calibration: Reader | None,
+    *,
+    alpha: float,
+    per_class: bool,
 ) -> Detector:
-    spell, detector = Spellings(), Detector("msp", asked.alpha, per_class=asked.per_class)
-    listed = classes.split(",") if isinstance(classes, str) else classes
-    names = list(dict.fromkeys(filter(None, (spell(name.strip(), "--classes") for name in listed))))
+    """It has no threshold until it is calibrated."""
+    spell = Spellings()
+    spelled = [spell(name.strip(), argument("classes")) for name in class_names(classes)]
+    names = list(dict.fromkeys(name for name in spelled if name))
     require(
         len(names) > 1 or (names and negatives),
         "Concept matching compares classes, so name at least two.",
     )
     if encoder is None:
-        raise TauProbeError("Class names need a CLIP backbone: name one with --backbone.")
+        raise TauProbeError(
+            f"Class names need a CLIP backbone: name one as {argument('backbone')}."
+        )
     encode = encoder.backbone().network.encode_text
-    detector.classifier = Classifier.from_text(*embed_words(names, encode))
-    detector.scorers = nn.ModuleDict(
-        {"negatives": NegativeNames.from_text(names, negatives, encode)}
-        if negatives
-        else {"mcm": detector.scorers["msp"]}
-    )
-    detector.classes, detector.details = names, {"images": 0}
-    detector.widths = {"features": encoder.spec.widths["features"]}
-    detector.to(asked.device).decide()
-    if calibration is not None:
-        detector.calibrate(calibration.read(encoder, Request()))
-    elif shortfall := detector.shortfall():
-        warn(shortfall)
+    classifier = Classifier.from_text(*embed_words(names, encode))
+    scorers: dict[str, Scorer] = {"mcm": MaxSoftmax()}
+    if negatives:
+        scorers = {"negatives": NegativeNames.from_text(names, negatives, encode)}
+    detector = Detector(scorers, alpha, per_class=per_class)
+    model = detector.model
+    model.classifier, model.classes = classifier, names
+    model.widths = {"features": encoder.spec.widths["features"]}
+    detector.calibration = Calibration(model, alpha, per_class=per_class)
     return detector

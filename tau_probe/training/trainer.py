@@ -14,6 +14,7 @@ from tau_probe.backbones.adapters.trained import (
     scratch_preprocessing,
 )
 from tau_probe.backbones.backbone import Backbone
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.registry import split_names
@@ -21,7 +22,7 @@ from tau_probe.core.seeds import seeded
 from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.fitted_images import MostlyCopiesError
+from tau_probe.detect.fitted_images import MostlyDuplicatesError
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.encoder_options import choose_encoder
 from tau_probe.probe.probe import Probe
@@ -33,7 +34,10 @@ from .objectives import objective_named
 from .objectives.base import Objective
 from .recipe import Recipe
 
-_COLLAPSED_SPREAD, _AT_THE_FLOOR = 1.01, 1.05
+# Ratios of temperatures so near 1 that they can no longer rank images.
+_COLLAPSED_SPREAD = 1.01
+_AT_THE_FLOOR = 1.05
+# These change no weight, so a checkpoint resumes whatever they are.
 _QUERY_SETTINGS = ("about", "scorer", "rounds", "budget", "subset", "shift_images", "compile")
 _CHECKPOINT_VERSION = 2  # An earlier one's weights, or optimiser, are not this one's.
 
@@ -65,7 +69,7 @@ class Trainer:
         self.kind = kind or objective_named(recipe.objective)
         self.scorers = split_names(recipe.scorer or self.kind.scorer)
         if "tau-linear" in Detector(self.scorers).scorers:
-            raise TauProbeError("Fit tau-linear afterwards, with `fit --backbone` and this probe.")
+            raise TauProbeError("Fit tau-linear afterwards, with this probe as the backbone.")
         require(
             not (self.kind.learns_temperature and recipe.anchor)
             or recipe.min_temperature < recipe.temperature,
@@ -106,7 +110,7 @@ class Trainer:
         if self.kind.supervised and len(classes) < 2:
             raise TauProbeError(
                 f"{self.recipe.objective} needs labels of two or more classes. Without labels, "
-                "use --objective tau-simclr."
+                f"use {argument('objective', 'tau-simclr')}."
             )
         numbers = {name: number for number, name in enumerate(classes)}
         targets = torch.tensor([numbers.get(label or "", 0) for label in labels])
@@ -114,8 +118,6 @@ class Trainer:
             network = copy.deepcopy(start) if start else self.new_network()
             objective = self.kind(network.requires_grad_(True), self.recipe, classes)
         settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
-        if not settings["anchor"]:
-            del settings["anchor"]  # Checkpoints that lack the setting still resume.
         key = hashlib.sha256(
             json.dumps([_CHECKPOINT_VERSION, settings, seed, images.about.hashes, labels]).encode()
         )
@@ -158,10 +160,9 @@ class Trainer:
         known = trained_on.embed(encoder)
         try:
             detector.fit(known, calibration=withheld, trained_on=True)
-        except MostlyCopiesError as error:  # No reason to lose the training.
+        except MostlyDuplicatesError as error:  # No reason to lose the training.
             warn(f"{error} Until `tau-probe calibrate` has them, the probe has no threshold.")
-            detector.decide()
-        detector.details["training"] = {
+        detector.model.summary.training = {
             "objective": self.recipe.objective,
             "epochs": self.recipe.epochs,
         }

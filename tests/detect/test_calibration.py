@@ -4,7 +4,7 @@ from samples import clusters, rows
 from scipy.stats import betabinom, false_discovery_control
 
 from tau_probe import DriftMonitor, Embeddings, Probe, TauProbeError, TauProbeWarning, score_pool
-from tau_probe.detect.conformal.tally import chance_of_as_many
+from tau_probe.detect.pool_tally import chance_of_as_many
 
 
 def test_p_values_follow_the_conformal_formula():
@@ -40,7 +40,7 @@ def test_too_few_images_promise_nothing():
 def test_chosen_images_do_not_calibrate():
     known = clusters(20, seed=0)
     known.picked = ["random"] * 5 + ["auto"] * 55
-    with pytest.warns(TauProbeWarning, match="--random-share"):
+    with pytest.warns(TauProbeWarning, match="random_share=0.2"):
         assert Probe.fit_features(known).info()["calibration_images"] == 5
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,19 @@ import torch
 from samples import clusters, files
 from sklearn.utils.estimator_checks import check_estimator
 
-from tau_probe import Detector, DetectorEstimator, Probe, TauProbeError, export, scorers
+from tau_probe import (
+    Detector,
+    DetectorEstimator,
+    Probe,
+    TauProbeError,
+    TauProbeWarning,
+    export,
+    scorers,
+)
+from tau_probe.detect.diagnostics import TooFewCalibrationImages, UnlabelledLeftOut
+from tau_probe.detect.model_fit import fit_model
 from tau_probe.detect.scorers import SCORERS
+from tau_probe.detect.settings import DetectorOptions, FitSettings
 
 
 @pytest.fixture(autouse=True)
@@ -132,3 +144,34 @@ def test_the_estimator_passes_scikit_learns_checks():
     flagged = Detector().fit(known).score(new).is_ood
     predicted = DetectorEstimator().fit(known.features, known.labels).predict(new.features)
     assert (predicted == -1).tolist() == flagged.tolist()
+
+
+def test_a_model_alone_returns_its_diagnostics_and_scores_as_the_detector_does(recwarn):
+    known = clusters(4, seed=0)
+    known.labels[0] = None
+    fit = fit_model(known)
+    assert not [each for each in recwarn if each.category is TauProbeWarning]
+    assert fit.diagnostics == [UnlabelledLeftOut(images=1)]
+    with pytest.warns(TauProbeWarning, match="no label|needs 19"):
+        detector = Detector().fit(known)
+    assert detector.diagnostics() == [TooFewCalibrationImages(images=11, needed=19, alpha=0.05)]
+    new, found = clusters(5, seed=1), fit.model.predict(clusters(5, seed=1))
+    assert np.array_equal(found.scores[:, 0], detector.score(new).score)
+    assert np.array_equal(found.confidence, detector.score(new).confidence)
+    assert {row["is_ood"] for row in detector.score(new).records()} == {None}
+
+
+def test_every_option_is_a_setting_that_a_saved_probe_keeps():
+    assert list(DetectorOptions.__annotations__) == [each.name for each in fields(FitSettings)]
+    options = {"per_class": True, "keep_strays": True, "seed": 7}
+    Probe.fit_features(clusters(20, seed=0), **options).save("probe")
+    assert Probe.load("probe").detector.settings == FitSettings(**options)
+    with pytest.raises(TypeError, match="per_klass"):
+        Detector(per_klass=True)
+
+
+def test_images_that_the_backbone_trained_on_never_calibrate_after_an_update():
+    with pytest.warns(TauProbeWarning, match="no threshold"):
+        Probe(None, Detector().fit(clusters(20, seed=0), trained_on=True)).save("probe")
+    with pytest.warns(TauProbeWarning, match="no threshold"):
+        assert Probe.load("probe").update(clusters(5, seed=1)).detector.calibrated == "none"

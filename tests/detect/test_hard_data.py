@@ -20,7 +20,7 @@ def test_bursts_keep_the_false_alarm_rate(each):
         random = np.random.default_rng(seed)
         detector = Detector().fit(frames(random.normal(size=(100, 64)), each, 0.01, random))
         rates.append(detector.score(random.normal(size=(1000, 64))).is_ood.mean())
-        assert detector.calibration_size == 100
+        assert detector.calibration.size == 100
     assert 0.02 < np.mean(rates) < 0.08
 
 
@@ -36,9 +36,9 @@ def test_named_groups_stay_in_one_fold():
 def test_a_few_tight_kinds_are_not_taken_for_bursts():
     random = np.random.default_rng(0)
     kinds = random.normal(size=(3, 64))
-    with pytest.warns(TauProbeWarning, match="near-copies of just 3 pictures"):
+    with pytest.warns(TauProbeWarning, match="near-duplicates of just 3 pictures"):
         detector = Detector().fit(frames(kinds, 50, 0.1, random))
-    assert detector.calibration_size == 150
+    assert detector.calibration.size == 150
     assert detector.score(frames(kinds, 20, 0.2, random)).is_ood.all()
 
 
@@ -50,8 +50,8 @@ def test_strays_are_named_and_hide_nothing(labelled):
     new = clusters(100, seed=2, classes=(9,))
     with pytest.warns(TauProbeWarning, match="look like strays"):
         detector = Detector("knn:k=3").fit(mixed)
-    assert set(strays.paths) <= set(detector.details["strays"])
-    assert len(detector.details["strays"]) < 15 + 0.02 * 500
+    assert set(strays.paths) <= set(detector.model.summary.strays)
+    assert len(detector.model.summary.strays) < 15 + 0.02 * 500
     assert detector.score(new).is_ood.mean() > 0.95
     assert Detector("knn:k=3", keep_strays=True).fit(mixed).score(new).is_ood.mean() < 0.6
 
@@ -61,7 +61,7 @@ def test_a_rare_class_is_shown_and_held():
         [clusters(500, 0, classes=(0, 1)), clusters(22, 1, classes=(2,))]
     )
     new = clusters(500, seed=2, classes=(2,))
-    with pytest.warns(TauProbeWarning, match=r"c2 \(\d+ of 22\).*--per-class"):
+    with pytest.warns(TauProbeWarning, match=r"c2 \(\d+ of 22\).*per_class=True"):
         pooled = Probe.fit_features(known, scorer="knn:k=15")
     count, total = evaluate(pooled, new)["classification"][0]["flagged_by_class"]["c2"]
     assert count / total > 0.15

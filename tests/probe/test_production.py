@@ -67,7 +67,7 @@ def test_threads_share_a_probe_that_touches_nothing(probe_folder, probe, data, c
 
 def test_plain_features_need_a_pooled_only_probe(probe, data, backbone):
     features = probe.embed(data.test).features.numpy()
-    with pytest.raises(TauProbeError, match="--pooled-only"):
+    with pytest.raises(TauProbeError, match="pooled_only=True"):
         probe.score_features(features)
     pooled = Probe.fit(data.train, backbone=backbone, pooled_only=True, precision="fp32")
     assert pooled.score_features(features).score == pytest.approx(

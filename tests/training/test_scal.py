@@ -92,7 +92,7 @@ def test_a_chosen_objective_stays_and_withheld_images_are_not_trained_on(data):
     assert len({row["path"] for row in picked}) == 40
     assert all(row["label"] == Path(row["path"]).parent.name for row in picked)
     assert Counter(row["picked"] for row in picked) == {"random": 22, "entropy": 18}
-    fitted = Probe.load("run/probe").detector.fitted_images.identities()
+    fitted = Probe.load("run/probe").detector.model.fitted_images.identities()
     withheld = {content for query in run.queries for content in query["withheld"]}
     assert (len(fitted), len(withheld), fitted & withheld) == (36, 4, set())
 

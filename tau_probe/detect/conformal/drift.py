@@ -9,6 +9,7 @@ from tau_probe.core.errors import TauProbeError, require
 
 _LEVELS = (0.01, 0.05, 0.2, 0.5)  # p-value cut-offs: a few strange images, or many mildly so
 _SHARES = (0.02, 0.1, 0.3, 0.8)  # guesses at the drifted share of the stream
+_VALUES_AT_ONCE = 4096  # bounds memory
 
 
 def watched_ranks(calibration_images: int) -> list[int]:
@@ -74,8 +75,8 @@ class DriftMonitor:
         values = values[~np.isnan(values)]
         if not ((values > 0) & (values <= 1)).all():
             raise TauProbeError("The drift monitor takes p-values, which lie in (0, 1].")
-        for start in range(0, len(values), 4096):
-            self._bet(values[start : start + 4096])
+        for start in range(0, len(values), _VALUES_AT_ONCE):
+            self._bet(values[start : start + _VALUES_AT_ONCE])
         return self.alarm
 
     def _bet(self, values: np.ndarray) -> None:

@@ -33,5 +33,6 @@ def _exact(scores: Tensor) -> torch.dtype:
 
 def counts_by_class(flags: Tensor, targets: Tensor, classes: list[str]) -> dict[str, list[int]]:
     """How many are flagged, and of how many, for each class that has images."""
-    hits, totals = (t.bincount(minlength=len(classes)).tolist() for t in (targets[flags], targets))
+    hits = targets[flags].bincount(minlength=len(classes)).tolist()
+    totals = targets.bincount(minlength=len(classes)).tolist()
     return {name: [hit, n] for name, hit, n in zip(classes, hits, totals, strict=True) if n}

@@ -1,36 +1,42 @@
-"""Earlier probe formats, restated as the current one."""
+"""A version 1 probe, restated as version 2."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tau_probe.detect.conformal.classifier import Answers
+from tau_probe.detect.conformal.classifier import ConformalClassifier
 
-# Version 1 kinds whose names have since passed to another class, and the kinds that they are now.
-RENAMED_SINCE_V1 = {"auto": "auto-1", "tau": "tau-1"}
+# Kinds whose names have since passed to another class, and the kinds that they are now.
+_SCORER_KINDS = {"auto": "auto-1", "tau": "tau-1"}
+_TENSOR_PREFIXES = {"head.scorer.": "scorers.", "head.": "", "memory.": "fitted."}
 
 
 def from_version_1(
     manifest: dict[str, Any], tensors: dict[str, Tensor], images: dict[str, Any]
 ) -> None:
     """In place. Version 1 called the detector `head`, and described it at the top level."""
-    detector = {
-        name: manifest[name] for name in ("classes", "alpha", "widths", "calibrated", "details")
-    }
-    manifest["detector"] = (
-        detector | manifest["head"] | {"seed": manifest["details"].get("seed", 0)}
-    )
-    manifest["detector"] |= dict.fromkeys(("coverage", "max_error", "junk"))
-    manifest["detector"] |= dict.fromkeys(("per_class", "keep_strays", "own_head"), False)
     for scorer in manifest["head"]["scorers"]:
-        scorer["kind"] = RENAMED_SINCE_V1.get(scorer["kind"], scorer["kind"])
+        scorer["kind"] = _SCORER_KINDS.get(scorer["kind"], scorer["kind"])
+    moved = ("classes", "alpha", "widths", "calibrated", "details")
+    manifest["detector"] = {
+        **{name: manifest[name] for name in moved},
+        **manifest["head"],
+        "seed": manifest["details"].get("seed", 0),
+        "coverage": None,
+        "max_error": None,
+        "junk": None,
+        "own_head": False,
+    }
+
     # It did not record which images a strategy picked, only whether every one could calibrate.
-    fair = tensors["head.calibration"].shape[1] == len(tensors["head.held_out"])
-    images["fitted"] = {**images, "picked": ["" if fair else "unknown"] * len(images["paths"])}
-    prefixes = {"head.scorer.": "scorers.", "head.": "", "memory.": "fitted."}
+    all_random = tensors["head.calibration"].shape[1] == len(tensors["head.held_out"])
+    picked = "" if all_random else "unknown"
+    images["fitted"] = {**images, "picked": [picked] * len(images["paths"])}
+
     for name in list(tensors):
-        old = next(filter(name.startswith, prefixes))
-        tensors[prefixes[old] + name.removeprefix(old)] = tensors.pop(name)
-    tensors |= {f"answers.{name}": value for name, value in Answers().state_dict().items()}
+        prefix = next(prefix for prefix in _TENSOR_PREFIXES if name.startswith(prefix))
+        tensors[_TENSOR_PREFIXES[prefix] + name.removeprefix(prefix)] = tensors.pop(name)
+    for name, empty in ConformalClassifier().state_dict().items():
+        tensors[f"answers.{name}"] = empty
     tensors["calibration_classes"] = torch.empty(0, dtype=torch.long)

@@ -5,12 +5,13 @@ from typing import Any
 
 from tau_probe.active.query import Query
 from tau_probe.core import metrics
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.input_types import named_sets
 from tau_probe.data.sources import Source
-from tau_probe.detect.evaluation import classified
+from tau_probe.detect.evaluation import classification_metrics
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
 from tau_probe.training.image_set import ImageSet
@@ -26,25 +27,32 @@ class Assessment:
     def __init__(
         self, trainer: Trainer, test: Any, ood: Any, shift: Any, root: PathLike | None
     ) -> None:
-        def loaded(data: Any, labelled: bool) -> ImageSet:
+        def loaded(data: Any, role: str) -> ImageSet:
+            labelled = role != "ood"
             items = [i for i in Source(data, labelled=labelled, root=root) if i.label != JUNK]
             if labelled and not all(item.label for item in items):
-                raise TauProbeError("Every image in --test and --shift needs a label.")
+                raise TauProbeError(f"Every image in {argument(role)} needs a label.")
             if not len(images := ImageSet.load(items, trainer.preprocessing)):
-                raise TauProbeError("One of --test, --ood and --shift has no readable images.")
+                raise TauProbeError(f"{argument(role)} has no readable images.")
             return images
 
         if test is None and (ood or shift not in (None, "none")):
-            raise TauProbeError("--ood and --shift are compared with known images: add --test.")
-        self.test = None if test is None else loaded(test, True)
-        self._ood = {name: loaded(data, False) for name, data in named_sets(ood).items()}
+            raise TauProbeError(
+                f"{argument('ood')} and {argument('shift')} are compared with known images: "
+                f"add {argument('test')}."
+            )
+        self.test = None if test is None else loaded(test, "test")
+        self._ood = {name: loaded(data, "ood") for name, data in named_sets(ood).items()}
         self._count = trainer.recipe.shift_images
         self._shifted: list[shifts.Shifted] = []
         self._source: str | None = None
         if self.test is None or shift == "none":
             return
         if shift is None and not shifts.can_generate():
-            warn("Nothing is recorded under shift: install tau-probe[shift], or pass --shift.")
+            warn(
+                "Nothing is recorded under shift: install the `shift` extra, or pass "
+                f"{argument('shift')}."
+            )
         elif shift in (None, "generated"):
             self._source = "generated"
         elif isinstance(shift, str | os.PathLike) and shifts.is_official(os.fspath(shift)):
@@ -53,13 +61,15 @@ class Assessment:
         else:
             self._source = "given"
             self._shifted += (
-                shifts.Shifted(name, 0, loaded(data, True))
+                shifts.Shifted(name, 0, loaded(data, "shift"))
                 for name, data in named_sets(shift).items()
             )
         known = set(self.test.about.labels)
-        if strangers := {x for s in self._shifted for x in s.images.about.labels if x not in known}:
-            names = some(sorted(filter(None, strangers)))
-            raise TauProbeError(f"The shifted data has classes that --test lacks: {names}.")
+        if unknown := {x for s in self._shifted for x in s.images.about.labels if x not in known}:
+            names = some(sorted(filter(None, unknown)))
+            raise TauProbeError(
+                f"The shifted data has classes that {argument('test')} lacks: {names}."
+            )
 
     def record(self, probe: Probe, query: Query, query_encoder: Encoder) -> dict[str, Any]:
         if self.test is None:
@@ -67,10 +77,10 @@ class Assessment:
         detector, encoder = probe.detector, probe.encoder
         assert encoder is not None
         test = self.test.embed(encoder)
-        detector.fitted_images.check_unseen(test, "test")
-        record: dict[str, Any] = classified(detector, test)
+        detector.model.fitted_images.check_unseen(test, "test")
+        record: dict[str, Any] = classification_metrics(detector.model, test)
         record["flagged"] = (
-            None if detector.shortfall() else float(detector.score(test).is_ood.mean())
+            float(detector.score(test).is_ood.mean()) if detector.calibration.can_flag else None
         )
         if self._ood:
             known = test if query_encoder is encoder else self.test.embed(query_encoder)
@@ -84,7 +94,7 @@ class Assessment:
             {
                 "type": s.kind,
                 "severity": s.severity,
-                **classified(detector, s.images.embed(encoder)),
+                **classification_metrics(detector.model, s.images.embed(encoder)),
             }
             for s in self._shifted
         ]

@@ -18,7 +18,8 @@ from tau_probe.core.errors import require, warn
 from tau_probe.core.seeds import derived_seed, seeded
 from tau_probe.data.fetch import with_members
 from tau_probe.data.items import Item, absolute
-from tau_probe.detect.fitted_images import distinct_rows
+from tau_probe.detect.row_checks import distinct_rows
+from tau_probe.detect.splits import still_withheld, withhold_from_batch
 from tau_probe.encode.encoder import Encoder
 from tau_probe.labels.batches import write_answered_batch, write_batch
 from tau_probe.labels.records import Selected
@@ -60,7 +61,9 @@ class Rounds:
 
     def _ask(self, number: int) -> bool:
         recipe, seed = self.trainer.recipe, derived_seed(self.run.seed, number)
-        candidates = self._candidates(number, seed)
+        earlier = offered(self.run, number - 1)
+        earlier_images = self._load(earlier)
+        candidates = self._candidates(earlier, earlier_images, seed)
         if not len(candidates):
             require(number != 1, "The pool has no readable images besides the test images.")
             return False
@@ -76,8 +79,10 @@ class Rounds:
             probe = self._latest()
             classes = probe.classes
             picks, seconds = self._query(probe, candidates, budget, withheld, seed)
-        drawn = [pick.hash for pick in picks if pick.picked == "random"]
-        self.run.queries[number - 1 :] = [{"seconds": seconds, "withheld": drawn[:withheld]}]
+        batch = candidates.about[[pick.index for pick in picks]]
+        batch = replace(batch, labels=[], picked=[pick.picked for pick in picks])
+        held = withhold_from_batch(batch, withheld, set(earlier_images.about.groups))
+        self.run.queries[number - 1 :] = [{"seconds": seconds, "withheld": batch[held].hashes}]
         write_run(self.run)
         table = round_table(self.run, number)
         if self.format != "csv" and not table.with_suffix("").exists():
@@ -87,15 +92,28 @@ class Rounds:
         write_answered_batch(picks, [self.pool.answer(pick.path) for pick in picks], table)
         return True
 
-    def _candidates(self, number: int, seed: int) -> ImageSet:
-        recipe, earlier = self.trainer.recipe, offered(self.run, number - 1)
+    def _candidates(self, earlier: list[Item], earlier_images: ImageSet, seed: int) -> ImageSet:
+        """A random subset of the pool, less what was offered, is tested on or calibrates."""
+        recipe = self.trainer.recipe
         asked = {absolute(item.path) for item in earlier}
         subset = self._load(self.pool.subset(max(recipe.subset, recipe.budget), asked, seed))
-        reserved = filter(None, (self._load(earlier), self.assessment.test, self.calibration))
+        reserved = filter(None, (earlier_images, self.assessment.test, self.calibration))
         taken = {content for images in reserved for content in images.about.hashes}
+        # To train on one more image of a withheld group would cost that whole group.
+        before, withheld = earlier_images.about, self._withheld()
+        pairs = zip(before.groups, before.hashes, strict=True)
+        closed = {group for group, content in pairs if group and content in withheld}
+        rows = subset.about
         return subset[
-            [row for row in distinct_rows(subset.about) if subset.about.hashes[row] not in taken]
+            [
+                row
+                for row in distinct_rows(rows)
+                if rows.hashes[row] not in taken and rows.groups[row] not in closed
+            ]
         ]
+
+    def _withheld(self) -> set[str]:
+        return {content for query in self.run.queries for content in query["withheld"]}
 
     def _query(
         self, probe: Probe, candidates: ImageSet, budget: int, random: int, seed: int
@@ -121,7 +139,8 @@ class Rounds:
         recipe, start = self.trainer.recipe, None
         if recipe.warm_start and number > 1:
             encoder = self._latest().encoder
-            start = encoder and encoder.backbone().network
+            assert encoder is not None
+            start = encoder.backbone().network
         assert start is None or isinstance(start, EncoderNetwork)
         seed = derived_seed(self.run.seed, number) % 2**31
         checkpoint = self.run.folder / f".checkpoint-{number:02d}"
@@ -153,15 +172,11 @@ class Rounds:
         if self.calibration:
             check_calibration(images, self.calibration)
             return images, self.calibration
-        about = images.about
-        held = np.isin(about.hashes, [h for query in self.run.queries for h in query["withheld"]])
-        trained = {about.labels[row] for row in np.flatnonzero(~held)} - {JUNK}
-        needed = held & np.array([label not in trained for label in about.labels])
-        # A class's only images must be trained on, and can then never calibrate.
-        released = {about.hashes[row] for row in np.flatnonzero(needed)}
+        held = still_withheld(images.about, self._withheld())
+        # An image that is trained on once can never calibrate.
+        trained = set(images.about[~held].hashes)
         for query in self.run.queries:
-            query["withheld"] = [each for each in query["withheld"] if each not in released]
-        held &= ~needed
+            query["withheld"] = [each for each in query["withheld"] if each not in trained]
         return images[np.flatnonzero(~held)], images[np.flatnonzero(held)] if held.any() else None
 
     def _asked(self, number: int) -> dict[str, Any]:
@@ -181,7 +196,9 @@ class Rounds:
 
     def _query_and_encoder(self, probe: Probe) -> tuple[Query, Encoder]:
         recipe = self.trainer.recipe
-        query = Query(recipe.strategy, probe.detector)
-        encoder = encoder_for(probe.encoder, probe.detector, query.strategy, recipe.bald_passes)
+        query = Query(recipe.strategy, probe.detector.model)
+        encoder = encoder_for(
+            probe.encoder, probe.detector.model, query.strategy, recipe.bald_passes
+        )
         assert encoder is not None
         return query, encoder

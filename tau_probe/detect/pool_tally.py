@@ -4,17 +4,16 @@ import math
 from collections import Counter
 
 import numpy as np
-import torch
 
-from tau_probe.detect.detector import Detector
-from .drift import watched_ranks
+from .calibration import Calibration
+from .conformal.drift import watched_ranks
 
-_FALSE_ALARM = 0.01
+_FALSE_ALARM = 0.01  # the chance that a pool of known images is said to have drifted
 
 
 class PoolTally:
-    def __init__(self, detector: Detector) -> None:
-        self._detector, self._size = detector, detector.calibration_size
+    def __init__(self, calibration: Calibration) -> None:
+        self._calibration, self._size = calibration, calibration.size
         self._counts: Counter[float] = Counter()
 
     def add(self, p_values: np.ndarray) -> None:
@@ -22,9 +21,9 @@ class PoolTally:
 
     def flagged(self, alpha: float | None = None) -> int | None:
         values, counts = self._sorted()
-        if alpha is None and self._detector.shortfall():
+        if alpha is None and not self._calibration.can_flag:
             return None
-        return int(counts[self._detector.flags(values, alpha)].sum())
+        return int(counts[self._calibration.flags(values, alpha)].sum())
 
     def benjamini_hochberg(self, rate: float) -> float:
         """The alpha that holds the false discovery rate; 0 if it flags nothing."""
@@ -38,19 +37,18 @@ class PoolTally:
 
     def has_drifted(self) -> bool | None:
         """None where not even a pool of the strangest images could have shown it."""
-        if self._detector.shortfall():
+        if not self._calibration.can_flag:
             return None
         (values, counts), total = self._sorted(), self._counts.total()
         ranks = watched_ranks(self._size)
         limit = _FALSE_ALARM / max(len(ranks), 1)
         if all(chance_of_as_many(total, total, rank, self._size) > limit for rank in ranks):
             return None
-        above = {
-            rank: int(counts[values <= (rank + 0.5) / (self._size + 1)].sum()) for rank in ranks
-        }
-        return any(
-            chance_of_as_many(n, total, rank, self._size) <= limit for rank, n in above.items()
-        )
+        for rank in ranks:
+            above = int(counts[values <= (rank + 0.5) / (self._size + 1)].sum())
+            if chance_of_as_many(above, total, rank, self._size) <= limit:
+                return True
+        return False
 
     def _sorted(self) -> np.ndarray:
         return np.array(sorted(self._counts.items())).reshape(-1, 2).T
@@ -62,10 +60,6 @@ def chance_of_as_many(count: int, pool: int, rank: int, calibration: int) -> flo
     Then fewer than `rank` of the count + rank - 1 highest of them all are calibration images, which
     is a hypergeometric tail.
     """
+    from scipy.stats import hypergeom
 
-    def log_ways(total: int, chosen: torch.Tensor) -> torch.Tensor:
-        return math.lgamma(total + 1) - (chosen + 1).lgamma() - (total - chosen + 1).lgamma()
-
-    top, ours = count + rank - 1, torch.arange(rank, dtype=torch.float64)
-    ways = log_ways(calibration, ours) + log_ways(pool, top - ours)
-    return float((ways - log_ways(pool + calibration, ours.new_tensor(top))).exp().sum())
+    return float(hypergeom.cdf(rank - 1, pool + calibration, calibration, count + rank - 1))

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from tau_probe import Detector, Embeddings, Probe, TauProbeError, TauProbeWarning, evaluate
 from tau_probe.core import metrics
-from tau_probe.detect.conformal.classifier import Answers
+from tau_probe.detect.conformal.classifier import ConformalClassifier
 
 ORDER = ["c2", "c0", "c3", "c1"]
 CENTRES = 0.45 * np.random.default_rng(5).normal(size=(4, 24))
@@ -59,7 +59,7 @@ def test_a_wrong_class_order_is_noticed():
 
 
 def test_a_models_own_training_images_get_a_warning():
-    with pytest.warns(TauProbeWarning, match="fine-tuned on these images.*--calibration"):
+    with pytest.warns(TauProbeWarning, match="fine-tuned on these images.*`calibration`"):
         Probe.fit_features(overlapping(20, 0), classifier="model")
 
 
@@ -79,7 +79,7 @@ def test_sets_follow_the_conformal_formula(guarded):
 
 
 def test_sets_by_class_hand_worked():
-    answers = Answers()
+    answers = ConformalClassifier()
     answers.of_truth = torch.tensor([0.2, 0.9, 0.8, 0.5, 0.6, 0.7, 0.1])
     answers.targets = torch.tensor([0, 0, 0, 1, 1, 1, 2])
     # Three images give rank floor(4 * 0.25) = 1. One gives rank 0, so its class is always in.

@@ -1,0 +1,64 @@
+"""The images given to a fit, sorted into those to fit on, the junk, and those left out."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import require
+from .batches import FittingSet
+from .fitted_images import FittedImages, digests_of, rows_to_keep
+from .row_checks import check_finite, distinct_rows
+from .splits import randomly_sampled
+
+NO_LABEL = "no label"
+
+
+@dataclass(frozen=True)
+class FitData:
+    images: Embeddings  # those to fit on
+    known: FittingSet  # the same rows, as a scorer sees them
+    classes: list[str]
+    junk: Embeddings
+    fitted_images: FittedImages
+    left_out: dict[str, int]  # how many, by reason
+
+    @classmethod
+    def of(cls, given: Embeddings, seed: int) -> "FitData":
+        check_finite(given)
+        labels, distinct = given.labels, distinct_rows(given)
+        classes = sorted({label for label in labels if label and label != JUNK})
+        junk = [row for row in distinct if labels[row] == JUNK]
+        rows = [row for row in distinct if labels[row] != JUNK]
+        if classes:
+            rows = [row for row in rows if labels[row]]
+        require(rows, "There are no images to fit on" + (" but junk." if junk else "."))
+        left_out = {
+            "copy of another image": len(given) - len(distinct),
+            NO_LABEL: len(distinct) - len(rows) - len(junk),
+            JUNK: len(junk),
+        }
+
+        images = given if len(rows) == len(given) else given[rows]  # A copy doubles the memory.
+        number = {name: index for index, name in enumerate(classes)}
+        targets = torch.tensor([number.get(label or "", 0) for label in images.labels])
+        known = FittingSet(images.outputs, targets, len(classes), seed)
+
+        identities, limit = given.identities(), rows_to_keep(given)
+        sampled = [rows[place] for place in known.sample(max(limit, len(classes))).tolist()]
+        remembered = FittedImages(
+            digests_of([identities[row] for row in rows + junk]),
+            given[sampled + junk[:limit]].pooled(),
+        )
+        counts = {reason: count for reason, count in left_out.items() if count}
+        return cls(images, known, classes, given[junk], remembered, counts)
+
+    @property
+    def is_random(self) -> Tensor:
+        return randomly_sampled(self.images.picked)
+
+    def class_counts(self) -> dict[str, int]:
+        if not self.classes:
+            return {}
+        return dict(zip(self.classes, self.known.targets.bincount().tolist(), strict=True))

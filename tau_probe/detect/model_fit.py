@@ -1,0 +1,243 @@
+"""`fit_model`: a Model, and the out-of-fold scores that can calibrate it."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tau_probe.core.devices import CPU, on_device
+from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import require
+from tau_probe.core.patches import PATCHES
+from .batches import Batch, FittingSet
+from .classifier import AnyClassifier, Classifier, ModelHead
+from .cross_fit import cross_fit
+from .diagnostics import (
+    ClassesNotHeldOut,
+    Diagnostic,
+    FewDistinctImages,
+    ManyNearDuplicates,
+    UnlabelledLeftOut,
+)
+from .fit_data import NO_LABEL, FitData
+from .junk import JunkLikeness
+from .model import FitSummary, Model
+from .model_classes import model_classes
+from .outliers import suspects
+from .patches.samples import with_patches
+from .scorers import SCORERS, Scorer, ScorerChoice
+from .scores import COLUMNS, Verdicts
+from .settings import FitSettings
+from .splits import Groups, Split, calibration_folds, find_groups
+
+_MANY_NEAR_DUPLICATES = 0.2  # the share above which the user is told; it changes no result
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """What a model says of known images that it was not fitted on."""
+
+    scores: Tensor  # [scorers, n]
+    logits: Tensor  # [n, classes]
+    targets: Tensor  # each one's index into the classes, or -1
+
+    def __getitem__(self, rows: Tensor) -> "HeldOut":
+        return HeldOut(self.scores[:, rows], self.logits[rows], self.targets[rows])
+
+
+@dataclass(frozen=True)
+class Fit:
+    model: Model
+    held_out: HeldOut  # the randomly sampled images, each scored by a fit that lacked it
+    selected: int  # how many images a strategy chose, and so are not in `held_out`
+    diagnostics: list[Diagnostic]
+    fold_diagnostics: list[Diagnostic]  # These matter only if `held_out` sets a threshold.
+
+
+def named_scorers(scorers: ScorerChoice | Mapping[str, Scorer]) -> Mapping[str, Scorer]:
+    """Each under its kind's name. One that would clash with another column is `knn-2`."""
+    if isinstance(scorers, Mapping):
+        return scorers
+    named: dict[str, Scorer] = {}
+    for scorer in SCORERS.build_all(scorers):
+        kind = SCORERS.name_of(type(scorer))
+        name, number = kind, 1
+        while name in named or name in Verdicts._fields or name in COLUMNS:
+            number += 1
+            name = f"{kind}-{number}"
+        named[name] = scorer
+    return named
+
+
+def fit_model(
+    images: Embeddings,
+    scorers: ScorerChoice | Mapping[str, Scorer] = "auto",
+    settings: FitSettings | None = None,
+    *,
+    trained_on: bool = False,
+    device: torch.device = CPU,
+) -> Fit:
+    """The scorers are copied, and the model ends on `device`. It warns of nothing.
+
+    With `trained_on`, the backbone learned from these images, so none is held out to calibrate.
+    """
+    unfitted, settings = named_scorers(scorers), settings or FitSettings()
+    with full_precision_gradients(device):
+        data = FitData.of(images, settings.seed)
+        fit = on_device(
+            lambda place: _fit(unfitted, data, settings, trained_on, place),
+            device,
+            unfitted.values(),
+        )
+        fit.model.to(device).eval()
+    return fit
+
+
+@contextmanager
+def full_precision_gradients(device: torch.device) -> Iterator[None]:
+    """Undo a calling service's inference mode, no_grad and autocast."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+def _fit(
+    unfitted: Mapping[str, Scorer],
+    data: FitData,
+    settings: FitSettings,
+    trained_on: bool,
+    device: torch.device,
+) -> Fit:
+    """The work is done on `device`, and the result comes back on the CPU."""
+    task = _model_head_task(data, settings) if settings.uses_model_head else _linear_task(data)
+    known, classifier, is_random = task.known.to(device), task.classifier, data.is_random
+    scorers = {name: _prepared(name, scorer, known) for name, scorer in unfitted.items()}
+    model = Model(scorers, settings.seed)
+    groups = find_groups(known, data.images.groups)
+
+    strays = torch.zeros(len(known), dtype=torch.bool)
+    if not (settings.keep_strays or trained_on or PATCHES in known):
+        eligible = is_random & groups.distinct
+        strays = suspects(model.first_scorer, classifier, known, eligible, groups.leaders)
+    parts = dict(scorers)
+    if len(data.junk):
+        model.junk = parts[JUNK] = _junk_scorer(model.first_scorer, known, data.junk)
+    splits: list[Split] = []
+    if not trained_on or len(data.junk) or any(scorer.tunes for scorer in scorers.values()):
+        folds = with_patches(known, calibration_folds(known, is_random, groups))
+        splits = [Split(fitted, held) for fitted, held in folds]
+    found = cross_fit(parts, classifier, known, splits, strays)
+
+    model.classifier, model.classes, model.trained_on = classifier, task.classes, trained_on
+    model.cpu()
+    inputs = {"features"}.union(*(scorer.inputs for scorer in scorers.values()))
+    if settings.uses_model_head:
+        inputs.add("logits")
+    model.widths = {name: known[name].shape[-1] for name in sorted(inputs)}
+    model.fitted_images = data.fitted_images
+    model.summary = FitSummary(
+        images=len(known),
+        class_counts=data.class_counts(),
+        left_out=dict(data.left_out),
+        strays=[data.images.name(row) for row in strays.nonzero()[:, 0].tolist()],
+        direction=found.directions,
+    )
+
+    usable = torch.zeros_like(found.rows, dtype=torch.bool) if trained_on else ~strays[found.rows]
+    scores = found.scores[: len(scorers)].clone()
+    model.known_scores = scores[0, usable].sort().values
+    if model.junk is not None:
+        likeness = found.scores[-1]
+        model.junk.match(likeness, scores[0])
+        scores[0] = scores[0].maximum(model.junk.combine(likeness))
+    held_out = HeldOut(scores, found.logits, task.targets[found.rows])
+    model.scale_confidence(held_out.logits[usable], held_out.targets[usable])
+    return Fit(
+        model,
+        held_out[usable & is_random[found.rows]],
+        selected=int((~is_random).sum()),
+        diagnostics=_data_diagnostics(data, groups)
+        + task.diagnostics
+        + model.summary.diagnostics(),
+        fold_diagnostics=_fold_diagnostics(data, groups, found.rows),
+    )
+
+
+@dataclass(frozen=True)
+class _Task:
+    """The classes to learn. Scorers number only those that have images, in `known.targets`."""
+
+    known: FittingSet
+    classes: list[str]
+    targets: Tensor  # each row's index into `classes`, or -1
+    classifier: AnyClassifier | None
+    diagnostics: list[Diagnostic]
+
+
+def _linear_task(data: FitData) -> _Task:
+    if not data.classes:
+        return _Task(data.known, [], torch.full_like(data.known.targets, -1), None, [])
+    return _Task(data.known, data.classes, data.known.targets, Classifier(), [])
+
+
+def _model_head_task(data: FitData, settings: FitSettings) -> _Task:
+    classes, diagnostics = model_classes(data.images, settings.classes)
+    known, head = data.known, ModelHead()
+    if data.classes:
+        head.fitted = torch.tensor([classes.index(name) for name in data.classes])
+        return _Task(known, classes, head.fitted[known.targets], head, diagnostics)
+    # With no labels, the scorers learn the classes that the model predicts.
+    head.fitted, predicted = known["logits"].argmax(1).unique(return_inverse=True)
+    known = replace(known, targets=predicted, classes=len(head.fitted))
+    return _Task(known, classes, torch.full_like(predicted, -1), head, diagnostics)
+
+
+def _prepared(name: str, scorer: Scorer, known: FittingSet) -> Scorer:
+    require(
+        known.classes >= scorer.min_classes,
+        f"{name} needs at least {scorer.min_classes} labelled classes, and the data has "
+        f"{known.classes}. Add class folders or labels, or use `auto`.",
+    )
+    return copy.deepcopy(scorer).prepared(known)
+
+
+def _junk_scorer(first: Scorer, known: FittingSet, junk: Embeddings) -> JunkLikeness:
+    """It reads the pooled outputs that the first scorer does."""
+    names = (first.inputs | {"features"}) - {PATCHES}
+    pooled = sorted(name for name in names if known[name].ndim == 2)
+    return JunkLikeness(pooled, Batch(junk.outputs).to(known.device))
+
+
+def _data_diagnostics(data: FitData, groups: Groups) -> list[Diagnostic]:
+    found: list[Diagnostic] = []
+    if NO_LABEL in data.left_out:
+        found.append(UnlabelledLeftOut(data.left_out[NO_LABEL]))
+    if sum(groups.oversized) > len(data.known) / 2:
+        found.append(FewDistinctImages(len(data.known), len(groups.oversized)))
+    return found
+
+
+def _fold_diagnostics(data: FitData, groups: Groups, held_rows: Tensor) -> list[Diagnostic]:
+    found: list[Diagnostic] = []
+    targets, distinct = data.known.targets, int(groups.distinct.sum())
+    if distinct < (1 - _MANY_NEAR_DUPLICATES) * len(targets):
+        found.append(ManyNearDuplicates(len(targets), distinct))
+    held_classes = set(targets[held_rows].tolist())
+    distinct_images = targets[groups.distinct].bincount().tolist()
+    has_groups = any(data.images.groups)
+    # A large set's one hold-out may miss a class by chance, which is no fault of that class.
+    never_held = [
+        name
+        for index, name in enumerate(data.classes)
+        if index not in held_classes and (distinct_images[index] == 1 or has_groups)
+    ]
+    if never_held:
+        found.append(ClassesNotHeldOut(never_held))
+    return found
