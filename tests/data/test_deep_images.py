@@ -16,7 +16,7 @@ from samples import encoded, picture
 
 from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
 from tau_probe.core.errors import ImageError
-from tau_probe.data.decode.images import decode
+from tau_probe.data.decode.images import decode, may_be_deep, summarise_if_deep
 from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
 from tau_probe.jobs.export_resize import Resize
@@ -73,6 +73,13 @@ SAME = {  # how it is stored, the options, and what it shows
     "12-bit colour TIFF": (lambda: tiff(TWELVE_BITS, compression="lzw"), {}, COLOUR),
     "float colour TIFF": (lambda: tiff(COLOUR / 255, photometric="rgb"), {}, COLOUR),
     "big-endian": (lambda: tiff(GREY_12, byteorder=">"), {}, GREY),
+    "WhiteIsZero": (
+        lambda: tiff(65535 - 257 * GREY.astype(np.uint16), photometric="miniswhite"),
+        {},
+        GREY,
+    ),
+    "float WhiteIsZero": (lambda: tiff(1 - GREY / 255, photometric="miniswhite"), {}, GREY),
+    "JPEG 2000 TIFF": (lambda: tiff(GREY_12, compression="jpeg2000"), {}, GREY),
     "BigTIFF": (lambda: tiff(TWELVE_BITS, bigtiff=True), {}, COLOUR),
     "turned": (
         lambda: tiff(np.rot90(TWELVE_BITS), extratags=[(274, "H", 1, 6)]),
@@ -132,6 +139,81 @@ def test_it_shows_the_8_bit_picture(case):
     assert np.abs(shown(stored(), **options) - np.atleast_3d(expected)).max() <= 1
 
 
+def pillow_tiff(mode, **options):
+    picture = Image.fromarray(COLOUR)
+    if mode in ("LA", "RGBA"):
+        picture.putalpha(Image.fromarray(GREY))
+    return encoded(picture.convert(mode), "TIFF", **options)
+
+
+PREMULTIPLIED = np.dstack([(COLOUR * (GREY[..., None] / 255)).astype(np.uint8), GREY])
+ORDINARY_TIFFS = {
+    **{
+        mode: lambda mode=mode: pillow_tiff(mode, compression="tiff_lzw")
+        for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "YCbCr", "LAB")
+    },
+    "G3": lambda: pillow_tiff("1", compression="group3"),
+    "G4": lambda: pillow_tiff("1", compression="group4"),
+    "G4, WhiteIsZero": lambda: pillow_tiff("1", compression="group4", tiffinfo={262: 0}),
+    "JPEG": lambda: pillow_tiff("RGB", compression="jpeg"),
+    "JPEG, CMYK": lambda: pillow_tiff("CMYK", compression="jpeg"),
+    "JPEG, subsampled YCbCr": lambda: tiff(COLOUR, compression="jpeg"),
+    "turned": lambda: pillow_tiff("P", tiffinfo={274: 7}),
+    "ICC": lambda: pillow_tiff("RGB", icc_profile=bytes(999)),
+    "4 bits, WhiteIsZero": lambda: tiff(GREY >> 4, bitspersample=4, photometric="miniswhite"),
+    "planar": lambda: tiff(COLOUR.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"),
+    "premultiplied": lambda: tiff(PREMULTIPLIED, photometric="rgb", extrasamples=["assocalpha"]),
+}
+
+
+@pytest.mark.parametrize("case", ORDINARY_TIFFS)
+def test_an_ordinary_tiff_shows_as_pillow_reads_it(case):
+    content = ORDINARY_TIFFS[case]()
+    expected = shown(Image.open(io.BytesIO(content)))
+    assert np.abs(shown(content) - expected).max() <= (1 if case == "YCbCr" else 0)
+    assert not may_be_deep(content)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16", "int32", "uint16"])
+@pytest.mark.parametrize(
+    ("byteorder", "compression"), [(">", "lzw"), (">", "zlib"), ("<", "lerc"), ("<", None)]
+)
+def test_a_deep_tiff_gives_the_values_that_were_written(dtype, byteorder, compression):
+    values = (GREY_12.astype(int) - (0 if dtype == "uint16" else 1000)).astype(dtype)
+    content = tiff(values, byteorder=byteorder, compression=compression)
+    assert np.array_equal(summarise_if_deep(content, lambda raster: raster.values[..., 0]), values)
+
+
+def test_white_is_zero_inverts_the_no_data_value_too():
+    values = np.pad(65535 - 257 * GREY.clip(1, 254).astype(np.uint16), 8)
+    content = tiff(values, photometric="miniswhite", extratags=[(42113, "s", 0, "0")])
+    assert np.array_equal(shown(content, window=(0, 65535), trim=True)[..., 0], GREY.clip(1, 254))
+
+
+@pytest.mark.parametrize(
+    ("claimed", "message"),
+    [
+        ({"ImageWidth": 20_000, "ImageLength": 10_000}, "160 megapixels"),
+        ({"ImageWidth": 10_000, "ImageLength": 10_000, "SamplesPerPixel": 99}, "4 GiB"),
+        ({"TileWidth": 60_000, "TileLength": 60_000}, "4 GiB"),
+    ],
+)
+def test_a_tiffs_size_is_refused_before_it_is_decoded(claimed, message, monkeypatch):
+    tifffile.imwrite("a.tif", GREY_12, tile=(16, 16), compression="zlib", metadata=None)
+    with tifffile.TiffFile("a.tif", mode="r+") as file:
+        for tag, value in claimed.items():
+            file.pages.first.tags[tag].overwrite(value)
+    monkeypatch.setattr(tifffile.TiffPage, "asarray", None)
+    with pytest.raises(ImageError, match=message):
+        shown(Path("a.tif").read_bytes())
+
+
+@pytest.mark.parametrize("compression", [None, "jpeg"])
+def test_a_truncated_tiff_is_an_error(compression):
+    with pytest.raises(ImageError, match="damaged"):
+        shown(tiff(COLOUR, compression=compression)[:-200])
+
+
 def test_raw_is_developed_not_its_thumbnail():
     developed = shown(dng())
     assert developed.shape == (64, 96, 3)
@@ -143,22 +225,19 @@ def test_raw_is_developed_not_its_thumbnail():
     [
         ("rawpy", dng, "raw"),
         ("pydicom", lambda: dicom(GREY_12), "dicom"),
-        ("imagecodecs", lambda: deep_png(TWELVE_BITS), "tiff"),
-        ("tifffile", lambda: tiff(TWELVE_BITS), "tiff"),
     ],
 )
 def test_a_missing_extra_is_named(module, stored, extra, monkeypatch):
-    content, full_range = stored(), tiff(COLOUR.astype(np.uint16) * 257)
+    content = stored()
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImageError, match=rf"tau-probe\[{extra}\]"):
         shown(content)
-    assert (shown(full_range) == COLOUR).all()
 
 
 @pytest.mark.parametrize("count", [4, 9])
 def test_undeclared_bands_must_be_chosen(count):
     content = tiff(np.dstack([GREY] * count), photometric="minisblack", planarconfig="contig")
-    with pytest.raises(ImageError, match=f"{count} bands.*--bands"):
+    with pytest.raises(ImageError, match=f"{count} bands.*`bands="):
         shown(content)
     with pytest.raises(ImageError, match=f"band 13, but the image has {count}"):
         shown(content, bands=(13,))
@@ -168,7 +247,7 @@ def test_undeclared_bands_must_be_chosen(count):
     "options", [{"window": "9,1"}, {"window": "a,b"}, {"bands": "0,1,2"}, {"bands": [1, 2]}]
 )
 def test_bad_options(options):
-    with pytest.raises(TauProbeError, match=f"--{next(iter(options))} takes"):
+    with pytest.raises(TauProbeError, match=f"`{next(iter(options))}` takes"):
         Preprocessing(**options)
 
 

@@ -1,1 +1,1 @@
-"""One module for each library that decodes images. `data.images` chooses among them."""
+"""One module for each library that decodes images. `images` chooses among them."""

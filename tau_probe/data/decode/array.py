@@ -1,4 +1,4 @@
-"""NumPy's own format, in which arrays of more than 8 bits travel from memory."""
+"""NumPy's .npy format, which carries in-memory arrays of more than 8 bits to the decoder."""
 
 import io
 

@@ -7,7 +7,8 @@ from PIL import Image
 from .extras import library
 from .raster import Undecoded
 
-# Canon's two, Olympus's three, Panasonic and Fujifilm. The others are TIFF, told by their tags.
+# Offsets and bytes: Canon's two, Olympus's three, Panasonic's and Fujifilm's. Other makers' files
+# begin as any TIFF does, so `tiff` recognises them.
 _SIGNATURES = (
     (0, b"II*\0\x10\0\0\0CR"),
     (4, b"ftypcrx "),
@@ -17,7 +18,7 @@ _SIGNATURES = (
     (0, b"IIU\0"),
     (0, b"FUJIFILMCCD-RAW"),
 )
-_SRGB_CURVE = (2.4, 12.92)
+_SRGB_CURVE = (2.4, 12.92)  # its exponent, and its slope near black
 
 
 def recognises(head: bytes) -> bool:

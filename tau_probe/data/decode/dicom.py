@@ -58,7 +58,8 @@ def _raster(dataset: Any) -> Raster:
         ends -= 2 ** (dataset.BitsStored - 1) * dataset.PixelRepresentation
         mirror = pixels.apply_modality_lut(ends, rescale).sum()
         values = (mirror - values).astype(values.dtype)
-        window = window and (mirror - window[1], mirror - window[0])
+        if window is not None:
+            window = (mirror - window[1], mirror - window[0])
     if values.dtype.kind == "f" and (values == values.round()).all():
         values = values.astype(np.int64)  # As floats, Hounsfield units would pass for 16-bit data.
     raster = Raster.of(values)
@@ -77,6 +78,7 @@ def _window(dataset: Any) -> Window | None:
 
 
 def _holder(dataset: Any, keyword: str) -> Any:
+    """The data set that holds `keyword`: the file's own, or one in its functional groups."""
     nested = (
         inner
         for name in _GROUPS

@@ -7,7 +7,7 @@ from tau_probe.core.errors import ImageError
 
 
 def library(module: str, extra: str, files: str) -> ModuleType:
-    """A missing one costs that file's row, not the run."""
+    """Import it. If it is missing, that file gets an error and the run goes on."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

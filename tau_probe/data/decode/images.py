@@ -14,15 +14,15 @@ from . import array, camera_raw, dicom, pillow, tiff
 from .pillow import open_image as open_image
 from .raster import MAX_PIXELS, Bands, Raster, Undecoded, Window, to_picture
 
-DECODER_VERSION = 2  # part of the cache key: raise it when any file would decode differently
+DECODER_VERSION = 3  # part of the cache key: raise it when any file would decode differently
 
 SUFFIX = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|tiff?|btf|bmp|gif|avif|hei[cf]|hif|jp2|j2k|p[bgpn]m"
     r"|dcm|dicom|dng|nef|nrw|cr[23]|arw|raf|orf|rw2|pef|srw)$",
     re.I,
 )
-_HEAD_BYTES = 132
-_UPRIGHT = {
+_HEAD_BYTES = 132  # DICOM's signature ends here, and every other format's sooner.
+_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -31,8 +31,9 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Larger images are decoded one at a time, so that peak memory does not grow with the threads.
 _HUGE_PIXELS = 30_000_000
-_one_huge_image = threading.Lock()  # so that peak memory does not grow with the thread count
+_one_huge_image = threading.Lock()
 
 Content = bytes | Image.Image
 Result = TypeVar("Result")
@@ -56,7 +57,8 @@ def decode(
         if bands and isinstance(image, Image.Image):
             image = _as_raster(image)
         if isinstance(image, Raster):
-            orientation, image = image.orientation, to_picture(image, window, bands, trim)
+            orientation = image.orientation
+            image = to_picture(image, window, bands, trim)
         else:
             orientation = pillow.orientation_of(image)
         if orientation in _UPRIGHT:
@@ -72,12 +74,15 @@ def may_be_deep(content: Content) -> bool:
         return False
 
 
-def measure(content: Content, summarise: Callable[[Raster], Result]) -> Result | None:
+def summarise_if_deep(content: Content, summarise: Callable[[Raster], Result]) -> Result | None:
     """`summarise` of an image's values as stored, or None if it is an ordinary 8-bit picture."""
     if not may_be_deep(content):
         return None
     with _loaded(content, None) as image:
         return summarise(image) if isinstance(image, Raster) and image.is_deep else None
+
+
+measure = summarise_if_deep
 
 
 def has_more_pages(file: IO[bytes]) -> bool:
@@ -91,6 +96,7 @@ def has_more_pages(file: IO[bytes]) -> bool:
 
 
 def looks_like_image(path: str) -> bool:
+    """Judged by its first bytes, for a file whose name does not say."""
     try:
         with open(path, "rb") as file:
             head = file.read(_HEAD_BYTES)
@@ -114,8 +120,9 @@ def _loaded(content: Content, side: int | None) -> Iterator[Image.Image | Raster
             raise Image.DecompressionBombError
         with _one_huge_image if pixels > _HUGE_PIXELS else nullcontext():
             image = found.load()
-            is_deep = isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
-            yield _as_raster(image) if isinstance(image, Image.Image) and is_deep else image
+            if isinstance(image, Image.Image) and image.mode.startswith(("I", "F")):
+                image = _as_raster(image)  # Pillow's modes of more than 8 bits
+            yield image
     except ImageError:
         raise
     except Image.DecompressionBombError as error:
@@ -128,8 +135,10 @@ def _undecoded(content: Content, side: int | None) -> Undecoded:
     if isinstance(content, Image.Image):
         return pillow.of_image(content)
     head = content[:_HEAD_BYTES]
-    kinds = (dicom, camera_raw, tiff, array)
-    return next((kind for kind in kinds if kind.recognises(head)), pillow).undecoded(content, side)
+    for decoder in (dicom, camera_raw, tiff, array):  # Canon's RAW also begins as a TIFF does.
+        if decoder.recognises(head):
+            return decoder.undecoded(content, side)
+    return pillow.undecoded(content, side)
 
 
 def _as_raster(image: Image.Image) -> Raster:

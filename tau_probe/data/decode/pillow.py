@@ -5,19 +5,17 @@ import importlib.util
 import io
 from collections.abc import Iterator
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tau_probe.core.errors import ImageError
 from .raster import MAX_PIXELS, Raster, Undecoded
 
 # Pillow's other formats include some that start outside programs, such as Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
-_FEWEST_LEVELS = 32
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # bit depth and colour type
-_PNG_COMPRESSED_NOTES = (b"iCCP", b"zTXt", b"iTXt")
+_PNG_COMPRESSED_METADATA = (b"iCCP", b"zTXt", b"iTXt")
 
 
 @functools.cache
@@ -36,8 +34,8 @@ def open_image(data: bytes) -> Image.Image:
     except ValueError:
         if not data.startswith(_PNG):
             raise
-        # Pillow refuses a profile or a note that unpacks to over 1 MB. The pixels need neither.
-        return Image.open(io.BytesIO(b"".join(_without_notes(data))), formats=["PNG"])
+        # Pillow refuses a colour profile or text that unpacks to over 1 MB. Neither is needed.
+        return Image.open(io.BytesIO(b"".join(_without_metadata(data))), formats=["PNG"])
 
 
 def undecoded(data: bytes, side: int | None) -> Undecoded:
@@ -65,34 +63,29 @@ def orientation_of(image: Image.Image) -> int:
         return 1
 
 
-def from_high_bytes(image: Image.Image) -> Raster:
-    """Pillow's reading of 16-bit colour, which serves only if the image uses the high byte."""
-    levels = np.asarray(image)
-    if np.ptp(levels[..., :3]) < _FEWEST_LEVELS:
-        raise ImageError("this 16-bit colour image needs the `tiff` extra: install tau-probe[tiff]")
-    return Raster.of(levels.astype(np.uint16) * 257)
-
-
 def _deep_colour_png(data: bytes, image: Image.Image) -> Raster:
-    if importlib.util.find_spec("imagecodecs"):
-        import imagecodecs
+    """Pillow keeps only the high byte of 16-bit colour, which would lose 12-bit data."""
+    import imagecodecs
 
-        raster = Raster.of(imagecodecs.png_decode(b"".join(_without_notes(data))))
-    else:
-        raster = from_high_bytes(image)
+    raster = Raster.of(imagecodecs.png_decode(b"".join(_without_metadata(data))))
     # Pillow's getexif would decode the pixels again, to look for metadata after them.
     raster.orientation = orientation_of(image) if b"eXIf" in data else 1
     return raster
 
 
-def _without_notes(png: bytes) -> Iterator[bytes]:
+def _without_metadata(png: bytes) -> Iterator[bytes]:
+    """The parts of a PNG file, less the chunks that hold compressed text or a colour profile."""
     yield _PNG
     start = len(_PNG)
     while start < len(png):
+        # A chunk is its length, its type, its data and a checksum. All but the data are 4 bytes.
         end = start + 12 + int.from_bytes(png[start : start + 4])
-        if png[start + 4 : start + 8] not in _PNG_COMPRESSED_NOTES:
+        kind = png[start + 4 : start + 8]
+        if kind not in _PNG_COMPRESSED_METADATA:
             yield png[start:end]
-        start = len(png) if png[start + 4 : start + 8] == b"IEND" else end
+        if kind == b"IEND":
+            return
+        start = end
 
 
 def _why_not_an_image(data: bytes) -> str:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import ImageError
 
-MAX_PIXELS = 160_000_000
+MAX_PIXELS = 160_000_000  # a bound on memory, a little under the size that Pillow refuses
+_FLOAT_OVERSHOOT = 0.05  # Resampling leaves float data a little outside its range.
 
 Window = tuple[float, float]  # the values shown as black and as white
 Bands = tuple[int, ...]  # one or three, counted from 1
@@ -28,23 +30,26 @@ class Raster:
         """Grey or RGB, with or without alpha, as the number of bands suggests."""
         values = np.atleast_3d(values)
         count = values.shape[2]
-        own = (1,) if count <= 2 else (1, 2, 3) if count <= 4 else None
-        return cls(values, own, alpha=count in (2, 4))
+        own_bands = {1: (1,), 2: (1,), 3: (1, 2, 3), 4: (1, 2, 3)}.get(count)
+        return cls(values, own_bands, alpha=count in (2, 4))
 
     @property
     def is_deep(self) -> bool:
         return self.values.dtype != np.uint8
 
     def chosen(self, bands: Bands | None) -> np.ndarray:
+        """The values of `bands`, or by default of the file's own grey or RGB."""
         count, wanted = self.values.shape[2], bands or self.own_bands
         if wanted is None:
             raise ImageError(
-                f"{count} bands, and none is declared as grey or RGB: choose one or three with "
-                "--bands when you fit, such as --bands 3,2,1"
+                f"{count} bands, and none is declared as grey or RGB: choose one or three when "
+                f"you fit, such as {argument('bands', (3, 2, 1))}"
             )
         if max(wanted) > count:
-            raise ImageError(f"--bands asks for band {max(wanted)}, but the image has {count}")
-        return self.values[..., [band - 1 for band in wanted]]
+            raise ImageError(
+                f"{argument('bands')} asks for band {max(wanted)}, but the image has {count}"
+            )
+        return np.take(self.values, [band - 1 for band in wanted], axis=2)
 
     def measured(self, values: np.ndarray) -> np.ndarray:
         """Which pixels of `chosen` values hold data."""
@@ -74,7 +79,8 @@ def to_picture(
     if trim and window and raster.is_deep:
         raster = _trimmed(raster, raster.measured(raster.chosen(bands)))
     values = raster.chosen(bands)
-    window = (window if raster.is_deep else None) or raster.own_window
+    if window is None or not raster.is_deep:
+        window = raster.own_window
     if window or raster.is_deep:
         values = _levels(values, raster.measured(values), window)
     picture = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
@@ -109,10 +115,11 @@ def _levels(values: np.ndarray, measured: np.ndarray, window: Window | None) -> 
 def _full_scale(low: float, high: float, floating: bool) -> Window:
     """White is the smallest usual full scale that holds every value; other data is stretched."""
     scales = (1, 255, 4095, 65535) if floating else (255, 4095, 65535)
-    # Resampling leaves float data a little outside its range.
-    slack = 0.05 if floating else 0
-    white = next((s for s in scales if -slack * s <= low and high <= s * (1 + slack)), None)
-    return (0, white) if white else (low, high)
+    slack = _FLOAT_OVERSHOOT if floating else 0
+    for white in scales:
+        if -slack * white <= low and high <= white * (1 + slack):
+            return 0, white
+    return low, high
 
 
 def _scaled(values: np.ndarray, window: Window) -> np.ndarray:
@@ -126,7 +133,7 @@ def _scaled(values: np.ndarray, window: Window) -> np.ndarray:
 
 
 def _filled(levels: np.ndarray, measured: np.ndarray) -> np.ndarray:
-    """Mirror the data into the gaps. A flat border would be the most unfamiliar thing in sight."""
+    """Mirror the data into the gaps. A flat fill would itself score as unfamiliar."""
     if measured.all():
         return levels
     from scipy.ndimage import distance_transform_edt
@@ -135,5 +142,7 @@ def _filled(levels: np.ndarray, measured: np.ndarray) -> np.ndarray:
     gaps = np.nonzero(~measured)
     edge = np.array([axis[gaps] for axis in nearest])
     mirrored = (2 * edge - gaps).clip(0, np.array(measured.shape)[:, None] - 1)
-    levels[gaps] = levels[tuple(np.where(measured[tuple(mirrored)], mirrored, edge))]
+    # Where the mirror image is itself a gap, take the nearest measured pixel.
+    sources = np.where(measured[tuple(mirrored)], mirrored, edge)
+    levels[gaps] = levels[tuple(sources)]
     return levels
