@@ -8,7 +8,7 @@ import typer
 import tau_probe
 from . import options as o
 from .summaries import print_last_round
-from .terminal import print_json, print_table, say
+from .terminal import print_json, say
 
 
 def compare(
@@ -16,17 +16,11 @@ def compare(
     report: o.Report = None,
     as_json: o.Json = False,
 ) -> None:
-    """Compare scal runs with each other, and with the paper."""
-    from tau_probe.jobs.compare import published_table
-
+    """Compare scal runs with each other."""
     rows = tau_probe.compare_runs(runs, report=report)
     if as_json:
         print_json(rows)
     else:
         print_last_round(rows)
-        header, published = published_table(rows)
-        if published:
-            print_table(header, published)
-            say("The paper's are for a full ResNet-18 on CIFAR-10, with 10,000 labels.")
     if report is not None:
         say(f"Wrote {report}.")
