@@ -22,7 +22,7 @@ from tau_probe.training.objectives.base import Objective
 from tau_probe.training.recipe import resolve
 from tau_probe.training.trainer import Trainer
 
-PUBLISHED = {
+PUBLISHED = {  # AUROC on CIFAR-100, SVHN and Tiny ImageNet
     "TaU + SimCLR": (74.6, 96.4, 76.0),
     "TaU + MoCo-v2": (72.8, 96.8, 74.6),
     "SimCLR + kNN": (74.6, 82.9, 75.6),
@@ -32,7 +32,11 @@ PUBLISHED = {
     "Hedged instance embedding": (50.9, 83.4, 50.8),
     "Ensemble of 5 SimCLRs": (53.2, 52.5, 51.3),
 }
-PASSES, SAMPLES, KL_WEIGHT, MEMBERS = 10, 4, 1e-4, 5
+# The baselines' settings.
+PASSES = 10  # of MC dropout
+SAMPLES = 4  # of each hedged embedding
+KL_WEIGHT = 1e-4  # of the hedged embedding's prior
+MEMBERS = 5  # of the ensemble
 
 
 class Hedged(Objective):

@@ -17,14 +17,17 @@ DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.de
 
 
 def load(backbone):
+    """The model, and its transform."""
     if backbone == "dinov2-small":
         import transformers
 
         model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval().to(DEVICE)
         processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
-        return lambda x: model(x).pooler_output, lambda i: processor(
-            i, return_tensors="pt"
-        ).pixel_values[0]
+
+        def transform(image):
+            return processor(image, return_tensors="pt").pixel_values[0]
+
+        return lambda pixels: model(pixels).pooler_output, transform
     import timm
 
     model = timm.create_model(backbone, pretrained=True, num_classes=0).eval().to(DEVICE)

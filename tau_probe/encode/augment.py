@@ -44,9 +44,11 @@ def augment(
 def _warp(
     images: Tensor, uniform: Draw, size: Sequence[int], *, resize: bool, flip: bool
 ) -> Tensor:
+    """With `resize`, a random crop of 20% to 100% of the area. Otherwise a shift, padded black."""
     affine = images.new_zeros(len(images), 2, 3)
     area, stretch = uniform(0.2, 1), uniform(-1, 1) * math.log(4 / 3)
-    for axis, (side, sign) in enumerate(zip(images.shape[:1:-1], (1, -1), strict=True)):
+    height, width = images.shape[2:]
+    for axis, side, sign in ((0, width, 1), (1, height, -1)):  # One grows as the other shrinks.
         if resize:
             extent = (area * (sign * stretch).exp()).sqrt().clamp(max=1)
             affine[:, axis, axis], affine[:, axis, 2] = extent, uniform(-1, 1) * (1 - extent)

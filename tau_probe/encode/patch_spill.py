@@ -1,4 +1,4 @@
-"""Holding many images' patches without holding them in memory."""
+"""Moving patch features to a spill file as they are read, so that they do not fill memory."""
 
 import zlib
 from collections import Counter
@@ -8,7 +8,8 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.patches import PATCHES, Patches, SpillFile
 
 _SAMPLED_PATCHES = 2**20  # those of about 1,000 images at 448 pixels
-_OF_EVERY_CLASS = 4
+_MIN_IMAGES_PER_CLASS = 4  # always kept, so that the sample misses no class; not tuned
+_MIN_PATCHES_PER_IMAGE = 256  # Smaller grids count as this, which bounds the number of images.
 
 
 class PatchSpiller:
@@ -27,18 +28,20 @@ class PatchSpiller:
         if PATCHES not in images.extras:
             return images
         patches = Patches.of(images.extras[PATCHES])
-        spill_file = self._spill_file = self._spill_file or SpillFile()
+        if self._spill_file is None:
+            self._spill_file = SpillFile()
         grids = list(patches.grids)
         for row, key in enumerate(images.identities()):
             if (grid := grids[row]) is not None:
                 kept = self._keeps(key, images.labels[row], grid.shape[0] * grid.shape[1])
-                grids[row] = spill_file.put(patches.grid(row)) if kept else None
+                grids[row] = self._spill_file.put(patches.grid(row)) if kept else None
         spilled = replace(patches, grids=grids).as_output()
         return replace(images, extras=images.extras | {PATCHES: spilled})
 
     def _keeps(self, key: str, label: str | None, count: int) -> bool:
         self._seen[label] += 1
-        if not self._sampled or self._seen[label] <= _OF_EVERY_CLASS:
+        if not self._sampled or self._seen[label] <= _MIN_IMAGES_PER_CLASS:
             return True
-        share = _SAMPLED_PATCHES / max(count, 256) / max(self._total, self._seen.total())
+        images_that_fit = _SAMPLED_PATCHES / max(count, _MIN_PATCHES_PER_IMAGE)
+        share = images_that_fit / max(self._total, self._seen.total())
         return zlib.crc32(key.encode()) < share * 2**32

@@ -7,15 +7,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import TypeVar
 
-_MAX_THREADS = 16
+_MAX_THREADS = 16  # a bound on the decoded images that wait in memory
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
 
 
 def batched(values: Iterable[Job], size: int) -> Iterator[list[Job]]:
+    """Lists of `size` values, like `itertools.batched`, which Python 3.11 lacks."""
     remaining = iter(values)
-    return iter(lambda: list(islice(remaining, size)), [])
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def ordered_map(work: Callable[[Job], Done], jobs: Iterator[Job]) -> Iterator[Done]:
@@ -40,7 +42,7 @@ def ordered_map(work: Callable[[Job], Done], jobs: Iterator[Job]) -> Iterator[Do
 
 
 def one_behind(started: Iterable[Job]) -> Iterator[Job]:
-    """Each value once the next has been made, so that the work it stands for is under way."""
+    """Yield each value only after the next is made, so that the next job is already running."""
     waiting: deque[Job] = deque()
     for job in started:
         waiting.append(job)

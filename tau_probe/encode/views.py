@@ -13,7 +13,7 @@ from .degradations import degrade
 PLAIN = ""
 SCRAMBLED = "scrambled"
 _DEGRADED = "degraded"
-_TILES_A_SIDE = 8
+_TILES_A_SIDE = 8  # Cached features depend on it.
 
 
 def augmented_names(seed: int, count: int) -> list[str]:
@@ -22,6 +22,7 @@ def augmented_names(seed: int, count: int) -> list[str]:
 
 
 def render(image: Image.Image, view: str, content: str, preprocessing: Preprocessing) -> np.ndarray:
+    """The named view as uint8 [H, W, 3]. `content` is the image's hash, which seeds it."""
     if view == PLAIN:
         return preprocessing(image)
     random = np.random.default_rng(list(hashlib.sha256(f"{content}/{view}".encode()).digest()))
@@ -38,7 +39,7 @@ def render(image: Image.Image, view: str, content: str, preprocessing: Preproces
 
 
 def _scramble(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Shuffle a grid of tiles: the colours and textures stay, and the object goes."""
+    """Shuffle a grid of tiles: this keeps colours and textures, and destroys shapes."""
     count = min(_TILES_A_SIDE, *pixels.shape[:2])
     height, width = pixels.shape[0] // count, pixels.shape[1] // count
     grid = pixels[: height * count, : width * count].reshape(count, height, count, width, 3)

@@ -55,12 +55,14 @@ class Resize(nn.Module):
     def _resized(
         self, height: Tensor, width: Tensor, size: tuple[int, int]
     ) -> tuple[Tensor, Tensor]:
+        """`Preprocessing._resized`, in integer tensors."""
         tall, wide = size if self.settings.mode == "area" else self.settings.resize
         if self.settings.mode in ("squash", "area"):
-            return 0 * height + tall, 0 * width + wide
+            return torch.full_like(height, tall), torch.full_like(width, wide)
         is_wide = height * wide <= width * tall
         by_height = is_wide if self.settings.mode == "shortest" else ~is_wide
         target, side = torch.where(by_height, tall, wide), torch.where(by_height, height, width)
+        # floor(each * target / side + rounding), with both halves of the fraction doubled.
         half = side * int(2 * self.settings.rounding)
         height, width = ((2 * each * target + half) // (2 * side) for each in (height, width))
         return height.clamp(min=1), width.clamp(min=1)
@@ -69,7 +71,7 @@ class Resize(nn.Module):
         """[wanted, source] weights, and which of the outputs lie inside the picture."""
         spare, short = (length - wanted).clamp(min=0), (wanted - length).clamp(min=0)
         start = spare // 2 - short // 2
-        if self.settings.round_crop:
+        if self.settings.round_crop:  # Python's `round` takes an odd margin's half to even.
             start = start + (spare % 2) * (spare // 2 % 2)
         places = torch.arange(wanted) + start
         scale = (source.max() + 1).float() / length.float()
@@ -84,7 +86,7 @@ class Resize(nn.Module):
 
 
 def graph_input(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """The input that `Resize` takes to these uint8 pixels: with a window, its values for them."""
+    """The input that `Resize` shows as these uint8 pixels. With a window, it is raw values."""
     if preprocessing.window is None:
         return pixels
     low, high = preprocessing.window
@@ -92,14 +94,16 @@ def graph_input(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
 
 
 def _kernel(name: str, x: Tensor) -> Tensor:
+    """Pillow's filter at a distance of `x` pixels: bilinear, bicubic with a = -0.5, or Lanczos."""
     if name == "bilinear":
         return (1 - x).clamp(min=0)
     if name == "bicubic":
         near, far = (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4)
-        return torch.where(x < 1, near, far * (x < 2))
+        return torch.where(x < 1, near, torch.where(x < 2, far, 0))
     angle = math.pi * x.clamp(min=1e-4)
-    return 3 * angle.sin() * (angle / 3).sin() / angle.square() * (x < 3)
+    return torch.where(x < 3, 3 * angle.sin() * (angle / 3).sin() / angle.square(), 0)
 
 
 def _to_levels(values: Tensor) -> Tensor:
+    """Round to whole values from 0 to 255, with halves going up, as Pillow does."""
     return (values + 0.5).floor().clamp(0, 255)

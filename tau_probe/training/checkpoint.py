@@ -32,6 +32,7 @@ class Checkpoint:
             scratch.write_bytes(save(copies, {"key": self.key, "history": json.dumps(history)}))
 
     def restore(self, model: nn.Module, optimiser: torch.optim.Optimizer) -> History:
+        """Load the saved state and return its history. Empty if there is nothing to resume."""
         if not self.path.exists():
             return []
         groups: dict[str, dict[str, torch.Tensor]] = {}
@@ -49,7 +50,7 @@ class Checkpoint:
             return []
         model.load_state_dict(groups.pop("model"))
         state = {int(index): values for index, values in groups.items()}
-        for index, values in state.items():  # A fused optimiser needs each weight's own layout.
+        for index, values in state.items():  # A fused optimiser needs its weight's memory layout.
             weight = optimiser.param_groups[0]["params"][index]
             values |= {k: torch.empty_like(weight).copy_(v) for k, v in values.items() if v.ndim}
         optimiser.load_state_dict({**optimiser.state_dict(), "state": state})

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-_LEADER_MAY_TAKE = timedelta(hours=6)  # The others wait while it evaluates and queries.
+# Long, as the other processes wait while the first one evaluates and queries.
+_TIMEOUT = timedelta(hours=6)
 
 
 def world() -> int:
+    """The number of processes."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
@@ -32,7 +34,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=_LEADER_MAY_TAKE)
+    dist.init_process_group(backend, timeout=_TIMEOUT)
     try:
         yield device
     finally:
@@ -40,7 +42,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
 
 
 def gather(local: Tensor) -> Tensor:
-    """Every process's rows. Each computes the whole batch's loss, and owns its rows' gradient."""
+    """Every process's rows, joined. Gradients flow back to this process's rows only."""
     if world() == 1:
         return local
     parts = [torch.empty_like(local.contiguous()) for _ in range(world())]

@@ -24,10 +24,12 @@ from .objectives.base import Objective
 from .optimisers import make_optimiser, rate_at
 from .recipe import Recipe
 
-CHECKPOINT_SECONDS = 20.0
-_COLLAPSED_EPOCHS, _COLLAPSED_WITHIN = 5, 1e-3
-_STEPS_THAT_REPAY_COMPILING = 2000
-_STEPS_OF_TEMPERATURES = 200
+CHECKPOINT_SECONDS = 20.0  # the least time between saves, so that short epochs stay quick
+# Training has collapsed if the loss stays this close to its collapsed value for this many epochs.
+_COLLAPSE_TOLERANCE = 1e-3
+_COLLAPSE_EPOCHS = 5
+_MIN_STEPS_TO_COMPILE = 2000  # A short run would not win back the time; a round number, not tuned.
+_TEMPERATURE_STEPS = 200  # An epoch's last steps give its temperature quantiles; a bound on memory.
 
 
 def run_epochs(
@@ -42,15 +44,15 @@ def run_epochs(
 ) -> History:
     """Each epoch's randomness follows from its number, so a resumed run continues exactly."""
     recipe, device, world = objective.recipe, runtime.torch_device(), distributed.world()
-    local = min(recipe.batch_size, len(images)) // world
-    require(local >= 2, "Training needs at least 2 images a batch in each process.")
-    steps = len(images) // (local * world)
-    model = _placed(objective, device, recipe.epochs * steps)
+    local_batch = min(recipe.batch_size, len(images)) // world
+    require(local_batch >= 2, "Training needs at least 2 images a batch in each process.")
+    steps = len(images) // (local_batch * world)
+    model = _prepared_model(objective, device, recipe.epochs * steps)
     optimiser = make_optimiser([p for p in objective.parameters() if p.requires_grad], recipe)
     history = checkpoint.restore(objective, optimiser) if checkpoint else []
     feed, views = Feeder(images, device), _view_maker(objective, preprocessing, device)
     targets = targets.to(device)
-    mixed = runtime.resolved_precision() == "bf16"
+    uses_bf16 = runtime.resolved_precision() == "bf16"
     saved = time.monotonic()
     with (
         progress.task(title, recipe.epochs - len(history), "epochs") as advance,
@@ -58,26 +60,28 @@ def run_epochs(
     ):
         for epoch in range(len(history), recipe.epochs):
             order = np.random.default_rng([seed, epoch]).permutation(len(images))
-            batches = torch.from_numpy(order[: steps * world * local]).view(steps, world, local)
-            mine, total = batches[:, distributed.rank()], torch.zeros((), device=device)
-            scales: deque[Tensor] = deque(maxlen=_STEPS_OF_TEMPERATURES)
+            used = torch.from_numpy(order[: steps * world * local_batch])
+            batches = used.view(steps, world, local_batch)[:, distributed.rank()]
+            total = torch.zeros((), device=device)
+            scales: deque[Tensor] = deque(maxlen=_TEMPERATURE_STEPS)
             objective.start_epoch(epoch)
             with seeded(device, seed, epoch, distributed.rank()):
-                # Nothing in a step reads a tensor's value or copies one from the host.
-                fed = zip(feed(mine), targets[mine.to(device)], strict=True)
+                # A step must not read a tensor's value or copy from the host: a GPU would wait.
+                fed = zip(feed(batches), targets[batches.to(device)], strict=True)
                 for step, (pixels, labels) in enumerate(fed, epoch * steps):
                     optimiser.param_groups[0]["lr"] = rate_at(step, recipe.epochs * steps, recipe)
                     optimiser.zero_grad()
                     inputs = views(pixels)
-                    with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+                    with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16):
                         loss = model(inputs, labels)
                     total += loss.detach()
                     if objective.last_scale is not None:
-                        scales.append(objective.last_scale.clone())  # A CUDA graph reuses its own.
+                        # Cloned, as a CUDA graph writes over its outputs at the next step.
+                        scales.append(objective.last_scale.clone())
                     loss.backward()
                     optimiser.step()
             history.append({"loss": float(distributed.mean(total / steps))} | _temperatures(scales))
-            _check_progress(history, objective.collapsed_loss(local * world), recipe)
+            _check_progress(history, objective.collapsed_loss(local_batch * world), recipe)
             due = time.monotonic() - saved > CHECKPOINT_SECONDS or epoch + 1 == recipe.epochs
             if checkpoint and due and distributed.rank() == 0:
                 checkpoint.save(objective, optimiser, history)
@@ -93,7 +97,8 @@ def _temperatures(scales: deque[Tensor]) -> dict[str, Any]:
     return {"temperature": temperatures.quantile(torch.tensor([0.05, 0.5, 0.95])).tolist()}
 
 
-def _placed(objective: Objective, device: torch.device, steps: int) -> Any:
+def _prepared_model(objective: Objective, device: torch.device, steps: int) -> Any:
+    """The objective on its device, wrapped for several processes and compiled where they apply."""
     model: Any = objective.to(device).train()
     for module in objective.modules():
         if isinstance(module, nn.Conv2d):
@@ -105,7 +110,7 @@ def _placed(objective: Objective, device: torch.device, steps: int) -> Any:
     one_gpu = device.type == "cuda" and distributed.world() == 1
     wanted = objective.recipe.compile
     if wanted is None:
-        wanted = one_gpu and steps >= _STEPS_THAT_REPAY_COMPILING and bool(find_spec("triton"))
+        wanted = one_gpu and steps >= _MIN_STEPS_TO_COMPILE and bool(find_spec("triton"))
     # Small images leave a GPU waiting for kernel launches, which a CUDA graph replays as one.
     return torch.compile(model, mode="reduce-overhead" if one_gpu else None) if wanted else model
 
@@ -128,14 +133,15 @@ def _view_maker(
 
 
 def _check_progress(history: History, collapsed: float | None, recipe: Recipe) -> None:
+    """Stop if the loss is NaN, or is stuck at its `collapsed` value."""
     advice = "Lower learning_rate, or raise warmup."
     if not math.isfinite(history[-1]["loss"]):
         raise TauProbeError(f"The loss became NaN in epoch {len(history)}. {advice}")
-    recent = history[math.ceil(recipe.warmup * recipe.epochs) :][-_COLLAPSED_EPOCHS:]
-    if collapsed is not None and len(recent) == _COLLAPSED_EPOCHS:
-        stuck = all(abs(record["loss"] - collapsed) < _COLLAPSED_WITHIN for record in recent)
+    recent = history[math.ceil(recipe.warmup * recipe.epochs) :][-_COLLAPSE_EPOCHS:]
+    if collapsed is not None and len(recent) == _COLLAPSE_EPOCHS:
+        stuck = all(abs(record["loss"] - collapsed) < _COLLAPSE_TOLERANCE for record in recent)
         if stuck:
             raise TauProbeError(
-                f"Training has collapsed: the loss is stuck at {collapsed:.3f}, which is what "
-                f"giving every image the same embedding scores. {advice}"
+                f"Training has collapsed: the loss is stuck at {collapsed:.3f}, its value when "
+                f"every image has the same embedding. {advice}"
             )

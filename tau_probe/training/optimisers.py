@@ -7,12 +7,15 @@ from torch import Tensor
 
 from .recipe import Recipe
 
-_TRUST = 0.001
-_STEP_AT = 0.8
+_TRUST = 0.001  # the trust coefficient of LARS
+_STEP_AT = 0.8  # of the steps: the `step` schedule then divides the rate by ten
 
 
 def base_rate(recipe: Recipe) -> float:
-    return recipe.learning_rate or (0.002 if recipe.backbone else 0.05)
+    """The default is lower for a pretrained backbone, whose weights should move little."""
+    if recipe.learning_rate:
+        return recipe.learning_rate
+    return 0.002 if recipe.backbone else 0.05
 
 
 def make_optimiser(parameters: list[Tensor], recipe: Recipe) -> torch.optim.Optimizer:
@@ -33,12 +36,14 @@ def _lars(parameters: list[Tensor], decay: float) -> None:
     """
     for weight in parameters:
         if (gradient := weight.grad) is not None:
-            size, slope = weight.norm(), gradient.norm()
-            scaled = (gradient + decay * weight) * (_TRUST * size / (slope + decay * size + 1e-8))
-            gradient.copy_(torch.where(size * slope > 0, scaled, gradient))
+            weight_norm, gradient_norm = weight.norm(), gradient.norm()
+            ratio = _TRUST * weight_norm / (gradient_norm + decay * weight_norm + 1e-8)
+            scaled = (gradient + decay * weight) * ratio
+            gradient.copy_(torch.where(weight_norm * gradient_norm > 0, scaled, gradient))
 
 
 def rate_at(step: int, steps: int, recipe: Recipe) -> float:
+    """The learning rate: a linear warm-up, and then the recipe's schedule."""
     warming = math.ceil(recipe.warmup * steps)
     if step < warming:
         return base_rate(recipe) * (step + 1) / warming

@@ -22,6 +22,7 @@ from tau_probe.core.files import PathLike
 from tau_probe.core.zoo import recipes
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Augmentation = Literal["", "crop", "crop-grey", "simclr", "simclr-sharp"]
 Setting = str | int | float | bool | None
 
 
@@ -48,9 +49,7 @@ class Recipe:
     warmup: Share = 0.05  # a share of the steps
     compile: bool | None = None  # None: for a long run on one CUDA device
 
-    augment: Literal["", "crop", "crop-grey", "simclr", "simclr-sharp"] = (
-        ""  # empty: the objective's own
-    )
+    augment: Augmentation = ""  # empty: the objective's own
     flip: bool = True
     temperature: Annotated[float, Field(ge=1e-3)] = 0.1
     min_temperature: Annotated[float, Field(ge=1e-3)] = 0.1  # the floor of a learned temperature
@@ -87,11 +86,13 @@ def resolve(recipe: PathLike | None, overrides: Mapping[str, Any]) -> Recipe:
     try:
         return Recipe(**values)
     except ValidationError as error:
-        (name, *_), why = error.errors()[0]["loc"], error.errors()[0]["msg"].removeprefix("Input ")
-        raise TauProbeError(f"The setting {name} {why}, not {values[str(name)]!r}.") from error
+        first = error.errors()[0]
+        name, rule = str(first["loc"][0]), first["msg"].removeprefix("Input ")
+        raise TauProbeError(f"The setting {name} {rule}, not {values[name]!r}.") from error
 
 
 def names_objective(recipe: PathLike | None) -> bool:
+    """Whether the recipe sets `objective` itself."""
     return recipe is not None and "objective" in _read(str(recipe))
 
 

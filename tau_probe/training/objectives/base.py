@@ -12,7 +12,16 @@ from tau_probe.training.recipe import Recipe
 
 
 class Objective(nn.Module):
-    """`forward` takes [views * B, 3, H, W], one view of every image after another, and targets."""
+    """`forward` takes [views * B, 3, H, W], one view of every image after another, and targets.
+
+    Attributes:
+        views: How many augmented views of each image it needs.
+        augment: The default augmentation.
+        scorer: The default scorer of the probe that results.
+        supervised: Whether it needs labels.
+        projects: Whether the encoder needs a projection head.
+        learns_temperature: Whether the encoder predicts a temperature for each image.
+    """
 
     views: ClassVar[int] = 2
     augment: ClassVar[str] = "simclr"
@@ -34,6 +43,7 @@ class Objective(nn.Module):
         pass
 
     def scale(self, certainty: Tensor | None) -> losses.Scale:
+        """The inverse temperature: the recipe's, or each image's own."""
         if certainty is None:
             return 1 / self.recipe.temperature
         scale = losses.tau_scale(certainty, self.recipe.min_temperature)
@@ -41,10 +51,10 @@ class Objective(nn.Module):
         return scale
 
     def anchoring(self, scale: losses.Scale) -> Tensor | float:
-        """A penalty on the batch's mean inverse temperature, so one view cools only if others warm.
+        """A penalty that holds the batch's mean inverse temperature near the recipe's.
 
-        Left free, all sink to the floor together. The sigmoid is flat there, and the head stops
-        learning which views are hard.
+        Without it, every temperature falls to the floor. The sigmoid is flat there, so the head
+        stops learning which views are hard.
         """
         if not (self.recipe.anchor and isinstance(scale, Tensor)):
             return 0.0

@@ -8,7 +8,7 @@ from tau_probe.core import losses
 from tau_probe.training.recipe import Recipe
 from .base import Objective
 
-_DETACH_AFTER = 0.6  # of the epochs; from then on the head no longer shapes the features
+_DETACH_AFTER = 0.6  # of the epochs; from then on the head's loss does not train the trunk
 
 
 class CrossEntropy(Objective):

@@ -13,7 +13,7 @@ from tau_probe.training.distributed import gather
 from tau_probe.training.recipe import Recipe
 from .base import Objective
 
-_KEY_GROUPS = 2
+_KEY_GROUPS = 2  # the fewest that give keys other BatchNorm statistics than their queries
 
 
 class MoCo(Objective):

@@ -15,7 +15,9 @@ class SimCLR(Objective):
         return loss + self.anchoring(scale)
 
     def collapsed_loss(self, batch: int) -> float:
-        return math.log(2 * batch - 1 - self.learns_temperature)
+        # The denominator holds every other view, less the positive when temperatures are learned.
+        terms = 2 * batch - 2 if self.learns_temperature else 2 * batch - 1
+        return math.log(terms)
 
 
 class TauSimCLR(SimCLR):

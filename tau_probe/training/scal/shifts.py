@@ -13,6 +13,7 @@ from PIL import Image
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, import_extra
 from tau_probe.core.seeds import derived_seed
@@ -26,8 +27,8 @@ TYPES = (
 )
 SEVERITIES = (1, 2, 3, 4, 5)
 _CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
-_OWN_GENERATOR = ("glass_blur", "impulse_noise")
-_SMALLEST_SIDE = 32
+_TAKE_A_SEED = ("glass_blur", "impulse_noise")  # The others use NumPy's global generator.
+_SMALLEST_SIDE = 32  # that imagecorruptions accepts
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,22 @@ def generated(test: ImageSet, count: int, seed: int) -> Iterator[Shifted]:
     clean = test[np.random.default_rng(seed).permutation(len(test))[:count]]
     pixels = clean.pixels().numpy()
     if min(pixels.shape[1:3]) < _SMALLEST_SIDE:
-        raise TauProbeError(f"Shifts need images of {_SMALLEST_SIDE} pixels. Pass --shift none.")
+        raise TauProbeError(
+            f"Shifts need images of {_SMALLEST_SIDE} pixels. Pass {argument('shift', 'none')}."
+        )
     cases = list(product(TYPES, SEVERITIES))
     store = allocate((len(cases) * len(clean), *pixels.shape[1:]))
-    callers = np.random.get_state()  # The library draws from NumPy's global generator.
+    callers_state = np.random.get_state()
     try:
         with progress.task("Generating shifts", len(store)) as advance, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.simplefilter("ignore")  # the library's own deprecations
             np.random.seed(seed)
             for row, ((kind, severity), image) in enumerate(product(cases, pixels)):
-                own = {"seed": derived_seed(seed, row)} if kind in _OWN_GENERATOR else {}
+                own = {"seed": derived_seed(seed, row)} if kind in _TAKE_A_SEED else {}
                 store[row] = library.corrupt(image, severity, kind, **own)
                 advance(1)
     finally:
-        np.random.set_state(callers)
+        np.random.set_state(callers_state)
     for case, rows in zip(cases, np.arange(len(store)).reshape(len(cases), -1), strict=True):
         yield Shifted(*case, ImageSet(store, rows, clean.about))
 
