@@ -5,8 +5,10 @@ there is one: pass `--ways fp32,bf16 --photos 20000` there, which repeats the ph
 """
 
 import os
+import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import common
 import numpy as np
@@ -19,6 +21,11 @@ from tau_probe import Probe, export
 from tau_probe.detect.scorers import SCORERS
 
 
+def test_photos(flowers):
+    """The known test photos and the novel ones."""
+    return sorted([*flowers.glob("test/**/*.jpg"), *flowers.glob("ood/**/*.jpg")])
+
+
 def fitted(arguments):
     """For each backbone: the folder of its two probes and the usual script's bank, and photos."""
     flowers = arguments.data / "flowers"
@@ -29,16 +36,16 @@ def fitted(arguments):
             probe.save(folder / "probe")
             np.save(folder / "bank.npy", probe.embed(flowers / "train").features)
             Probe.fit(flowers / "train", backbone=backbone, precision="int8").save(folder / "int8")
-        yield backbone, folder, sorted(flowers.glob("[to][eo]*/**/*.jpg"))
+        yield backbone, folder, test_photos(flowers)
 
 
 def running(folder, way, photos):
     """A probe in one PRECISION or PRECISION:ENGINE, warmed up."""
-    precision, _, os.environ["TAU_PROBE_ENGINE"] = way.partition(":")
+    precision, _, engine = way.partition(":")
+    os.environ["TAU_PROBE_ENGINE"] = engine
     probe = Probe.load(folder / ("int8" if precision == "int8" else "probe"), precision=precision)
-    probe.encoder.expect(len(photos))
-    probe.encoder.runner()(torch.zeros(8, *probe.info()["image_size"], 3, dtype=torch.uint8))
-    probe.score(photos[:8])
+    probe.encoder.warm_up()
+    probe.score(photos[:8])  # A batch opens another session than one image does.
     del os.environ["TAU_PROBE_ENGINE"]
     return probe
 
@@ -85,7 +92,8 @@ def start_up(arguments):
         script = Path(usual_script.__file__)
         usual = process(sys.executable, script, backbone, pool, folder / "bank.npy", 8)[0]
         times = []
-        for os.environ["TAU_PROBE_ENGINE"] in ("torch", ""):
+        for engine in ("torch", ""):
+            os.environ["TAU_PROBE_ENGINE"] = engine
             times.append(
                 process(*COMMAND, "score", pool, "--probe", folder / "probe", "--no-cache")
             )
@@ -93,6 +101,20 @@ def start_up(arguments):
         bare, loaded = (process(sys.executable, "-c", code)[0] for code in ("import torch", load))
         row(backbone, "usual", usual, "torch", times[0][0], "kept graph", times[1][0])
         row(backbone, "import torch", bare, "Probe.load", loaded)
+
+
+def archive(arguments):
+    """`score` on the photos as a folder and as a tar, in seconds. Each starts on an empty cache."""
+    for backbone, folder, photos in fitted(arguments):
+        pool = Path(backbone + "-photos")
+        pool.mkdir()
+        for number, photo in enumerate(photos):
+            shutil.copy(photo, pool / f"{number}.jpg")
+        times = []
+        for images in (pool, shutil.make_archive(pool.name, "tar", pool)):
+            with mock.patch.dict(os.environ, TAU_PROBE_CACHE=f"{Path(images).name}-cache"):
+                times.append(process(*COMMAND, "score", images, "--probe", folder / "probe")[0])
+        row(backbone, "folder", times[0], "tar", times[1])
 
 
 def latency(arguments):
@@ -131,7 +153,6 @@ def alike_images(arguments):
     ways = (
         ("bf16", "bf16:torch", "fp32"),
         ("auto", "auto", "fp32"),
-        ("int8", "int8:onnxruntime", "int8:openvino"),
     )
     for backbone in arguments.backbones.split(","):
         for task in sorted(arguments.data.glob("inspect/*")):
@@ -139,7 +160,7 @@ def alike_images(arguments):
             for precision, here, there in ways:
                 os.environ["TAU_PROBE_ENGINE"] = here.partition(":")[2]
                 probe = Probe.fit(task / "train/good", backbone=backbone, precision=precision)
-                probe.save(Path("alike", "int8" if precision == "int8" else "probe"))
+                probe.save(Path("alike", "probe"))
                 first = running(Path("alike"), here, good).score(good)
                 second = running(Path("alike"), there, good).score(good)
                 shift = (second.score - first.score).mean() / probe.detector.calibration[0].std()
@@ -176,7 +197,7 @@ def clip(arguments):
 def exports(arguments):
     """The largest gap on 10 photos, in standard deviations."""
     flowers = arguments.data / "flowers"
-    photos = [np.asarray(Image.open(p)) for p in sorted(flowers.glob("[to][eo]*/**/*.jpg"))[::30]]
+    photos = [np.asarray(Image.open(p)) for p in test_photos(flowers)[::30]]
     for backbone in arguments.backbones.split(","):
         for scorer in arguments.scorers.split(","):
             probe = Probe.fit(flowers / "train", backbone=backbone, scorer=scorer, cache=True)
@@ -192,7 +213,7 @@ if __name__ == "__main__":
     common.tune_process = lambda: None
     run_parts(
         __doc__,
-        *(prepare, throughput, start_up, latency),
+        *(prepare, throughput, start_up, archive, latency),
         *(agreement, alike_images, clip, exports),
         backbones="resnet50,dinov2-small",
         ways="fp32,bf16,int8",

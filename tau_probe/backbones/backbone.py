@@ -11,7 +11,7 @@ from .network import Network, Size, Wanted
 from .preprocessing import Preprocessing
 from .spec import BackboneSpec
 
-_SIGNATURE_LENGTH = 32
+_SIGNATURE_LENGTH = 32  # values; stored probes hold this many
 
 
 class PixelsToOutputs(nn.Module):
@@ -31,7 +31,7 @@ class PixelsToOutputs(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         # Permuting a contiguous NHWC batch makes it channels-last at no cost.
-        # It comes first, as ONNX Runtime is slow to broadcast along an axis of 3.
+        # Do it first: ONNX Runtime is slow to broadcast along a last axis of 3.
         planes = pixels.permute(0, 3, 1, 2).float()
         return ((planes - self.mean[:, None, None]) * self.scale[:, None, None]).to(self.dtype)
 
@@ -49,15 +49,17 @@ class PixelsToOutputs(nn.Module):
         """
         if size == self.preprocessing.size:
             return self
-        sized = PixelsToOutputs(
-            self.network.at(size) if self.takes_any_size else self.network, self.preprocessing
-        )
+        if self.takes_any_size:
+            sized = PixelsToOutputs(self.network.at(size), self.preprocessing)
+        else:
+            sized = PixelsToOutputs(self.network, self.preprocessing)
+            sized.resize = self.preprocessing.size
         sized.dtype, sized.mean, sized.scale = self.dtype, self.mean, self.scale
-        sized.resize = None if self.takes_any_size else self.preprocessing.size
         return sized
 
     @cached_property
     def takes_any_size(self) -> bool:
+        """Found by trying an input that is one grid cell wider."""
         step = self.network.plan.multiple
         rows, columns = (side // step for side in self.preprocessing.size)
         size = (rows * step, (columns + 1) * step)
@@ -70,6 +72,7 @@ class PixelsToOutputs(nn.Module):
         return True
 
     def train(self, mode: bool = True) -> "PixelsToOutputs":
+        """Stay in eval mode, whatever a module around this one is set to."""
         return super().train(False)
 
 
@@ -93,6 +96,7 @@ class Backbone(PixelsToOutputs):
         features = outputs["features"]
         if features.ndim != 2 or not features.isfinite().all():
             raise TauProbeError("The backbone must give one finite feature vector an image.")
+        # Evenly spaced quantiles of the features, which do not depend on the columns' order.
         spaced = torch.linspace(0, features.shape[1] - 1, _SIGNATURE_LENGTH).long()
         self.spec = BackboneSpec(
             network.library,
@@ -111,7 +115,7 @@ class Backbone(PixelsToOutputs):
     @property
     def patch_multiple(self) -> int:
         """An input's sides should be multiples of this: the patch size, or a CNN's stride."""
-        self.network.patch_depths()
+        self.network.patch_depths()  # It raises if there are no patches.
         return self.network.plan.multiple
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+_TOLERANCE = 1e-3  # relative: above fp32's rounding, and below a wrong fold's error
+
 
 def folded_copy(model: nn.Module, example: Tensor) -> nn.Module:
     """A copy that computes the same outputs; unfolded if folding would change them."""
@@ -31,13 +33,18 @@ def folded_copy(model: nn.Module, example: Tensor) -> nn.Module:
         folded.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))
     # Tracing cannot see a second use of a convolution's output, nor standardised weights.
     actual = folded(example)
-    same = all((actual[k] - v).norm() <= 1e-3 * v.norm() for k, v in expected.items())
+    same = all(
+        (actual[name] - value).norm() <= _TOLERANCE * value.norm()
+        for name, value in expected.items()
+    )
     return folded if same else copy.deepcopy(model)
 
 
 def _trace(model: nn.Module, example: Tensor) -> tuple[dict[str, Tensor], list[tuple[Any, Any]]]:
+    """The outputs, and each convolution and BatchNorm that run once, one feeding the other."""
     made_by: dict[int, tuple[nn.Module, Tensor]] = {}  # holding the tensor keeps its id unique
-    pairs, calls = [], Counter[nn.Module]()
+    pairs = []
+    calls = Counter[nn.Module]()
 
     def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls[module] += 1

@@ -13,19 +13,22 @@ from tau_probe.core.errors import TauProbeError, some
 
 State = dict[str, Tensor]
 
+# The keys under which training frameworks nest a model's weights.
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "net")
 _AVERAGED_CONTAINERS = ("state_dict_ema", "model_ema")  # timm loads these first too
 _AVERAGED_COPY = re.compile(r"momentum|teacher|target|encoder_k|(^|[._])ema[._]")
 
 
-class Checkpoint(NamedTuple):
+class WeightsFile(NamedTuple):
+    """What was read from a user's checkpoint."""
+
     path: str
     state: State
     arguments: dict[str, Any]  # of the training script, if it stored its argparse namespace
 
 
 def load_checkpoint(
-    model: nn.Module, checkpoint: Checkpoint, adapt: Callable[[State], None] | None = None
+    model: nn.Module, checkpoint: WeightsFile, adapt: Callable[[State], None] | None = None
 ) -> None:
     """Fill `model` from the part of the checkpoint that holds it.
 
@@ -49,11 +52,12 @@ def load_checkpoint(
     model.load_state_dict(expected | state)
 
 
-def read_checkpoint(path: str, *, averaged: bool) -> Checkpoint:
+def read_checkpoint(path: str, *, averaged: bool) -> WeightsFile:
+    """With `averaged`, take the moving average of the weights if the file holds one."""
     containers = _AVERAGED_CONTAINERS + _CONTAINERS if averaged else _CONTAINERS
     try:
         if path.endswith(".safetensors"):
-            return Checkpoint(path, load_file(path), {})
+            return WeightsFile(path, load_file(path), {})
         # weights_only admits tensors and plain containers, and runs nothing from the file.
         with torch.serialization.safe_globals([argparse.Namespace]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
@@ -66,10 +70,13 @@ def read_checkpoint(path: str, *, averaged: bool) -> Checkpoint:
             "loaded. Save the model's state_dict alone, or as safetensors."
         ) from error
     state = {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
-    return Checkpoint(path, state, vars(arguments) if type(arguments) is argparse.Namespace else {})
+    return WeightsFile(
+        path, state, vars(arguments) if type(arguments) is argparse.Namespace else {}
+    )
 
 
 def _find_model(state: State, model: nn.Module) -> State:
+    """The weights under the prefix that matches most of the model's keys, with the prefix cut."""
     expected = list(model.state_dict())
     children = [name for name, _ in model.named_children()]
     # lightly wraps a ResNet's children in nn.Sequential, which numbers them.
@@ -92,7 +99,8 @@ def _find_model(state: State, model: nn.Module) -> State:
                 part[child + dot + rest] = value
         return part
 
-    def merit(prefix: str) -> tuple[int, bool]:
+    def rank(prefix: str) -> tuple[int, bool]:
+        """A momentum copy matches as many keys as the model does, so it loses the tie."""
         return len(under(prefix).keys() & set(expected)), not _AVERAGED_COPY.search(prefix)
 
-    return under(max(sorted(prefixes), key=merit, default=""))
+    return under(max(sorted(prefixes), key=rank, default=""))

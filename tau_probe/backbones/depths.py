@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Fractions of a plain transformer's blocks.
+# Fractions of a plain transformer's blocks. Stored probes depend on them.
 _LAYER_DEPTHS = (4 / 12, 8 / 12, 1)
 _PATCH_DEPTHS = (3 / 12, 7 / 12, 10 / 12)
 
 
 class Depth(NamedTuple):
+    """The output of one block or stage."""
+
     grid: Tensor  # [N, h, w, C]
     token: Tensor | None = None  # the class token, [N, C]
 
     @classmethod
     def of_map(cls, values: Tensor, prefix: Tensor | None = None) -> "Depth":
         """From [N, C, h, w], and the [N, count, C] tokens that came before the patches."""
-        has_token = prefix is not None and prefix.shape[1] > 0
-        return cls(values.permute(0, 2, 3, 1), prefix[:, 0] if has_token else None)  # type: ignore[index]
+        token = None if prefix is None or prefix.shape[1] == 0 else prefix[:, 0]
+        return cls(values.permute(0, 2, 3, 1), token)
 
     @classmethod
     def of_tokens(cls, tokens: Tensor, size: Sequence[int], patch: int | None = None) -> "Depth":
@@ -36,11 +38,13 @@ def grid_shape(count: int, size: Sequence[int], patch: int | None) -> tuple[int,
     """The finest grid over the image that `count` tokens can fill."""
     height, width = size
 
-    def sides() -> Iterator[int]:  # Lazily: a search would freeze a trace's image size.
-        yield from [patch] if patch else []
+    def patch_sizes() -> Iterator[int]:
+        if patch:
+            yield patch
+        # The search is reached only if that fails, as it would fix an exported graph's input size.
         yield from (side for side in range(1, min(size) + 1) if height % side == width % side == 0)
 
-    for side in sides():
+    for side in patch_sizes():
         cells = (height // side) * (width // side)
         if count / 2 < cells <= count:
             return height // side, width // side
@@ -48,8 +52,8 @@ def grid_shape(count: int, size: Sequence[int], patch: int | None) -> tuple[int,
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Which depths make each output. Empty for a network that shows none."""
+class DepthPlan:
+    """Which depths make each output. Empty for a network that exposes none."""
 
     layers: tuple[int, ...] = ()
     patches: tuple[int, ...] = ()
@@ -57,19 +61,23 @@ class Plan:
     multiple: int = 1  # pixels across a cell of the coarsest grid
 
     @classmethod
-    def of(cls, depths: Sequence[Depth], size: Sequence[int]) -> "Plan":
-        ends = sorted({depth.grid.shape[1:3]: i for i, depth in enumerate(depths)}.values())
-        if pyramid := len(ends) > 1:  # The last depth at each resolution ends a stage.
-            layers, patches = ends[:-1], ends[-3:-1]
+    def of(cls, depths: Sequence[Depth], size: Sequence[int]) -> "DepthPlan":
+        last_at_resolution = {depth.grid.shape[1:3]: i for i, depth in enumerate(depths)}
+        stage_ends = sorted(last_at_resolution.values())
+        pyramid = len(stage_ends) > 1
+        if pyramid:
+            layers, patches = stage_ends[:-1], stage_ends[-3:-1]
         else:
-            layers, patches = (
-                sorted({max(0, round(share * len(depths)) - 1) for share in shares})
-                for shares in (_LAYER_DEPTHS, _PATCH_DEPTHS)
-            )
+            layers = _blocks_at(_LAYER_DEPTHS, len(depths))
+            patches = _blocks_at(_PATCH_DEPTHS, len(depths))
         stride = size[0] / depths[-1].grid.shape[1]
         # Padded convolutions round a map's side up, and patch embeddings round it down.
         multiple = 2 ** round(math.log2(stride)) if pyramid else int(stride)
         return cls(tuple(layers), tuple(patches), pyramid, max(1, multiple))
+
+
+def _blocks_at(fractions: Sequence[float], count: int) -> list[int]:
+    return sorted({max(0, round(fraction * count) - 1) for fraction in fractions})
 
 
 def join_layers(depths: Sequence[Depth], *, pyramid: bool) -> Tensor:
@@ -79,12 +87,16 @@ def join_layers(depths: Sequence[Depth], *, pyramid: bool) -> Tensor:
     """
     if not pyramid:
         depths = [*depths[:-1], Depth(depths[-1].grid)]
-    parts = [p for depth in depths for p in (depth.token, depth.grid.mean((1, 2))) if p is not None]
+    parts = []
+    for depth in depths:
+        if depth.token is not None:
+            parts.append(depth.token)
+        parts.append(depth.grid.mean((1, 2)))
     return torch.cat([functional.normalize(part.float(), dim=1) for part in parts], dim=1)
 
 
 def join_patches(depths: Sequence[Depth]) -> Tensor:
-    """Float32 [N, h, w, C] on the coarsest grid. Stages are layer-normed, to weigh alike."""
+    """Float32 [N, h, w, C] on the coarsest grid. Stages are layer-normed, to count equally."""
     grids = [depth.grid for depth in depths]
     if grids[0].shape[1:] != grids[-1].shape[1:]:
         rows, columns = grids[-1].shape[1:3]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tau_probe.core.errors import TauProbeError
 from .backbone import Backbone, test_pattern
 from .batchnorm import folded_copy
-from .network import Indices, Network, Pass
+from .network import ForwardResult, Indices, Network
 
 
 class _AlwaysDropout(nn.Module):
@@ -27,7 +27,8 @@ def with_dropout_on(network: nn.Module) -> Any:
     layers = [(n, m.p) for n, m in noisy.named_modules() if isinstance(m, nn.Dropout) and m.p]
     if not layers:
         raise TauProbeError(
-            "bald needs an encoder that was trained with dropout, as `scal --strategy bald` does."
+            "bald needs an encoder that was trained with dropout, such as one from "
+            "`tau-probe scal --strategy bald`."
         )
     for name, rate in layers:
         noisy.set_submodule(name, _AlwaysDropout(rate))
@@ -49,22 +50,28 @@ class _Bald(Network):
         self.classifier = nn.Linear(*weight.shape[::-1])
         self.classifier.load_state_dict({"weight": weight, "bias": bias})
         self.passes = passes
+        if network.stage is not None:
+            self.stage = f"model.{network.stage}"
+
+    def pool_stage(self, output: Any) -> Tensor:
+        return self.model.pool_stage(output)
 
     def set_precision(self, dtype: torch.dtype) -> None:
         self.model.set_precision(dtype)
         self.noisy.set_precision(dtype)
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         own, outputs, depths = self.model.run(pixels, indices)
         samples = [self.noisy.run(pixels, ()).outputs for _ in range(self.passes)]
         logits = [s["logits"] if "logits" in s else self.classifier(s["features"]) for s in samples]
         probabilities = torch.stack(logits).softmax(2)
-        return Pass(own, {**outputs, "bald": mutual_information(probabilities)[:, None]}, depths)
+        bald = mutual_information(probabilities)[:, None]
+        return ForwardResult(own, outputs | {"bald": bald}, depths)
 
 
 def with_bald(backbone: Backbone, weight: Tensor, bias: Tensor, passes: int = 50) -> Backbone:
     """The same backbone with a `bald` output: of its own head, or else of this linear one."""
-    # Folded now: once its outputs are random, folding could not check itself.
+    # Fold BatchNorms first: folding compares outputs, which dropout would make random.
     folded: Any = folded_copy(backbone, test_pattern(backbone.spec.preprocessing))
     with torch.random.fork_rng(devices=[]):
         network = _Bald(folded.network, weight, bias, passes)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief, warn
 from tau_probe.core.files import PathLike, file_hash
 from tau_probe.core.zoo import aliases
@@ -27,7 +28,7 @@ from .spec import BackboneSpec
 
 DEFAULT_BACKBONE = "dinov2-small"
 _LIBRARIES = ("timm", "open_clip", "transformers", "encoder")
-_building = threading.RLock()
+_building = threading.RLock()  # Saving and restoring the random state is not safe in threads.
 
 
 def from_name(
@@ -61,8 +62,8 @@ def from_module(
     if layer is None and isinstance(network, ModuleNetwork) and network.head is not None:
         warn(
             f"The module ends in the linear layer {network.head!r}, so its logits serve as "
-            f"features, which hides what its classes do not need. Fit with layer={PRE_LOGITS!r} "
-            f"to use that layer's input, or with layer={network.head!r} if it gives an embedding."
+            f"features, and they make poor ones. Fit with layer={PRE_LOGITS!r} to use that "
+            f"layer's input, or with layer={network.head!r} if it gives an embedding."
         )
     return backbone
 
@@ -100,6 +101,7 @@ def from_spec(spec: BackboneSpec, bundle: Path | None = None) -> Backbone:
     origin = replace(origin, revision=None)
     backbone = _load(spec.library, origin, spec.preprocessing)
     if spec.checkpoint and backbone.spec.weights != spec.weights:
+        # Some stored probes were fitted on a checkpoint's own weights, not its moving average.
         return _load(spec.library, replace(origin, averaged=False), spec.preprocessing)
     return backbone
 
@@ -126,13 +128,15 @@ def _load(library: str, origin: Origin, preprocessing: Preprocessing | None = No
 
 def _checkpoint_hash(path: str) -> str:
     if not os.path.isfile(path):
-        raise TauProbeError(f"The checkpoint {path} is missing. Say where it is with --checkpoint.")
+        raise TauProbeError(
+            f"The checkpoint {path} is missing. Say where it is with {argument('checkpoint')}."
+        )
     return file_hash(path)
 
 
 @contextmanager
 def _isolated(name: str) -> Iterator[None]:
-    """Keep a model's random initialisation from the caller's generator, and name its failures."""
+    """Build a model without moving the caller's random state. Turn failures into our error."""
     try:
         with _building, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             yield

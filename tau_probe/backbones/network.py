@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, brief
-from .depths import Depth, Plan, join_layers, join_patches
+from .depths import Depth, DepthPlan, join_layers, join_patches
 from .preprocessing import Preprocessing
 
 Size = tuple[int, int]  # height, width
@@ -20,7 +20,7 @@ Indices = Sequence[int] | None  # of depths; None for all of them
 Module = TypeVar("Module", bound=nn.Module)
 
 
-class Pass(NamedTuple):
+class ForwardResult(NamedTuple):
     own: Any  # what the model itself returns
     outputs: dict[str, Tensor]
     depths: Sequence[Depth] = ()
@@ -30,9 +30,12 @@ class Network(nn.Module):
     """Wraps a library's model. `forward` takes normalised [N, 3, H, W] pixels.
 
     It returns the model's own output, and ours by name: `features`, and where the model has
-    them, `stages` (pooled, three quarters of the way up), `logits`, `layers` and `patches`.
-    The last two cost time, so they come only if `wanted`, which by default is all but `patches`.
-    When `patches` alone are wanted, the model stops early and nothing else is returned.
+    them, `logits`, `layers`, `stages` and `patches`. The last three are computed only if they are
+    `wanted`, which by default is all but `patches`. When `patches` alone are wanted, the model
+    stops early and nothing else is returned.
+
+    `stages` is one block, three quarters of the way up, pooled. The built-in scorers read it only
+    where there is no `layers`.
     """
 
     library: str
@@ -40,9 +43,10 @@ class Network(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
-        self.plan = Plan()
+        self.plan = DepthPlan()
+        self.stage: str | None = None  # the sub-module of `model` that gives `stages`
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         """One pass through the model, keeping the depths at `indices`."""
         raise NotImplementedError
 
@@ -50,25 +54,38 @@ class Network(nn.Module):
         """Those depths alone. An adapter that can skip the rest of its model does."""
         return self.run(pixels, indices).depths
 
+    def pool_stage(self, output: Any) -> Tensor:
+        """What the sub-module `stage` returned, as float32 [N, C]."""
+        return pool(output)
+
+    def _run_with_stages(self, pixels: Tensor, indices: Indices) -> ForwardResult:
+        with tapped(self.model, self.stage) as seen:
+            result = self.run(pixels, indices)
+        if seen:
+            result.outputs["stages"] = self.pool_stage(seen[0])
+        return result
+
     @torch.no_grad()
     def survey(self, pixels: Tensor) -> dict[str, Tensor]:
-        """Find the model's depths, which `layers` and `patches` need, and give `pixels`' outputs.
+        """Find which outputs the model can give, and return them for `pixels`.
 
-        Not every family shows its depths, or gives the same features when it does: those go
-        without.
+        `layers` and `patches` need the model's intermediate depths. A family that does not expose
+        them, or whose features change when it does, gets neither.
         """
-        self.plan, outputs = Plan(), self.run(pixels, ()).outputs
+        self.plan = DepthPlan()
+        outputs = self._run_with_stages(pixels, ()).outputs
         with suppress(Exception):  # Each family fails in its own way.
             _, again, depths = self.run(pixels, None)
             if depths and torch.allclose(again["features"], outputs["features"], 1e-3, 1e-5):
-                plan = Plan.of(depths, pixels.shape[2:])
+                plan = DepthPlan.of(depths, pixels.shape[2:])
                 kept = [depths[index] for index in plan.layers]
-                outputs["layers"], self.plan = join_layers(kept, pyramid=plan.pyramid), plan
+                outputs["layers"] = join_layers(kept, pyramid=plan.pyramid)
+                self.plan = plan
         return outputs
 
-    def adopt_survey(self, surveyed: Self) -> None:
-        """Take over what `survey` found on a copy of this model."""
-        self.plan = surveyed.plan
+    def adopt_survey(self, other: Self) -> None:
+        """Use what `survey` found on `other`, a copy of this model."""
+        self.plan = other.plan
 
     def forward(self, pixels: Tensor, wanted: Wanted = None) -> tuple[Any, dict[str, Tensor]]:
         layers = self.plan.layers if wanted is None or "layers" in wanted else ()
@@ -76,7 +93,8 @@ class Network(nn.Module):
         if set(wanted or ()) == {"patches"}:
             return None, {"patches": join_patches(self.run_until(pixels, patches))}
         indices = sorted({*layers, *patches})
-        own, outputs, depths = self.run(pixels, indices)
+        run = self._run_with_stages if wanted is None or "stages" in wanted else self.run
+        own, outputs, depths = run(pixels, indices)
         if layers:
             kept = [depths[indices.index(i)] for i in layers]
             outputs["layers"] = join_layers(kept, pyramid=self.plan.pyramid)
@@ -87,13 +105,13 @@ class Network(nn.Module):
     def patch_depths(self) -> tuple[int, ...]:
         if not self.plan.patches:
             raise TauProbeError(
-                "This backbone shows no grid of patch features. Use a ViT or a CNN, such as "
+                "This backbone gives no grid of patch features. Use a ViT or a CNN, such as "
                 "dinov2-small or resnet50."
             )
         return self.plan.patches
 
     def at(self, size: Size) -> "Network":
-        """This network, or a twin of it whose position embeddings suit inputs of `size`."""
+        """This network, or a copy of it whose position embeddings suit inputs of `size`."""
         return self
 
     def preprocessing(self, image_size: int | None) -> Preprocessing:
@@ -138,10 +156,11 @@ class Network(nn.Module):
         )
 
 
-def twin(module: Module) -> Module:
+def copy_sharing_weights(module: Module) -> Module:
     """A copy whose structure can be changed, and which shares the weights."""
-    loose = (v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor))
-    shared = (*module.parameters(), *module.buffers(), *loose)
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    unregistered = [value for value in attributes if isinstance(value, Tensor)]
+    shared = (*module.parameters(), *module.buffers(), *unregistered)
     return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
 
 
@@ -153,6 +172,7 @@ def real_names(names: Sequence[object] | None, count: int) -> list[str] | None:
 
 
 def stage_index(count: int) -> int:
+    """The block three quarters of the way up, but never the last."""
     return min(count - 2, round(0.75 * count) - 1)
 
 
@@ -167,14 +187,20 @@ def find_stack(model: nn.Module) -> tuple[str, int] | None:
 
 
 def find_stage(model: nn.Module) -> str | None:
-    """Name a late block in the model's main stack."""
+    """The name of the block in the model's main stack that gives `stages`."""
     stack = find_stack(model)
-    return stack and f"{stack[0]}.{stage_index(stack[1])}"
+    if stack is None:
+        return None
+    name, length = stack
+    return f"{name}.{stage_index(length)}"
 
 
 @contextmanager
 def tapped(model: nn.Module, name: str | None, *, inputs: bool = False) -> Iterator[list[Any]]:
-    """Collect what the named sub-module returns to this thread, or is given, during the block."""
+    """Collect the named sub-module's outputs, or with `inputs` its inputs, during the block.
+
+    Only this thread's calls count, as a service runs one model from many threads.
+    """
     seen: list[Any] = []
     thread = threading.get_ident()
 

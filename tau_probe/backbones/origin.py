@@ -13,7 +13,7 @@ class Origin:
     checkpoint: str | None = None
     image_size: int | None = None
     revision: str | None = None  # a commit on the model hub
-    stored: bool = False  # the name comes from a probe, so it is taken as it stands
+    stored: bool = False  # whether the name comes from a probe, and so must not be rewritten
     averaged: bool = True  # of a checkpoint with two sets of weights, take the moving average
 
 

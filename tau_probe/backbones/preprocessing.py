@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from PIL import Image
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.data.decode import images
 from tau_probe.data.decode.images import Content, Result
 
 Resize = Literal["squash", "pad", "crop"]
 
-MAX_SIDE = 4096
+MAX_SIDE = 4096  # a bound on memory
 MAX_ASPECT = 16  # In mode `area`, a longer picture is squashed to this ratio.
 _MODES = ("shortest", "longest", "squash", "area")
 _FILTERS = {
@@ -106,7 +107,7 @@ class Preprocessing:
 
     @property
     def framing(self) -> Resize:
-        """The word for `mode` that `framed` and --resize take."""
+        """The word for `mode` that `framed` and the `resize` option take."""
         if self.mode == "shortest" or self.resize != self.size:
             return "crop"
         return "pad" if self.mode == "longest" else "squash"
@@ -146,23 +147,25 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """An RGB picture as uint8 [height, width, 3]."""
-        (height, top, bottom, above), (width, left, right, beside) = self.spans(*image.size[::-1])
+        rows, columns = self.spans(image.height, image.width)
         # Resizing only the part that is kept bounds memory, however thin the picture is.
         box = (
-            left * image.width / width,
-            top * image.height / height,
-            right * image.width / width,
-            bottom * image.height / height,
+            columns.start * image.width / columns.length,
+            rows.start * image.height / rows.length,
+            columns.stop * image.width / columns.length,
+            rows.stop * image.height / rows.length,
         )
-        kept = image.resize((right - left, bottom - top), self.filter, box)
+        kept = image.resize(
+            (columns.stop - columns.start, rows.stop - rows.start), self.filter, box
+        )
         if self.mode != "area" and kept.size != self.size[::-1]:
             canvas = Image.new("RGB", self.size[::-1], self.fill)
-            canvas.paste(kept, (beside, above))
+            canvas.paste(kept, (columns.padding, rows.padding))
             kept = canvas
         return np.asarray(kept)
 
     def spans(self, height: int, width: int) -> tuple[Span, Span]:
-        """What becomes of a picture's rows, and of its columns."""
+        """How a picture's rows, and its columns, are resized, cropped and padded."""
         wanted = self.output_size(height, width)
         resized = wanted if self.mode == "area" else self._resized(height, width)
         return self._span(resized[0], wanted[0]), self._span(resized[1], wanted[1])
@@ -187,14 +190,17 @@ class Preprocessing:
 
 def check_resize(resize: Resize) -> Resize:
     if resize not in get_args(Resize):
-        raise TauProbeError(f"--resize must be squash, pad or crop, not {resize!r}.")
+        raise TauProbeError(f"{argument('resize')} must be squash, pad or crop, not {resize!r}.")
     return resize
 
 
 def checked_window(window: object) -> tuple[float, float]:
     ends = _numbers(window)
     if len(ends) != 2 or not ends[0] < ends[1]:
-        raise TauProbeError(f"--window takes LOW,HIGH, such as 0,4095, not {window!r}.")
+        raise TauProbeError(
+            f"{argument('window')} takes a low and a high value, as in "
+            f"{argument('window', (0, 4095))}, not {window!r}."
+        )
     return ends[0], ends[1]
 
 
@@ -202,7 +208,8 @@ def checked_bands(bands: object) -> tuple[int, ...]:
     numbers = _numbers(bands)
     if len(numbers) not in (1, 3) or not all(n >= 1 and n.is_integer() for n in numbers):
         raise TauProbeError(
-            f"--bands takes one or three bands, counted from 1, such as 3,2,1, not {bands!r}."
+            f"{argument('bands')} takes one or three bands, counted from 1, as in "
+            f"{argument('bands', (3, 2, 1))}, not {bands!r}."
         )
     return tuple(map(int, numbers))
 

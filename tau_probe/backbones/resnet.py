@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-_SMALL_IMAGE = 64
+_SMALL_IMAGE = 64  # Up to this side the stem does not downsample, as in CIFAR's ResNets.
 
 
 class _Block(nn.Module):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,9 @@ import numpy as np
 from tau_probe.core.errors import TauProbeError
 from .preprocessing import Preprocessing
 
+# The relative change allowed in a signature: room for rounding in other libraries and CPUs.
 _SIGNATURE_TOLERANCE = 0.02
+OTHER_OUTPUTS = "other outputs, from the same weights,"  # a result of `differs_from`
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,8 @@ class BackboneSpec:
     name: str  # resolved, with its tag
     preprocessing: Preprocessing
     weights: str  # a hash of the values, whatever file or key names they came in
-    signature: list[float]  # features of a fixed pattern: the same weights can compute otherwise
-    widths: dict[str, int]  # the outputs that the network gives
+    signature: list[float]  # features of the test pattern, which show a changed computation
+    widths: dict[str, int]  # the outputs that the network can give
     image_size: int | None = None
     layer: str | None = None
     checkpoint: str | None = None
@@ -34,7 +37,7 @@ class BackboneSpec:
         return json.loads(self._text)
 
     @cached_property
-    def _text(self) -> str:  # A service asks at every request.
+    def _text(self) -> str:  # Cached, as a service needs it at every request.
         return json.dumps(asdict(self))
 
     @classmethod
@@ -45,6 +48,7 @@ class BackboneSpec:
             raise TauProbeError("The stored description of the backbone is damaged.") from error
 
     def in_floats(self) -> "BackboneSpec":
+        """The same backbone before int8 quantisation."""
         return replace(self, graph=None)
 
     @property
@@ -55,6 +59,7 @@ class BackboneSpec:
 
     @property
     def fingerprint(self) -> str:
+        """A hash of all that decides the features. It keys the feature cache."""
         parts = (self.title, self.weights, asdict(self.preprocessing), self.layer, self.graph)
         # A user's module has no name to tell two forward methods apart.
         behaviour = None if self.name else self.signature
@@ -63,8 +68,7 @@ class BackboneSpec:
     def differs_from(self, other: "BackboneSpec") -> str | None:
         """What keeps the two backbones' features from being compared, if anything.
 
-        How a picture is framed, and its window and bands, are no part of a backbone: see
-        `encode.comparable` for those.
+        The framing, window and bands are not compared here: `encode.compatibility` does that.
         """
         if self.weights != other.weights:
             return "other weights"
@@ -73,11 +77,18 @@ class BackboneSpec:
         if self.graph != other.graph:
             return "other quantisation"
         ours, theirs = np.array(self.signature), np.array(other.signature)
-        if self.widths["features"] != other.widths["features"] or (
-            np.linalg.norm(ours - theirs) > _SIGNATURE_TOLERANCE * np.linalg.norm(ours)
-        ):
-            return "other outputs, from the same weights,"
+        if self.widths["features"] != other.widths["features"]:
+            return OTHER_OUTPUTS
+        if np.linalg.norm(ours - theirs) > _SIGNATURE_TOLERANCE * np.linalg.norm(ours):
+            return OTHER_OUTPUTS
         return None
+
+
+def with_fallback(wanted: frozenset[str], available: Collection[str]) -> frozenset[str]:
+    """The outputs to ask for: `stages` stands in for `layers` where that is not available."""
+    if "layers" in wanted and "layers" not in available:
+        return wanted | {"stages"}
+    return wanted
 
 
 def _network_input(preprocessing: Preprocessing) -> tuple[object, ...]:

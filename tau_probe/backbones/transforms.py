@@ -1,4 +1,4 @@
-"""A torchvision transform, restated as a `Preprocessing` so that a probe can store it."""
+"""A torchvision transform, translated to a `Preprocessing` so that a probe can store it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,13 +16,15 @@ _CONVERSIONS = {
     *("ToTensor", "MaybeToTensor", "PILToTensor", "ToImage", "ToPILImage", "ToPureTensor"),
     *("ToDtype", "ConvertImageDtype", "RGB", "MaybeConvertMode", "Identity"),
 }
-_CHECKED_SIZES = ((400, 300), (211, 523), (90, 90))
-_MEAN_LEVELS_APART, _MOST_LEVELS_APART = 1.0, 24  # of 255: libraries round differently
+_CHECKED_SIZES = ((400, 300), (211, 523), (90, 90))  # wide, tall and small
+# The differences allowed, in levels of 255, as libraries round differently.
+_MAX_MEAN_DIFFERENCE = 1.0
+_MAX_PIXEL_DIFFERENCE = 24
 _REMEDY = "Pass the transform that you evaluate with, or a Preprocessing."
 
 
 def restated(transform: Callable[..., Any]) -> Preprocessing:
-    """Only a resize, a centre crop and a normalisation can be. Anything else is refused."""
+    """The same `Preprocessing`. Any step but a resize, centre crop or normalisation is refused."""
     settings: dict[str, Any] = {"mean": 0, "std": 1}
     for step in _steps(transform):
         settings |= _settings(step)
@@ -77,16 +79,17 @@ def _resizing(size: Any, interpolation: Any) -> dict[str, Any]:
 
 
 def _check(ours: Preprocessing, transform: Callable[..., Any], size: tuple[int, int]) -> None:
+    """Refuse the transform unless it gives what `ours` does, on a random picture of `size`."""
     random = np.random.default_rng(0)
     blotches = Image.fromarray(random.integers(30, 226, (9, 12, 3), dtype=np.uint8))
-    grain = random.integers(-30, 31, (*size[::-1], 3))  # It shows a resize that does not smooth.
+    grain = random.integers(-30, 31, (*size[::-1], 3))  # Noise reveals a lack of antialiasing.
     values = np.asarray(blotches.resize(size, Image.Resampling.BILINEAR)) + grain
     pattern = Image.fromarray(values.clip(0, 255).astype(np.uint8))
     theirs = _applied(transform, pattern).permute(1, 2, 0).numpy()
     expected = ours(pattern)
     if theirs.shape == expected.shape:
-        apart = np.abs(255 * (theirs * ours.std + ours.mean) - expected)
-        if apart.mean() <= _MEAN_LEVELS_APART and apart.max() <= _MOST_LEVELS_APART:
+        difference = np.abs(255 * (theirs * ours.std + ours.mean) - expected)
+        if difference.mean() <= _MAX_MEAN_DIFFERENCE and difference.max() <= _MAX_PIXEL_DIFFERENCE:
             return
     raise TauProbeError(
         "The transform does not give what its Resize, CenterCrop and Normalize would, in that "

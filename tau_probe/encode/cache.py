@@ -10,6 +10,7 @@ import math
 import os
 import sqlite3
 import threading
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -20,14 +21,18 @@ import numpy as np
 
 from tau_probe.core.errors import TauProbeError, brief, warn
 from tau_probe.core.files import remove
+from tau_probe.runtime.kept_graph import MODEL_FILE
 
-GRAPH_PREFIX = "graph-v1-"
 _PREFIX = "features-v2-"
-_OURS = (f"features-v[0-9]-{'[0-9a-f]' * 24}.sqlite", f"graph-v[0-9]-{'[0-9a-f]' * 24}")
+_DIGEST = "[0-9a-f]" * 24
+# Any version's files, so that old ones are evicted and cleared too.
+_OUR_FILES = (f"features-v[0-9]-{_DIGEST}.sqlite", f"graph-v[0-9]-{_DIGEST}")
 _DEFAULT_GIGABYTES = 10
-_CHECKS_TO_FILL = 100
-_WAIT_SECONDS = 60
-_KEYS_A_QUERY = 900
+_CHECK_SIZE_EVERY = 0.01  # of the limit, in bytes written; the cache overshoots by about as much
+_LOCK_TIMEOUT_SECONDS = 60  # how long to wait for another process's write
+_KEYS_PER_QUERY = 900  # Older SQLite builds allow 999 parameters in a statement.
+_OPEN_ATTEMPTS = 20  # with the pause below, a second in all
+_OPEN_PAUSE_SECONDS = 0.05
 _SCHEMA = """
     PRAGMA page_size = 32768;
     PRAGMA auto_vacuum = FULL;
@@ -36,7 +41,6 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS about (description TEXT PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, checksum INTEGER, value BLOB);
 """
-_OPEN_ATTEMPTS = 20
 
 
 def entry_key(content_hash: str, view: str, output: str) -> bytes:
@@ -47,30 +51,33 @@ class FeatureCache:
     """float32 vectors by key. Safe to share between threads."""
 
     def __init__(self, folder: Path, namespace: str, description: str) -> None:
-        self.path = (
-            folder / f"{_PREFIX}{hashlib.sha256(namespace.encode()).hexdigest()[:24]}.sqlite"
-        )
+        digest = hashlib.sha256(namespace.encode()).hexdigest()
+        self.path = folder / f"{_PREFIX}{digest[:24]}.sqlite"
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
         self._writable = True
-        self._fault: str | None = None
+        self._fault: str | None = None  # the warning to give on closing
         self._limit = size_limit()
         self._unchecked = 0  # bytes written since the size was last looked at
-        self._last_older_row = 0
+        self._last_older_row = 0  # Rows up to this one were written by earlier runs.
         with self._guarded():
             folder.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self.path, _WAIT_SECONDS, check_same_thread=False)
+            self._database = sqlite3.connect(
+                self.path, _LOCK_TIMEOUT_SECONDS, check_same_thread=False
+            )
             self._prepare(self._database, description)
             newest = self._database.execute("SELECT max(rowid) FROM entries").fetchone()
             self._last_older_row = newest[0] or 0
             mark_used(self.path)
 
     def get(self, keys: list[bytes]) -> dict[bytes, np.ndarray]:
+        """The vectors that are there. One that fails its checksum counts as missing."""
         rows = []
         with self._guarded():
-            for start in range(0, len(keys) if self._database else 0, _KEYS_A_QUERY):
-                assert self._database is not None
-                part = keys[start : start + _KEYS_A_QUERY]
+            if self._database is None:
+                return {}
+            for start in range(0, len(keys), _KEYS_PER_QUERY):
+                part = keys[start : start + _KEYS_PER_QUERY]
                 query = f"SELECT * FROM entries WHERE key IN ({','.join('?' * len(part))})"
                 rows += self._database.execute(query, part).fetchall()
         return {
@@ -88,11 +95,11 @@ class FeatureCache:
                 with self._database:
                     self._database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
                 self._unchecked += sum(len(value) for *_, value in rows)
-                if self._unchecked > self._limit / _CHECKS_TO_FILL:
+                if self._unchecked > self._limit * _CHECK_SIZE_EVERY:
                     self._make_room(self._database)
 
     def _make_room(self, database: sqlite3.Connection) -> None:
-        """Other files go first, then this one's oldest entries, but none that this run wrote."""
+        """Evict other files, then this one's oldest entries, but none that this run wrote."""
         self._unchecked = 0
         size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         room = self._limit - evict(self.path, database.execute(size).fetchone()[0])
@@ -127,12 +134,13 @@ class FeatureCache:
                 # When two runs create the file at once, SQLite refuses one instead of waiting.
                 if error.sqlite_errorname != "SQLITE_BUSY" or attempt == 1:
                     raise
-                threading.Event().wait(0.05)
+                time.sleep(_OPEN_PAUSE_SECONDS)
         with database:
             database.execute("INSERT OR IGNORE INTO about VALUES (?)", [description])
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Hold the lock. After a fault, stop writing, and delete the file if it is damaged."""
         with self._lock:
             try:
                 yield
@@ -159,18 +167,21 @@ class CacheFile:
 
 
 def describe(folder: Path) -> list[CacheFile]:
-    found = []
-    for path in _contents(folder):
-        description, entries = "a backbone's graph", 0
-        try:
-            if path.is_file():
-                with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
-                    query = "SELECT max(description), (SELECT count(*) FROM entries) FROM about"
-                    description, entries = database.execute(query).fetchone()
-        except sqlite3.Error:
-            description = "(damaged)"
-        found.append(CacheFile(str(description), entries, _size(path)))
-    return found
+    return [_describe_one(path) for path in _contents(folder)]
+
+
+def _describe_one(path: Path) -> CacheFile:
+    if path.is_dir():
+        has_graph = (path / MODEL_FILE).exists()
+        description = "a backbone's graph" if has_graph else "a note that a backbone has no graph"
+        return CacheFile(description, 0, _size(path))
+    try:
+        with closing(sqlite3.connect(path, _LOCK_TIMEOUT_SECONDS)) as database:
+            query = "SELECT max(description), (SELECT count(*) FROM entries) FROM about"
+            description, entries = database.execute(query).fetchone()
+    except sqlite3.Error:
+        description, entries = "(damaged)", 0
+    return CacheFile(str(description), entries, _size(path))
 
 
 def size_limit() -> float:
@@ -188,12 +199,17 @@ def mark_used(path: Path) -> None:
 
 
 def evict(keep: Path, needed: int | None = None) -> int:
-    """Make room for `keep` by deleting what was used longest ago. Give the others' bytes."""
+    """Make room for `keep` by deleting the least recently used files.
+
+    `needed` is the bytes that `keep` takes, by default its size on disk. Returns the bytes that
+    the other files still take.
+    """
     others = 0
     with suppress(OSError):  # Another run may be evicting too.
         by_age = sorted(_contents(keep.parent), key=lambda path: path.stat().st_mtime)
         sizes = {path: _size(path) for path in by_age if path != keep}
-        others, room = sum(sizes.values()), size_limit() - (needed or _size(keep))
+        others = sum(sizes.values())
+        room = size_limit() - (needed or _size(keep))
         for path, size in sizes.items():
             if others > room:
                 _delete(path)
@@ -211,7 +227,7 @@ def clear(folder: Path) -> None:
 
 def _contents(folder: Path) -> list[Path]:
     """Our own files only: the folder may be one that the user keeps other things in."""
-    return [path for pattern in _OURS for path in sorted(folder.glob(pattern))]
+    return [path for pattern in _OUR_FILES for path in sorted(folder.glob(pattern))]
 
 
 def _size(path: Path) -> int:

@@ -4,19 +4,23 @@ import os
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tau_probe.backbones import loader
-from tau_probe.backbones.backbone import Backbone
-from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.backbones.backbone import Backbone, test_pattern
+from tau_probe.backbones.spec import OTHER_OUTPUTS, BackboneSpec
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike, cache_folder
 from tau_probe.data.input_types import Images
+from tau_probe.runtime.engines import Engine, engine_for
 from tau_probe.runtime.int8 import Int8Runner
+from tau_probe.runtime.kept_graph import KeptGraph, KeptGraphRunner, Status, can_have_graph
 from tau_probe.runtime.runner import Runner
-from tau_probe.runtime.settings import Runtime, TorchRunner
-from .graphs import IMAGES_THAT_REPAY, FastestRunner, engine_names
+from tau_probe.runtime.settings import Runtime
+from tau_probe.runtime.torch_runner import TorchRunner
+from .cache import evict, mark_used
 from .pipeline import Request
 from .reader import Reader
 
@@ -26,7 +30,8 @@ CacheChoice = bool | PathLike
 class Encoder:
     """Images to `Embeddings`: a backbone with its preprocessing, precision and cache.
 
-    Take one from `probe.encoder`. Its backbone loads when the first image needs it.
+    Take one from `probe.encoder`. Its backbone loads when the first image needs it, or at
+    `warm_up`.
 
     Examples:
         >>> embeddings = probe.encoder.embed("test/")
@@ -49,31 +54,74 @@ class Encoder:
                 "This probe was fitted on int8 features and cannot run in another precision."
             )
         if not spec.graph and runtime.precision == "int8":
-            raise TauProbeError("int8 moves the features, so fit with --precision int8 as well.")
+            raise TauProbeError(
+                f"int8 changes the features, so fit with {argument('precision', 'int8')} as well."
+            )
         self.spec = spec
-        self.runtime = (
-            Runtime(runtime.device, "int8", runtime.batch_size) if spec.graph else runtime
-        )
-        self.cache_folder = (
-            cache_folder() if cache is True else Path(os.fspath(cache)) if cache else None
-        )
-        self.bundle, self.graph = bundle, graph  # a probe's stored weights, and its int8 model
-        self._backbone = backbone and self.verified(backbone)
+        self.runtime = replace(runtime, precision="int8") if spec.graph else runtime
+        self.cache_folder = _cache_folder_for(cache)  # None if features are not cached
+        self.bundle = bundle  # the weights that a probe stores
+        self.graph = graph  # the int8 graph that a probe stores
+        self._backbone = None if backbone is None else self.verified(backbone)
         self._runner: Runner | None = None
-        self._expected = 0
+        self._build_was_tried = False
         self._lock = threading.RLock()
 
     def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
         """The features [N, D] and the backbone's other outputs. An unreadable image is an error."""
-        reader = Reader(images, labelled=False, root=root, strict=True)
+        reader = Reader(images, labelled=False, root=root, strict=True, warm_up=False)
         return reader.read(self, Request(frozenset(self.spec.widths)))
 
+    def warm_up(self) -> Self:
+        """Do the slow first steps now: build the fast graph, open the runtime, run one image.
+
+        Call it once when a service starts. `embed` uses a kept graph, but never builds one.
+
+        Examples:
+            >>> len(probe.encoder.warm_up().embed("test/"))
+            30
+        """
+        self.build_graph()
+        self.runner()(test_pattern(self.spec.preprocessing))
+        return self
+
+    def build_graph(self) -> None:
+        """Build and keep a graph, if this backbone, device and precision can use one.
+
+        Building takes some seconds. If the graph is already kept, the backbone is not loaded.
+        """
+        with self._lock:
+            if self._build_was_tried or (engine := self._engine()) is None:
+                return
+            kept = self._kept_graph()
+            status = kept.status()
+            if status in (Status.MISSING, Status.DAMAGED):
+                kept.build(self.backbone())
+                evict(kept.folder)
+                status = kept.status()
+            self._build_was_tried = True
+            mark_used(kept.folder)
+            if status is Status.READY and not isinstance(self._runner, KeptGraphRunner):
+                self._runner = self._graph_runner(kept, engine)
+            elif error := kept.export_error():
+                warn(
+                    f"{self.spec.title} cannot be exported as a graph ({error}), so it runs on "
+                    "torch, which is slower. After upgrading torch, run `tau-probe cache clear` "
+                    "to try again. Set TAU_PROBE_ENGINE=torch to stop this warning."
+                )
+
     def verified(self, backbone: Backbone) -> Backbone:
+        """`backbone` with the stored preprocessing. An error unless it is the one in `spec`."""
         stored, found = self.spec, backbone.spec
         difference = stored.in_floats().differs_from(found)
-        resized = any(found.widths.get(name) != width for name, width in stored.widths.items())
-        recomputed = found.name and "other outputs" in (difference or "")
-        if recomputed or (resized and not difference):
+        if difference is None:
+            outputs_changed = any(
+                found.widths.get(name) != width for name, width in stored.widths.items()
+            )
+        else:
+            # A module that the user passed may simply be another one, with the same weights.
+            outputs_changed = difference == OTHER_OUTPUTS and bool(found.name)
+        if outputs_changed:
             raise TauProbeError(
                 f"This backbone gives other outputs, from the same weights, than {stored.title} "
                 "did when the probe was fitted. An update of tau-probe or of the model's library "
@@ -82,53 +130,91 @@ class Encoder:
         if difference:
             raise TauProbeError(
                 f"This backbone has {difference} than the one that the probe was fitted on "
-                f"({self.spec.title}). Use that one, or fit again."
+                f"({stored.title}). Use that one, or fit again."
             )
         backbone.spec = replace(found, preprocessing=stored.preprocessing)
         return backbone
 
     def backbone(self) -> Backbone:
+        """The torch module, which is loaded on the first call."""
         with self._lock:
             if self._backbone is None:
                 self._backbone = self.verified(loader.from_spec(self.spec, self.bundle))
             return self._backbone
 
     def running(self, runtime: Runtime) -> "Encoder":
-        cache, backbone = self.cache_folder or False, self._backbone
+        """The same backbone and cache, with another device, precision or batch size."""
+        cache = self.cache_folder or False
         return Encoder(
-            self.spec, runtime, cache, backbone=backbone, bundle=self.bundle, graph=self.graph
+            self.spec, runtime, cache, backbone=self._backbone, bundle=self.bundle, graph=self.graph
         )
 
-    def expect(self, images: int | None) -> None:
-        """Say how many images are about to come. Many repay building a faster runtime."""
-        self._expected = images or 0
-
     def runner(self) -> Runner:
+        """What takes pixels to outputs: the int8 graph, a kept graph if there is one, or torch."""
         with self._lock:
             if self._runner is None:
-                self._runner = self._new_runner()
-            if isinstance(self._runner, FastestRunner):
-                self._runner.may_build = self._expected >= IMAGES_THAT_REPAY
+                self._runner = self._int8_runner() if self.spec.graph else self._float_runner()
             return self._runner
 
-    def _new_runner(self) -> Runner:
-        if not self.spec.graph:
-            if not engine_names(self.spec, self.runtime):
-                return TorchRunner(self.backbone(), self.runtime)
-            folder = self.cache_folder or cache_folder()
-            return FastestRunner(self.spec, self.runtime, self.backbone, folder)
+    def _int8_runner(self) -> Runner:
         if self.graph is None:
             raise TauProbeError(
                 "These features came from an int8 graph that was not stored with them. To score "
-                "images, fit with --backbone and the int8 probe that embedded them."
+                f"images, fit with {argument('backbone')} set to the int8 probe that embedded them."
             )
-        return Int8Runner(self.graph, self.spec.preprocessing)
+        return Int8Runner(self.graph)
+
+    def _float_runner(self) -> Runner:
+        if (engine := self._engine()) is None:
+            return self._torch_runner()
+        kept = self._kept_graph()
+        status = kept.status()
+        if status is Status.READY:
+            mark_used(kept.folder)
+            return self._graph_runner(kept, engine)
+        # `build_graph` has already warned of a damaged graph that it could not replace.
+        if status is Status.DAMAGED and not self._build_was_tried:
+            warn(
+                f"The graph in {kept.folder} is damaged, so the backbone runs on torch, which is "
+                "slower. The next large job, or `warm_up()` in Python, builds it again."
+            )
+        return self._torch_runner()
+
+    def _torch_runner(self) -> Runner:
+        device, precision = self.runtime.torch_device(), self.runtime.resolved_precision()
+        return TorchRunner(self.backbone(), device, precision)
+
+    def _graph_runner(self, kept: KeptGraph, engine: Engine) -> Runner:
+        return KeptGraphRunner(kept, engine, self.runtime.resolved_precision(), self._torch_runner)
+
+    def _engine(self) -> Engine | None:
+        """What would run a kept graph. None if this encoder cannot use one."""
+        if self.spec.graph or not can_have_graph(self.spec):
+            return None
+        if self.runtime.torch_device().type != "cpu":
+            return None
+        return engine_for(self.runtime.resolved_precision())
+
+    def _kept_graph(self) -> KeptGraph:
+        return KeptGraph(self.spec, self.cache_folder or cache_folder())
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker can fetch a named backbone itself, but may not see this machine's files.
-        local = self.bundle or self.spec.checkpoint or self.spec.name.startswith("local-dir:")
-        carried = self.backbone() if (local or not self.spec.name) and not self.graph else None
-        return {**vars(self), "_lock": None, "_runner": None, "_backbone": carried}
+        """For Ray's workers, which can download a named backbone but may not see local files."""
+        spec = self.spec
+        is_local = self.bundle or spec.checkpoint or spec.name.startswith("local-dir:")
+        must_carry = (is_local or not spec.name) and not self.graph
+        return vars(self) | {
+            "_backbone": self.backbone() if must_carry else None,
+            "_runner": None,
+            "_build_was_tried": False,
+            "_lock": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+
+def _cache_folder_for(choice: CacheChoice) -> Path | None:
+    if choice is True:
+        return cache_folder()
+    return Path(os.fspath(choice)) if choice else None

@@ -5,35 +5,53 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from tau_probe.backbones.spec import with_fallback
 from tau_probe.core import progress
 from tau_probe.core.embeddings import SCRAMBLED, VIEWS, Embeddings, as_embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
+from tau_probe.core.patches import PATCHES
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
 from .compatibility import check_same_backbone as check_same_backbone
+from .encoder_protocol import EncoderLike
 from .patch_spill import PatchSpiller
 from .pipeline import Chunk, Pipeline, Request
 from .stored.base import InMemory, StoredEmbeddings, one_label_a_row
 from .stored.npz import NpzEmbeddings
 from .stored.parquet import ParquetEmbeddings, embedding_files
 
-if TYPE_CHECKING:
-    from .encoder import Encoder
+# Building a graph takes some seconds, which a smaller job would not win back. A round number.
+MIN_IMAGES_FOR_GRAPH = 100
+_MAX_NAMED_INPUTS = 3  # in a message; more are called "the data"
 
 
 class Reader:
-    """Lists the data when made, so that a mistake in it is found before a backbone loads."""
+    """Lists the data when it is made, so that a mistake in it is found before a backbone loads.
+
+    Args:
+        data: Images or stored embeddings, or a list that mixes them.
+        labelled: Whether to read labels.
+        root: What paths in tables are relative to, if not their own folder.
+        strict: Whether an unreadable image is an error.
+        warm_up: Whether a large job may build the encoder's graph.
+    """
 
     def __init__(
-        self, data: Any, *, labelled: bool, root: PathLike | None = None, strict: bool = False
+        self,
+        data: Any,
+        *,
+        labelled: bool,
+        root: PathLike | None = None,
+        strict: bool = False,
+        warm_up: bool = True,
     ) -> None:
-        self._strict, self._labelled = strict, labelled
+        self._strict, self._labelled, self._may_warm_up = strict, labelled, warm_up
         self._parts: list[Source | StoredEmbeddings] = []
         self._name = "the data"
         self._is_bare_array = _is_features(data)
@@ -43,7 +61,8 @@ class Reader:
             self._parts.append(Source(data, labelled=labelled, root=root))
         else:
             listed = [(entry, open_stored(entry)) for entry in entries(data)]
-            if 0 < len(listed) < 4 and all(isinstance(entry, str) for entry, _ in listed):
+            are_paths = all(isinstance(entry, str) for entry, _ in listed)
+            if are_paths and 0 < len(listed) <= _MAX_NAMED_INPUTS:
                 self._name = ", ".join(entry for entry, _ in listed)
             for is_images, group in groupby(listed, key=lambda pair: pair[1] is None):
                 if is_images:
@@ -52,11 +71,11 @@ class Reader:
                     self._parts.append(Source(images, labelled=labelled, root=root))
                 else:
                     self._parts += [stored for _, stored in group if stored is not None]
-        for stored in self.stored() if labelled else []:
-            if stored.label_problem:
+        for stored in self.stored():
+            if labelled and stored.label_problem:
                 raise TauProbeError(f"{stored.name} holds no labels. {stored.label_problem}")
-        counts = [part.count() for part in self._parts]
-        self.total = None if None in counts else sum(count or 0 for count in counts)
+        self._image_count = _total([source.count() for source in self.sources()])
+        self.total = _total([self._image_count, *(stored.count() for stored in self.stored())])
         self.unreadable: list[tuple[str, str]] = []  # paths and reasons, after `read`
 
     def stored(self) -> list[StoredEmbeddings]:
@@ -75,26 +94,39 @@ class Reader:
         return self
 
     def nothing_found(self) -> TauProbeError:
-        passed = ", ".join(f"{count:,} {reason}" for reason, count in self.left_out().items())
-        return TauProbeError(
-            f"There are no readable images in {self._name}."
-            + (f" Found: {passed}." if passed else "")
-            + "".join(f" {path or 'The first'}: {error}." for path, error in self.unreadable[:1])
-        )
+        message = f"There are no readable images in {self._name}."
+        if left_out := self.left_out():
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+            message += f" Found: {counts}."
+        if self.unreadable:
+            path, error = self.unreadable[0]
+            message += f" {path or 'The first'}: {error}."
+        return TauProbeError(message)
 
     def left_out(self) -> dict[str, int]:
         """The files that were passed over, by reason."""
         counts = sum((source.passed_over for source in self.sources()), Counter[str]())
         return dict(counts + Counter(unreadable=len(self.unreadable)))
 
-    def chunks(self, encoder: "Encoder | None", request: Request) -> Iterator[Chunk]:
+    def warm_up(self, encoder: EncoderLike | None) -> None:
+        """Build the encoder's graph, unless the job is known to be too small to gain from it.
+
+        The size of an archive or a stream is not known beforehand, so they get a graph.
+        """
+        is_small = self._image_count is not None and self._image_count < MIN_IMAGES_FOR_GRAPH
+        if encoder is not None and self._may_warm_up and not is_small:
+            encoder.build_graph()
+
+    def chunks(self, encoder: EncoderLike | None, request: Request) -> Iterator[Chunk]:
+        """Every row in order, a chunk at a time. Images are embedded as they are reached."""
         if self._is_bare_array and encoder and encoder.spec.preprocessing.window:
             raise TauProbeError(
                 "A 2-D array of floats could be features or one frame. Pass a frame in a list, or "
                 "features as Embeddings."
             )
-        if encoder and self.sources():
-            encoder.expect(self.total)
+        if PATCHES not in request.outputs:  # Only torch gives patches.
+            self.warm_up(encoder)
+        request = self._with_fallback(request, encoder)
         with progress.task("Embedding" if self.sources() else "Reading", self.total) as advance:
             for part in self._parts:
                 if isinstance(part, StoredEmbeddings):
@@ -112,20 +144,29 @@ class Reader:
                 else:
                     yield from Pipeline(encoder, request).run(part.stream(), advance)
 
+    def _with_fallback(self, request: Request, encoder: EncoderLike | None) -> Request:
+        """If any part lacks `layers`, ask every part for `stages`, so that they can be joined."""
+        outputs = request.outputs
+        if encoder is not None:
+            outputs = with_fallback(outputs, encoder.spec.widths)
+        for stored in self.stored():
+            outputs = with_fallback(outputs, (stored.backbone or {}).get("widths", {}))
+        return replace(request, outputs=outputs)
+
     def check_errors(self, paths: list[str], errors: list[str]) -> None:
         if self._strict and any(errors):
             path, error = next(pair for pair in zip(paths, errors, strict=True) if pair[1])
             raise TauProbeError(f"Cannot use {path or 'an image'}: {error}.")
 
     def read(
-        self, encoder: "Encoder | None", request: Request, labels: Iterable[Any] | None = None
+        self, encoder: EncoderLike | None, request: Request, labels: Iterable[Any] | None = None
     ) -> Embeddings:
         """Everything at once. Unreadable images and their labels are left out, with a warning."""
         parts, errors = [], []
-        kept = PatchSpiller(self.total, sampled=request.sampled)
+        spill_patches = PatchSpiller(self.total, sampled=request.sampled)
         for chunk in self.chunks(encoder, request):
             self.check_errors(chunk.paths, chunk.errors)
-            parts.append(kept(chunk.embeddings))
+            parts.append(spill_patches(chunk.embeddings))
             errors += chunk.errors
             self.unreadable += chunk.failures()
         embeddings = Embeddings.concatenate(parts)
@@ -137,7 +178,8 @@ class Reader:
             given = one_label_a_row(labels)
             if len(given) != len(errors):
                 raise TauProbeError(f"There are {len(errors):,} images but {len(given):,} labels.")
-            embeddings = embeddings.labelled(v for v, e in zip(given, errors, strict=True) if not e)
+            of_readable = [label for label, error in zip(given, errors, strict=True) if not error]
+            embeddings = embeddings.labelled(of_readable)
         return embeddings
 
 
@@ -151,6 +193,12 @@ def open_stored(entry: Any) -> StoredEmbeddings | None:
         return NpzEmbeddings(entry)
     files = embedding_files(entry) if os.path.exists(entry) else []
     return ParquetEmbeddings(entry, files) if files else None
+
+
+def _total(counts: list[int | None]) -> int | None:
+    """Their sum, or None if any is unknown."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if len(known) == len(counts) else None
 
 
 def _is_features(data: Any) -> bool:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, brief
-from .rewrites import drop_attention_guards, pool_maps_globally
+from .rewrites import optimised
 
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """Silence the exporters' notes on their own internals, and name their failures."""
+    """Silence the exporters' logs and warnings, and turn their failures into our error."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -45,7 +45,9 @@ def to_onnx(module: nn.Module, example: Tensor, outputs: Sequence[str], shapes: 
     return program.model_proto
 
 
-class _Listed(nn.Module):
+class _OutputsInOrder(nn.Module):
+    """The exporter names outputs by position, so it needs a tuple and not a dict."""
+
     def __init__(self, backbone: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         self.backbone, self.names = backbone, names
@@ -57,10 +59,4 @@ class _Listed(nn.Module):
 
 def graph_of(backbone: nn.Module, example: Tensor, names: Sequence[str]) -> Any:
     """The ONNX model that takes one image like `example` to a backbone's named outputs."""
-    from onnxscript.optimizer import remove_unused_nodes
-
-    model = to_onnx(_Listed(backbone, names), example, names)
-    drop_attention_guards(model.graph)
-    pool_maps_globally(model.graph)
-    remove_unused_nodes(model)
-    return model
+    return optimised(to_onnx(_OutputsInOrder(backbone, names), example, names))

@@ -1,64 +1,62 @@
-"""Changes to an exported ONNX graph that make it quicker, and leave its outputs as they are."""
+"""Rewrite rules that make an exported ONNX graph faster, and leave its outputs as they are.
+
+A rule is a pattern, its replacement and a condition. onnxscript passes each of them the values
+that the pattern names, as keyword arguments.
+"""
 
 from typing import Any
 
-_CHANNELS_LAST = [0, 2, 3, 1]
+
+def optimised(model: Any) -> Any:
+    """The ONNX model with every rule applied, and with the nodes that they leave unused removed."""
+    from onnxscript.rewriter import RewriteRule, rewrite
+
+    rules = [
+        (_guarded_softmax, _plain_softmax, None),
+        (_mean, _global_pool, _is_over_height_and_width),
+        (_channels_last_mean, _global_pool, _is_over_height_and_width_channels_last),
+    ]
+    # With remove_nodes, a rule would not match where another node also reads one of its values.
+    return rewrite(model, [RewriteRule(*rule, remove_nodes=False) for rule in rules])
 
 
-def drop_attention_guards(graph: Any) -> None:
-    """The exporter slowly zeroes the NaNs of wholly masked attention rows. An image has none."""
-    softmaxes = {node.output[0] for node in graph.node if node.op_type == "Softmax"}
-    checks = {
-        node.output[0]
-        for node in graph.node
-        if node.op_type == "IsNaN" and node.input[0] in softmaxes
-    }
-    for node in graph.node:
-        if node.op_type == "Where" and node.input[0] in checks:
-            node.op_type = "Identity"
-            del node.input[:2]
+def _guarded_softmax(op: Any, scores: Any, fill: Any) -> Any:
+    """The exporter zeroes the NaNs of fully masked attention rows. It is slow; images have none."""
+    weights = op.Softmax(scores, _outputs=["weights"])
+    return op.Where(op.IsNaN(weights), fill, weights)
 
 
-def pool_maps_globally(graph: Any) -> None:
-    """ONNX Runtime pools a map in its own layout, but copies and crawls over it for a mean."""
-    from onnx import helper
-
-    nodes = []
-    for node, source in zip(graph.node, _averaged_maps(graph), strict=True):
-        if source is None:
-            nodes.append(node)
-            continue
-        mean, pooled = node.output[0], f"{node.output[0]}_pooled"
-        shaping = "Flatten" if _setting(node, "keepdims") == 0 else "Identity"
-        nodes.append(helper.make_node("GlobalAveragePool", [source], [pooled], pooled))
-        nodes.append(helper.make_node(shaping, [pooled], [mean], node.name))
-    del graph.node[:]
-    graph.node.extend(nodes)
+def _plain_softmax(op: Any, weights: Any, **_: Any) -> Any:
+    return op.Identity(weights)
 
 
-def _averaged_maps(graph: Any) -> list[str | None]:
-    """For each node, the [N, C, h, w] value that it averages over h and w, if it does."""
-    from onnx import numpy_helper
-
-    constants = {each.name: each for each in graph.initializer}
-    makers = {name: node for node in graph.node for name in node.output}
-    maps = {v.name for v in graph.value_info if len(v.type.tensor_type.shape.dim) == 4}
-
-    def averaged(node: Any) -> str | None:
-        if node.op_type != "ReduceMean" or node.input[0] not in maps:
-            return None
-        if node.input[-1] not in constants:
-            return None
-        axes = set(numpy_helper.to_array(constants[node.input[-1]]) % 4)
-        maker = makers.get(node.input[0])
-        if axes == {1, 2} and maker and _setting(node, "keepdims") == 0:
-            return maker.input[0] if _setting(maker, "perm") == _CHANNELS_LAST else None
-        return node.input[0] if axes == {2, 3} else None
-
-    return [averaged(node) for node in graph.node]
+def _mean(op: Any, maps: Any, axes: Any) -> Any:
+    return op.ReduceMean(maps, axes, _outputs=["mean"])
 
 
-def _setting(node: Any, name: str) -> Any:
-    from onnx import helper
+def _channels_last_mean(op: Any, maps: Any, axes: Any) -> Any:
+    channels_last = op.Transpose(maps, perm=[0, 2, 3, 1])
+    return op.ReduceMean(channels_last, axes, keepdims=0, _outputs=["mean"])
 
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), None)
+
+def _global_pool(op: Any, maps: Any, mean: Any, **_: Any) -> Any:
+    """ONNX Runtime pools a map in its own memory layout, but must copy it to take a mean."""
+    pooled = op.GlobalAveragePool(maps)
+    keeps_dims = mean.producer().attributes.get_int("keepdims", 1)
+    return pooled if keeps_dims else op.Flatten(pooled)
+
+
+def _is_over_height_and_width(context: Any, maps: Any, axes: Any, **_: Any) -> bool:
+    is_map = maps.shape is not None and len(maps.shape) == 4
+    return is_map and _map_axes(axes) == {2, 3}
+
+
+def _is_over_height_and_width_channels_last(context: Any, axes: Any, **_: Any) -> bool:
+    return _map_axes(axes) == {1, 2}
+
+
+def _map_axes(axes: Any) -> set[int]:
+    """Axes of a 4-D value, counted from 0. Empty unless they are a constant."""
+    if axes is None or axes.const_value is None:
+        return set()
+    return {int(axis) % 4 for axis in axes.const_value.numpy().flat}

@@ -1,4 +1,4 @@
-"""What runs a backbone, whichever runtime it is on."""
+"""The interface that runs a backbone, on torch or on a graph."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ Pending = Callable[[], dict[str, Tensor]]  # waits for a batch's outputs, and gi
 
 
 class Runner:
-    """uint8 [N, H, W, 3] to float32 outputs on the CPU. It may give more than is `wanted`."""
+    """Takes uint8 [N, H, W, 3] to float32 outputs on the CPU. It may give more than `wanted`."""
 
     def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
         """Begin a batch. A runtime with threads of its own returns before it is done."""

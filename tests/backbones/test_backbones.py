@@ -15,7 +15,7 @@ from torch import nn
 
 from tau_probe import Preprocessing, Probe, TauProbeError, embed
 from tau_probe.backbones.adapters.timm import _resolve_name
-from tau_probe.runtime.settings import TorchRunner
+from tau_probe.runtime.torch_runner import TorchRunner
 
 
 def assert_close(found, expected):

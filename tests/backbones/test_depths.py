@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from tau_probe import Preprocessing, TauProbeError
 from tau_probe.backbones import loader
-from tau_probe.runtime.settings import Runtime, TorchRunner
+from tau_probe.runtime.torch_runner import TorchRunner
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2}
 VIT = {"image_size": 32, "patch_size": 8, "intermediate_size": 16, **SIZES}
@@ -35,7 +35,7 @@ def unlike_defaults(model):
 
 def runner(model, **options):
     backbone = loader.from_module(model, preprocessing=PLAIN, **options)
-    return backbone, TorchRunner(backbone, Runtime("cpu", "fp32"))
+    return backbone, TorchRunner(backbone, torch.device("cpu"), "fp32")
 
 
 def joined(parts):
@@ -140,7 +140,7 @@ def test_a_cnn_gives_its_stages(library, timm_model):
     torch.manual_seed(0)
     model = timm_model if library == "timm" else torchvision.models.resnet18().eval()
     backbone = loader.from_module(model, preprocessing=Preprocessing(64, 64, mean=0, std=1))
-    run, batch = TorchRunner(backbone, Runtime("cpu", "fp32")), pixels(64, 96)
+    run, batch = TorchRunner(backbone, torch.device("cpu"), "fp32"), pixels(64, 96)
     with torch.no_grad():
         blocks = [model.layer1, model.layer2, model.layer3]
         maps = block_outputs(blocks, lambda: model(floats(batch)))

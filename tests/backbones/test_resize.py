@@ -43,11 +43,11 @@ def test_a_users_preprocessing_is_respected(data):
 
 def test_features_of_another_resize_pass_with_a_warning(cli, probe, data, backbone):
     cli("embed --resize crop --out f.npz --backbone", backbone, data.train)
-    with pytest.warns(TauProbeWarning, match="--resize crop.*--resize squash"):
+    with pytest.warns(TauProbeWarning, match="resize='crop'.*resize='squash'"):
         assert len(probe.score("f.npz")) == 60
     for options in ({}, {"backbone": backbone}):
         assert settings_of(Probe.fit("f.npz", **options)).framing == "crop"
-    with pytest.raises(TauProbeError, match="other --bands"):
+    with pytest.raises(TauProbeError, match="other bands"):
         probe.score(embed(data.test, backbone=backbone, bands=[3, 2, 1]))
 
 

@@ -12,7 +12,7 @@ from samples import SIDE
 
 from tau_probe import Probe, TauProbeWarning, embed
 from tau_probe.encode.cache import FeatureCache
-from tau_probe.runtime.settings import TorchRunner
+from tau_probe.runtime.torch_runner import TorchRunner
 
 
 @pytest.fixture

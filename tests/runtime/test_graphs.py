@@ -12,12 +12,15 @@ import onnx
 import pytest
 import torch
 
+from tau_probe import TauProbeError, TauProbeWarning
 from tau_probe.backbones import loader
-from tau_probe.encode import cache, graphs
+from tau_probe.encode import cache
 from tau_probe.encode.encoder import Encoder
-from tau_probe.runtime import engines
+from tau_probe.runtime import engines, kept_graph
+from tau_probe.runtime.graph_runner import GraphRunner
 from tau_probe.runtime.onnx_graph import graph_of, tracing
-from tau_probe.runtime.settings import Runtime, TorchRunner
+from tau_probe.runtime.settings import Runtime
+from tau_probe.runtime.torch_runner import TorchRunner
 
 PIXELS = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
 
@@ -26,17 +29,21 @@ PIXELS = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_s
 def built(backbone, tmp_path_factory):
     loaded, folder = loader.from_name(backbone), tmp_path_factory.mktemp("graphs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graphs, "WEIGHTS_THAT_REPAY", (0, 1e9))
-        encoder = Encoder(loaded.spec, Runtime("cpu", "fp32"), folder, backbone=loaded)
-        for images, count in ((graphs.IMAGES_THAT_REPAY - 1, 0), (graphs.IMAGES_THAT_REPAY, 1)):
-            encoder.expect(images)
-            encoder.runner()(PIXELS)
-            assert len(list(folder.glob("*/model.onnx"))) == count
+        patch.setattr(kept_graph, "MIN_WEIGHTS", 0)
+        Encoder(loaded.spec, Runtime("cpu", "fp32"), folder, backbone=loaded).build_graph()
     return loaded, folder
 
 
+def encoder(built, precision="fp32"):
+    return Encoder(built[0].spec, Runtime("cpu", precision), "kept")
+
+
 def run(built, precision="fp32", pixels=PIXELS, wanted=None):
-    return Encoder(built[0].spec, Runtime("cpu", precision), "kept").runner()(pixels, wanted)
+    return encoder(built, precision).runner()(pixels, wanted)
+
+
+def on_torch(built):
+    return TorchRunner(built[0], torch.device("cpu"), "fp32")(PIXELS)
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
@@ -45,6 +52,7 @@ def test_a_kept_graph_gives_torchs_answers_without_loading_the_backbone(engine, 
     monkeypatch.setenv("TAU_PROBE_ENGINE", engine)
     monkeypatch.setattr(loader, "from_spec", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    encoder(built).warm_up()
     for pixels in (PIXELS, PIXELS[:1]):
         torch.testing.assert_close(
             run(built, pixels=pixels), built[0](pixels), atol=1e-4, rtol=1e-3
@@ -53,15 +61,60 @@ def test_a_kept_graph_gives_torchs_answers_without_loading_the_backbone(engine, 
     assert not [name for name in sys.modules if "openvino" in name and "telemetry" in name]
 
 
-@pytest.mark.parametrize("damage", ["unreadable", "other weights"])
+@pytest.mark.parametrize("writable", [True, False])
+def test_openvino_keeps_its_compiled_model_only_where_it_may_write(writable, built, monkeypatch):
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setattr(os, "access", lambda path, mode: writable)  # Root may write anywhere.
+    monkeypatch.setattr(loader, "from_spec", None)
+    found, expected = run(built, "bf16")["features"], built[0](PIXELS)["features"]
+    assert (found - expected).norm() < 0.1 * expected.norm()
+    assert bool(list(Path("kept").glob("*/bf16/*"))) == writable
+
+
+@pytest.mark.parametrize("damage", ["unreadable", "other weights", "a missing file"])
 def test_a_damaged_graph_is_not_used(damage, built):
     graph = next(Path(shutil.copytree(built[1], "kept")).glob("*/model.onnx"))
     bias = built[0].network.model.fc.bias.numpy()
     changed = graph.read_bytes().replace(bias.tobytes(), (bias + 1).tobytes())
     assert changed != graph.read_bytes()
-    graph.write_bytes(b"rubbish" if damage == "unreadable" else changed)
-    expected = TorchRunner(built[0], Runtime("cpu", "fp32"))(PIXELS)
-    torch.testing.assert_close(run(built), expected, atol=0, rtol=0)
+    if damage == "a missing file":
+        graph.with_name("expected.safetensors").unlink()
+    else:
+        graph.write_bytes(b"rubbish" if damage == "unreadable" else changed)
+    with pytest.warns(TauProbeWarning, match="is damaged"):
+        found = run(built)
+    torch.testing.assert_close(found, on_torch(built), atol=0, rtol=0)
+
+
+def test_a_warm_up_replaces_a_damaged_graph(built, small_graphs, ran):
+    next(Path(shutil.copytree(built[1], "kept")).glob("*/model.onnx")).write_bytes(b"rubbish")
+    encoder(built).warm_up()
+    assert ran == {"graph": 2, "torch": 0}
+
+
+def test_an_engine_that_disagrees_with_torch_is_not_used(built, monkeypatch):
+    usual = engines.onnx_runtime_session
+
+    def inexact(*settings):
+        session = usual(*settings)
+        return lambda image: (outputs := session(image)) | {"layers": 1.01 * outputs["layers"]}
+
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setattr(engines, "onnx_runtime_session", inexact)
+    with pytest.warns(TauProbeWarning, match="ONNX Runtime gives other outputs"):
+        found = run(built)
+    torch.testing.assert_close(found, on_torch(built), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("when", ["opening", "running"])
+def test_an_engines_error_stops_the_run_and_names_the_way_out(when, built, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no kernel")
+
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setattr(engines, "openvino_session", fail if when == "opening" else lambda *_: fail)
+    with pytest.raises(TauProbeError, match=r"OpenVINO.*no kernel.*TAU_PROBE_ENGINE=torch"):
+        run(built, "bf16")
 
 
 def test_patches_and_other_sizes_go_to_torch(built):
@@ -76,7 +129,7 @@ def test_patches_and_other_sizes_go_to_torch(built):
 def test_a_free_core_takes_up_the_next_batch(built, data, monkeypatch):
     """Batches are of 2, and the first image waits for the third, which a barrier would hold up."""
     third_began, calls, waits = threading.Event(), itertools.count(), []
-    usual = engines.onnx_runtime
+    usual = engines.onnx_runtime_session
 
     def watched(*settings):
         session = usual(*settings)
@@ -93,7 +146,7 @@ def test_a_free_core_takes_up_the_next_batch(built, data, monkeypatch):
 
     shutil.copytree(built[1], "kept")
     monkeypatch.setenv("TAU_PROBE_ENGINE", "onnxruntime")
-    monkeypatch.setattr(engines, "onnx_runtime", watched)
+    monkeypatch.setattr(engines, "onnx_runtime_session", watched)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     found = Encoder(built[0].spec, Runtime("cpu", "fp32", 2), "kept").embed(data.test)
     assert waits == [True]
@@ -105,7 +158,9 @@ def test_a_free_core_takes_up_the_next_batch(built, data, monkeypatch):
 
 def test_a_forked_worker_gets_threads_of_its_own(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    runner = engines.GraphRunner(lambda *_: lambda image: {"features": image[:, 0, 0]})
+    runner = GraphRunner(
+        engines.ONNX_RUNTIME, lambda *_: lambda image: {"features": image[:, 0, 0]}, ""
+    )
     for _ in range(3):  # Until the pool holds idle threads, which a child would wait for.
         runner(PIXELS)
     child = multiprocessing.get_context("fork").Process(target=runner, args=[PIXELS], daemon=True)
@@ -115,18 +170,28 @@ def test_a_forked_worker_gets_threads_of_its_own(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "first"),
+    ("missing", "chosen", "fp32", "bf16"),
     [
-        ({"cpu_name": "Intel Xeon", "avx512_vnni": True}, "openvino"),
-        ({"cpu_name": "Intel Core i5", "avx512_vnni": False}, "onnxruntime"),
-        ({"cpu_name": "AMD EPYC", "avx512_vnni": True}, "onnxruntime"),
-        ({}, "onnxruntime"),
+        ("", "", engines.ONNX_RUNTIME, engines.OPENVINO),
+        ("openvino", "", engines.ONNX_RUNTIME, None),
+        ("onnxscript", "", None, None),
+        ("", "openvino", engines.OPENVINO, engines.OPENVINO),
+        ("", "onnxruntime", engines.ONNX_RUNTIME, None),
+        ("", "torch", None, None),
     ],
 )
-def test_the_cpu_decides_which_runtime_is_tried_first(cpu, first, monkeypatch):
-    monkeypatch.setattr(engines, "cpu_capabilities", lambda: cpu)
-    assert engines.fastest_first("fp32")[0] == first
-    assert engines.fastest_first("bf16") == ["openvino"]
+def test_each_precision_has_one_engine(missing, chosen, fp32, bf16, monkeypatch):
+    monkeypatch.setattr(engines, "find_spec", lambda module: module != missing)
+    monkeypatch.setenv("TAU_PROBE_ENGINE", chosen)
+    assert (engines.engine_for("fp32"), engines.engine_for("bf16")) == (fp32, bf16)
+
+
+@pytest.mark.parametrize(("chosen", "message"), [("openvino", "`fast` extra"), ("tvm", "must be")])
+def test_an_engine_that_is_asked_for_must_be_there(chosen, message, monkeypatch):
+    monkeypatch.setattr(engines, "find_spec", lambda module: None)
+    monkeypatch.setenv("TAU_PROBE_ENGINE", chosen)
+    with pytest.raises(TauProbeError, match=message):
+        engines.engine_for("fp32")
 
 
 def test_only_means_over_a_maps_height_and_width_become_poolings():
@@ -146,7 +211,7 @@ def test_only_means_over_a_maps_height_and_width_become_poolings():
     onnx.checker.check_model(model, full_check=True)
     kinds = [node.op_type for node in model.graph.node]
     assert (kinds.count("GlobalAveragePool"), kinds.count("ReduceMean")) == (3, 3)
-    found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
+    found = engines.onnx_runtime_session(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
     torch.testing.assert_close(found, expected)
 
 
@@ -163,5 +228,5 @@ def test_attention_loses_its_nan_guard_and_a_networks_own_guard_stays():
     with tracing():
         model = graph_of(Attention(), image, list(expected))
     assert [node.op_type for node in model.graph.node].count("IsNaN") == 1
-    found = engines.onnx_runtime(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
+    found = engines.onnx_runtime_session(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
     torch.testing.assert_close(found, expected)

@@ -1,4 +1,4 @@
-"""Any `nn.Module` as a backbone. It documents no depths, so one pass through it is watched."""
+"""Any `nn.Module` as a backbone. Its blocks are found by hooking one forward pass."""
 
 import math
 import threading
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.backbones.depths import Depth
-from tau_probe.backbones.network import Indices, Network, Pass, pool, tapped
+from tau_probe.backbones.network import ForwardResult, Indices, Network, pool, tapped
 from tau_probe.core.errors import TauProbeError, some
 
 PRE_LOGITS = "pre_logits"  # as `layer`: the input of the module's last linear layer
@@ -50,20 +50,20 @@ class ModuleNetwork(Network):
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
             own = _logits(self.model(pixels))
         names = [name for name, _ in calls]
-        once = [(n, v) for n, v in calls if isinstance(v, Tensor) and names.count(n) == 1]
-        self.taps = _blocks(self.model, once) or _stages(once, pixels.shape[2:])
+        called_once = [(n, v) for n, v in calls if isinstance(v, Tensor) and names.count(n) == 1]
+        self.taps = _blocks(self.model, called_once) or _stages(called_once, pixels.shape[2:])
         linears = [(n, v) for n, v in calls if isinstance(self.model.get_submodule(n), nn.Linear)]
         if own is not None and linears and linears[-1][1].shape == own.shape:
             self.head = linears[-1][0]
             self.gives_probabilities = torch.allclose(own, linears[-1][1].softmax(1))
         return super().survey(pixels)
 
-    def adopt_survey(self, surveyed: Self) -> None:
-        super().adopt_survey(surveyed)
-        self.head, self.taps = surveyed.head, surveyed.taps
-        self.gives_probabilities = surveyed.gives_probabilities
+    def adopt_survey(self, other: Self) -> None:
+        super().adopt_survey(other)
+        self.head, self.taps = other.head, other.taps
+        self.gives_probabilities = other.gives_probabilities
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         if self.reads_head and self.head is None:
             raise TauProbeError(
                 "The module does not end in a linear layer. Name the layer that gives features "
@@ -79,9 +79,10 @@ class ModuleNetwork(Network):
         outputs = {"features": pool(seen[-1] if seen else own)}
         if (seen or self.head is not None) and (logits := _logits(own)) is not None:
             logits = logits.float()
-            tiny = torch.finfo(torch.float32).tiny
-            outputs["logits"] = logits.clamp_min(tiny).log() if self.gives_probabilities else logits
-        return Pass(own, outputs, [_depth(each[0], pixels) for each in inner])
+            if self.gives_probabilities:
+                logits = logits.clamp_min(torch.finfo(torch.float32).tiny).log()
+            outputs["logits"] = logits
+        return ForwardResult(own, outputs, [_depth(each[0], pixels) for each in inner])
 
     def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
         thread = threading.get_ident()
@@ -127,7 +128,10 @@ def _stages(calls: list[tuple[str, Tensor]], size: Sequence[int]) -> list[str]:
     """A CNN's stages: the last sub-module to give a map at each stride."""
     ends = {}
     for name, values in calls:
-        for stride in _STRIDES if values.ndim == 4 and min(values.shape[2:]) > 1 else ():
+        if values.ndim != 4 or min(values.shape[2:]) <= 1:
+            continue
+        for stride in _STRIDES:
+            # Padding changes a map's side a little, so take the nearest power of two.
             sides = zip(values.shape[2:], size, strict=True)
             if all(abs(math.log2(side * stride / full)) < 0.5 for side, full in sides):
                 ends[stride] = name

@@ -10,13 +10,22 @@ from torch import Tensor, nn
 
 from tau_probe.backbones.checkpoints import load_checkpoint, read_checkpoint
 from tau_probe.backbones.depths import Depth
-from tau_probe.backbones.network import Indices, Network, Pass, Size, find_stage, pool, tapped, twin
+from tau_probe.backbones.network import (
+    ForwardResult,
+    Indices,
+    Network,
+    Size,
+    copy_sharing_weights,
+    find_stage,
+    pool,
+)
 from tau_probe.backbones.origin import Loaded, Origin
 from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, warn
-from .timm import has_prefix_tokens, pool_stage, timm_stage
+from .timm import has_prefix_tokens, pool_timm_stage, timm_stage
 
-_RESNET_STRIDE = 32
+_RESNET_STRIDE = 32  # pixels across a cell of the last map, in CLIP's ResNets
 
 
 class OpenClipNetwork(Network):
@@ -26,26 +35,27 @@ class OpenClipNetwork(Network):
         super().__init__(model)
         self.name, self.config = name, config
         if self.trunk is None:
-            self.stage = find_stage(self.model.visual)
+            stage = find_stage(self.model.visual)
+            self.stage = f"visual.{stage}" if stage else None
         else:
-            self.stage = (stage := timm_stage(self.trunk)) and f"trunk.{stage}"
+            stage = timm_stage(self.trunk)
+            self.stage = f"visual.trunk.{stage}" if stage else None
 
     @property
     def trunk(self) -> Any:
         """The timm model inside the image tower, if it has one."""
         return getattr(self.model.visual, "trunk", None)
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
-        with tapped(self.model.visual, self.stage) as seen:
-            if indices is None or indices:
-                found = self._intermediates(pixels, indices)
-            else:
-                found = {"image_features": self.model.encode_image(pixels, normalize=False)}
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
+        if indices is None or indices:
+            found = self._intermediates(pixels, indices)
+        else:
+            found = {"image_features": self.model.encode_image(pixels, normalize=False)}
         outputs = {"features": found["image_features"].float()}
-        if seen:
-            plain = self.trunk is None
-            outputs["stages"] = pool(seen[0]) if plain else pool_stage(self.trunk, seen[0])
-        return Pass(found["image_features"], outputs, _depths(found))
+        return ForwardResult(found["image_features"], outputs, _depths(found))
+
+    def pool_stage(self, output: Any) -> Tensor:
+        return pool(output) if self.trunk is None else pool_timm_stage(self.trunk, output)
 
     def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
         return _depths(
@@ -64,7 +74,7 @@ class OpenClipNetwork(Network):
     def at(self, size: Size) -> Network:
         from timm.layers import resample_abs_pos_embed
 
-        sized = twin(self)
+        sized = copy_sharing_weights(self)
         visual = sized.model.visual
         if self.trunk is not None:
             visual.set_input_size(size)
@@ -157,8 +167,8 @@ def _tag_config(architecture: str, tag: str, checkpoint: str | None) -> dict[str
         return open_clip.get_pretrained_cfg(architecture, tag)
     if tag or checkpoint is None:
         raise TauProbeError(
-            f"Name the weights, as in open_clip:{architecture}.TAG, or pass --checkpoint. "
-            f"Its tags: {', '.join(tags) or 'none'}."
+            f"Name the weights, as in open_clip:{architecture}.TAG, or pass "
+            f"{argument('checkpoint')}. Its tags: {', '.join(tags) or 'none'}."
         )
     warn(
         "A checkpoint holds no preprocessing, so open_clip's default is used. If it was "

@@ -1,4 +1,4 @@
-"""Hugging Face image processors, restated as a Preprocessing."""
+"""Hugging Face image processors, translated to a Preprocessing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import TauProbeError
 
 _MEAN_PIXEL_TOLERANCE = 0.02  # of the full scale; resampling libraries differ by less
+_CONVNEXT_SQUASHES_FROM = 384  # pixels; below this, its processor crops
 
 
 def preprocessing_of(source: str, revision: str | None) -> Preprocessing:
@@ -30,15 +31,15 @@ def preprocessing_of(source: str, revision: str | None) -> Preprocessing:
 
 
 def _translate(processor: Any) -> Preprocessing:
-    """Restate the processor as data, and check the result against the processor itself."""
+    """Read the processor's settings, and check the result against the processor itself."""
     settings = processor.to_dict()
     wanted, fraction = settings["size"], settings.get("crop_pct")
     shortest = wanted.get("shortest_edge")
     resize = size = (shortest, shortest) if shortest else (wanted["height"], wanted["width"])
-    if shortest and fraction and shortest < 384:
+    if shortest and fraction and shortest < _CONVNEXT_SQUASHES_FROM:
         resize = (int(shortest / fraction),) * 2
     elif fraction:
-        shortest = None  # ConvNeXt's processor squashes at 384 pixels and above.
+        shortest = None
     elif settings.get("do_center_crop"):
         size = (settings["crop_size"]["height"], settings["crop_size"]["width"])
     normalises = settings.get("do_normalize")
@@ -66,6 +67,7 @@ def _translate(processor: Any) -> Preprocessing:
 
 @contextmanager
 def quiet() -> Iterator[None]:
+    """Hide transformers' logs and progress bars during the block."""
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -9,18 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tau_probe.backbones.checkpoints import Checkpoint, load_checkpoint, read_checkpoint
+from tau_probe.backbones.checkpoints import WeightsFile, load_checkpoint, read_checkpoint
 from tau_probe.backbones.depths import Depth
 from tau_probe.backbones.network import (
+    ForwardResult,
     Indices,
     Network,
-    Pass,
     Size,
+    copy_sharing_weights,
     pool,
     real_names,
     stage_index,
-    tapped,
-    twin,
 )
 from tau_probe.backbones.origin import Loaded, Origin, cached_revision
 from tau_probe.backbones.preprocessing import Preprocessing
@@ -39,19 +38,19 @@ class TimmNetwork(Network):
         self.data_options = data_options or {}
         self.stage = timm_stage(model)
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
-        with tapped(self.model, self.stage) as seen:
-            if indices is None or indices:
-                maps, inner = self._intermediates(pixels, indices)
-            else:
-                maps, inner = self.model.forward_features(pixels), []
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
+        if indices is None or indices:
+            maps, inner = self._intermediates(pixels, indices)
+        else:
+            maps, inner = self.model.forward_features(pixels), []
         own = self.model.forward_head(maps)
         outputs = {"features": pool(self.model.forward_head(maps, pre_logits=True))}
-        if seen:
-            outputs["stages"] = pool_stage(self.model, seen[0])
         if self.model.num_classes:
             outputs["logits"] = own.float()
-        return Pass(own, outputs, _depths(inner))
+        return ForwardResult(own, outputs, _depths(inner))
+
+    def pool_stage(self, output: Any) -> Tensor:
+        return pool_timm_stage(self.model, output)
 
     def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
         return _depths(
@@ -67,7 +66,7 @@ class TimmNetwork(Network):
     def at(self, size: Size) -> Network:
         if not hasattr(self.model, "set_input_size"):
             return self
-        sized = twin(self)
+        sized = copy_sharing_weights(self)
         sized.model.set_input_size(img_size=size)
         return sized
 
@@ -102,13 +101,14 @@ class TimmNetwork(Network):
             # safetensors refuses tied weights, and those that are laid out channels-last.
             state.update({key: value.contiguous().clone() for key, value in state.items()})
 
-        model = twin(self.model)
+        model = copy_sharing_weights(self.model)
         model.register_state_dict_post_hook(unshare)
         save_for_hf(model, str(folder), safe_serialization=True)
 
 
 def _depths(intermediates: Sequence[Any]) -> list[Depth]:
-    return [Depth.of_map(*(v if isinstance(v, tuple) else [v])) for v in intermediates]
+    """Each is a map, or a map and its prefix tokens."""
+    return [Depth.of_map(*v) if isinstance(v, tuple) else Depth.of_map(v) for v in intermediates]
 
 
 def has_prefix_tokens(model: Any) -> bool:
@@ -116,20 +116,22 @@ def has_prefix_tokens(model: Any) -> bool:
 
 
 def timm_stage(model: Any) -> str | None:
+    """The name of the sub-module that gives `stages`, if the model lists its stages."""
     stages = list(getattr(model, "feature_info", []))
     name = stages[stage_index(len(stages))]["module"] if len(stages) > 1 else None
     return name if name in dict(model.named_modules()) else None
 
 
-def pool_stage(model: Any, output: Any) -> Tensor:
-    """Pool what `timm_stage` returned, along the axes that leave its stated channels."""
+def pool_timm_stage(model: Any, output: Any) -> Tensor:
+    """Pool that sub-module's output. Its declared channel count tells which axis to keep."""
     stages = list(model.feature_info)
     channels = stages[stage_index(len(stages))]["num_chs"]
     if isinstance(output, tuple) and channels not in output[0].shape[1:]:
         output = output[-1][:, model.num_prefix_tokens :]  # TNT gives pixels, then patches.
     is_map = isinstance(output, Tensor) and output.ndim == 4
-    unstated = is_map and output.shape[3] == channels != output.shape[1]
-    return pool(output, channels_last=unstated or getattr(model, "output_fmt", None) == "NHWC")
+    looks_channels_last = is_map and output.shape[3] == channels != output.shape[1]
+    says_channels_last = getattr(model, "output_fmt", None) == "NHWC"
+    return pool(output, channels_last=looks_channels_last or says_channels_last)
 
 
 def load(origin: Origin) -> Loaded:
@@ -145,7 +147,7 @@ def load(origin: Origin) -> Loaded:
         checkpoint = read_checkpoint(origin.checkpoint, averaged=origin.averaged)
         options = {key: value for key in _DATA_OPTIONS if (value := checkpoint.arguments.get(key))}
     source, repository = name, _repository(name)
-    pinned = repository and revision and f"{repository.partition('@')[0]}@{revision}"
+    pinned = f"{repository.partition('@')[0]}@{revision}" if repository and revision else None
     if pinned and name.startswith(_HUB):
         source = f"hf-hub:{pinned}"
     arguments = timm.models.resolve_model_input_args(source, _with_size(options, origin.image_size))
@@ -168,6 +170,7 @@ def _with_size(options: dict[str, Any], image_size: int | None) -> dict[str, Any
 
 
 def _repository(name: str) -> str | None:
+    """The hub repository that holds these weights, if one does."""
     import timm
 
     if name.startswith((*_HUB, "local-dir:")):
@@ -207,7 +210,7 @@ def _resolve_name(name: str, *, need_weights: bool) -> str:
     return f"{architecture}.{config.tag}"
 
 
-def _load_own_weights(model: Any, checkpoint: Checkpoint) -> None:
+def _load_own_weights(model: Any, checkpoint: WeightsFile) -> None:
     model.pretrained_cfg.pop("label_names", None)  # They named the classes of other weights.
     heads = model.pretrained_cfg.get("classifier") or ()
     heads = (heads,) if isinstance(heads, str) else tuple(heads)

@@ -5,19 +5,27 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from tau_probe.backbones.depths import Depth
-from tau_probe.backbones.network import Indices, Network, Pass, Size, twin
+from tau_probe.backbones.network import (
+    ForwardResult,
+    Indices,
+    Network,
+    Size,
+    copy_sharing_weights,
+    pool,
+)
 from tau_probe.backbones.origin import Loaded, Origin
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.resnet import ResNet18
 from tau_probe.core.errors import TauProbeError
 
-_LOSS_WIDTH = 128
+_LOSS_WIDTH = 128  # of each stage's layer in the loss prediction module
 _TRUNKS = ("timm", "open_clip", "transformers", "encoder")
 
 
@@ -43,15 +51,19 @@ class EncoderNetwork(Network):
         width = config.features
         super().__init__(trunk or ResNet18(width // 8, config.image_size, config.dropout))
         self.config = config
+        if trunk is None:
+            self.stage = "stages.2"  # the third of the ResNet's four
+        elif trunk.stage is not None:
+            self.stage = f"model.{trunk.stage}"
         self.projector = self.loss_head = None
         if config.projection:
+            # With a temperature head, one more output is the certainty u.
+            outputs = config.projection + 1 if config.temperature_head else config.projection
             self.projector = nn.Sequential(
                 nn.Linear(width, width),
                 nn.BatchNorm1d(width) if config.head_batchnorm else nn.Identity(),
                 nn.ReLU(inplace=True),
-                nn.Linear(
-                    width, config.projection + config.temperature_head, config.projection_bias
-                ),
+                nn.Linear(width, outputs, config.projection_bias),
             )
         if config.loss_head:
             self.loss_head = LossHead(self.model.widths)
@@ -67,7 +79,7 @@ class EncoderNetwork(Network):
         return list(self.config.classes) or None
 
     def pooled(self, pixels: Tensor) -> list[Tensor]:
-        """The trunk's pooled stages, with the features last."""
+        """The built-in ResNet's pooled stages, or a pretrained trunk's last. Features last."""
         return self._trunk(pixels, ())[0]
 
     def _trunk(self, pixels: Tensor, indices: Indices) -> tuple[list[Tensor], Sequence[Depth]]:
@@ -76,7 +88,10 @@ class EncoderNetwork(Network):
             kept = maps if indices is None else [maps[index] for index in indices]
             return [each.mean((2, 3)) for each in maps], [Depth.of_map(each) for each in kept]
         _, outputs, depths = self.model.run(pixels, indices)
-        return [outputs[name] for name in ("stages", "features") if name in outputs], depths
+        return [outputs["features"]], depths
+
+    def pool_stage(self, output: Any) -> Tensor:
+        return pool(output) if self.config.trunk is None else self.model.pool_stage(output)
 
     def survey(self, pixels: Tensor) -> dict[str, Tensor]:
         outputs = super().survey(pixels)
@@ -93,7 +108,7 @@ class EncoderNetwork(Network):
     def at(self, size: Size) -> Network:
         if self.config.trunk is None:
             return self
-        sized = twin(self)
+        sized = copy_sharing_weights(self)
         sized.model = self.model.at(size)
         return sized
 
@@ -111,14 +126,14 @@ class EncoderNetwork(Network):
         return scratch_preprocessing(self.config.image_size)
 
     def set_precision(self, dtype: torch.dtype) -> None:
-        for part in filter(None, (self.model, self.loss_head)):
-            part.to(dtype)
+        """The projector and the classifier stay in float32."""
+        self.model.to(dtype)
+        if self.loss_head is not None:
+            self.loss_head.to(dtype)
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         pooled, depths = self._trunk(pixels, indices)
         outputs = {"features": pooled[-1].float()}
-        if len(pooled) > 1:
-            outputs["stages"] = pooled[-2].float()
         if self.classifier is not None:
             outputs["logits"] = self.classifier(outputs["features"])
         if self.config.temperature_head:
@@ -128,7 +143,7 @@ class EncoderNetwork(Network):
             outputs["certainty"] = torch.stack([certainty, floor], dim=1)
         if self.loss_head is not None:
             outputs["predicted_loss"] = self.loss_head(pooled).float()
-        return Pass(outputs["features"], outputs, depths)
+        return ForwardResult(outputs["features"], outputs, depths)
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -140,8 +155,10 @@ class EncoderNetwork(Network):
 
     def own_state(self) -> dict[str, Tensor]:
         """The weights that a pretrained trunk does not save itself."""
-        elsewhere = ("model.",) if self.config.trunk is not None else ()
-        return {k: v for k, v in self.state_dict().items() if not k.startswith(elsewhere)}
+        state = self.state_dict()
+        if self.config.trunk is None:
+            return state
+        return {name: value for name, value in state.items() if not name.startswith("model.")}
 
 
 class LossHead(nn.Module):
@@ -160,7 +177,7 @@ class LossHead(nn.Module):
 def load(origin: Origin) -> Loaded:
     name = origin.name
     if not name.startswith("local-dir:"):
-        raise TauProbeError("A trained encoder's weights live in its probe: name that folder.")
+        raise TauProbeError("A trained encoder's weights are in its probe: name that folder.")
     folder = Path(name.removeprefix("local-dir:"))
     config = EncoderConfig(**json.loads((folder / "config.json").read_text()))
     trunk = None

@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from tau_probe.backbones.checkpoints import load_checkpoint, read_checkpoint
 from tau_probe.backbones.depths import Depth, grid_shape
 from tau_probe.backbones.network import (
+    ForwardResult,
     Indices,
     Network,
-    Pass,
+    copy_sharing_weights,
     find_stack,
     find_stage,
     pool,
     real_names,
     tapped,
-    twin,
 )
 from tau_probe.backbones.origin import Loaded, Origin, cached_revision
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import TauProbeError, some
 from .processors import preprocessing_of, quiet
 
-_SIZES_KEPT = 8
+_CACHED_SIZES = 8  # a bound on memory: each input size has its own position embeddings
 
 
 class TransformersNetwork(Network):
@@ -36,7 +36,7 @@ class TransformersNetwork(Network):
     def __init__(self, model: nn.Module, revision: str | None = None) -> None:
         super().__init__(model)
         if getattr(self.model.config, "mask_ratio", 0):  # ViT-MAE hides patches even in eval mode.
-            self.model = twin(model)
+            self.model = copy_sharing_weights(model)
             self.model.config.mask_ratio = 0.0
         if "spatial_shapes" in _arguments(model):
             raise TauProbeError(
@@ -48,54 +48,51 @@ class TransformersNetwork(Network):
         self.has_text = hasattr(model, "get_image_features") and hasattr(model, "vision_model")
         self.tower = _tower_name(self.model)
         tower: Any = self.model.get_submodule(self.tower)
-        stage = find_stage(tower)
-        self.stage = stage and f"{self.tower}.{stage}".lstrip(".")
+        if stage := find_stage(tower):
+            self.stage = f"{self.tower}.{stage}".lstrip(".")
         norms = [n for n, m in tower.named_children() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
         self.norm = f"{self.tower}.{norms[-1]}".lstrip(".") if norms else None
         patch = getattr(tower.config, "patch_size", None)
         self.patch = patch if isinstance(patch, int) else None
         self._shortened: dict[int, TransformersNetwork] = {}
 
-    def run(self, pixels: Tensor, indices: Indices) -> Pass:
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         options = self._options(pixels)
         if indices is None or indices:
             options["output_hidden_states"] = True
         call = self.model.get_image_features if self.has_text else self.model
-        head = "classifier" if self.tower == "vision_model" and not self.has_text else None
+        # CLIP and SigLIP classifiers read the mean patch, so their pooled token was not trained.
+        is_clip_classifier = self.tower == "vision_model" and not self.has_text
+        head = "classifier" if is_clip_classifier and hasattr(self.model, "classifier") else None
         with (
-            tapped(self.model, self.stage) as stages,
             tapped(self.model, self.tower) as towers,
             tapped(self.model, self.norm) as normed,
-            tapped(
-                self.model, head if hasattr(self.model, "classifier") else None, inputs=True
-            ) as fed,
+            tapped(self.model, head, inputs=True) as head_inputs,
         ):
             own = call(pixel_values=pixels, **options)
-        # CLIP and SigLIP classifiers read the mean patch, so their pooled token was not trained.
-        pooled = own if self.has_text else towers[0]
-        outputs = {"features": pool(fed[0]) if fed else self._features(pooled, pixels)}
-        if stages:
-            outputs["stages"] = pool(stages[0])
+        if head_inputs:
+            outputs = {"features": pool(head_inputs[0])}
+        else:
+            outputs = {"features": self._features(own if self.has_text else towers[0], pixels)}
         if getattr(own, "logits", None) is not None and own.logits.ndim == 2:
             outputs["logits"] = own.logits.float()
         if "output_hidden_states" not in options:
-            return Pass(own, outputs)
-        return Pass(own, outputs, self._depths(towers[0], normed, pixels, indices))
+            return ForwardResult(own, outputs)
+        return ForwardResult(own, outputs, self._depths(towers[0], normed, pixels, indices))
 
     def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
         count, stack = max(indices) + 1, find_stack(self.model.get_submodule(self.tower))
-        if stack is None or self.plan.pyramid:  # A pyramid's head needs it all.
+        if stack is None or self.plan.pyramid:  # A pyramid's head needs every stage.
             return super().run_until(pixels, indices)
         if count not in self._shortened:
-            self._shortened[count] = short = twin(self)
+            self._shortened[count] = short = copy_sharing_weights(self)
             del short.model.get_submodule(self.tower).get_submodule(stack[0])[count:]
         return self._shortened[count].run(pixels, indices).depths
 
     def _options(self, pixels: Tensor) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if "interpolate_pos_encoding" in _arguments(self.model) | _arguments(
-            self.model.get_submodule(self.tower)
-        ):
+        accepted = _arguments(self.model) | _arguments(self.model.get_submodule(self.tower))
+        if "interpolate_pos_encoding" in accepted:
             options["interpolate_pos_encoding"] = True
         if "noise" in _arguments(self.model) and self.patch:  # ViT-MAE sorts its patches by this.
             count = (pixels.shape[2] // self.patch) * (pixels.shape[3] // self.patch)
@@ -133,7 +130,7 @@ class TransformersNetwork(Network):
     def tune(self) -> None:
         for module in self.model.modules():
             if callable(resample := getattr(module, "interpolate_pos_encoding", None)):
-                module.interpolate_pos_encoding = _remembered(resample)
+                module.interpolate_pos_encoding = _cached_by_size(resample)
 
     def preprocessing(self, image_size: int | None) -> Preprocessing:
         if not self.model.name_or_path:
@@ -170,19 +167,19 @@ def _only_patches(count: int, pixels: Tensor, patch: int | None) -> bool:
     return rows * columns == count
 
 
-def _remembered(resample: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _cached_by_size(resample: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The library resamples its position embeddings on every call; once a size is enough."""
     kept: dict[object, Tensor] = {}
 
-    def remembered(embeddings: Tensor, *size: int, **named: int) -> Tensor:
+    def cached(embeddings: Tensor, *size: int, **named: int) -> Tensor:
         key = (embeddings.shape[1:], size, *named.items())
         if (found := kept.get(key)) is None:
-            if len(kept) >= _SIZES_KEPT:
+            if len(kept) >= _CACHED_SIZES:
                 kept.clear()
             kept[key] = found = resample(embeddings, *size, **named)
         return found
 
-    return remembered
+    return cached
 
 
 def load(origin: Origin) -> Loaded:

@@ -1,0 +1,184 @@
+"""A backbone's ONNX graph, which is built once and kept in the cache folder.
+
+Running a kept graph also spares a process the import of the backbone's library.
+"""
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+from pathlib import Path
+
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from tau_probe.backbones.backbone import Backbone, test_pattern
+from tau_probe.backbones.network import Wanted
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.errors import TauProbeError, brief, warn
+from tau_probe.core.files import file_hash, remove, replacing
+from . import engines
+from .engines import Engine
+from .graph_runner import GraphRunner
+from .onnx_graph import graph_of, tracing
+from .runner import Pending, Runner
+
+FOLDER_PREFIX = "graph-v2-"
+MIN_WEIGHTS = 5_000_000  # Smaller networks gain little from a graph.
+MAX_WEIGHTS = 400_000_000  # Larger ones come close to the 2 GB limit of an ONNX file.
+# The relative error allowed against torch in fp32: above rounding, and below a wrong graph's.
+_TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+
+# A graph's folder holds these three files,
+MODEL_FILE = "model.onnx"
+_EXPECTED_FILE = "expected.safetensors"  # torch's outputs for the test pattern
+_CHECKSUM_FILE = "checksum.txt"
+# or only this one, so that later runs need not load the backbone to learn that it has no graph.
+_NO_GRAPH_FILE = "no-graph.txt"  # the exporter's error, or empty if the size rules a graph out
+
+
+class Status(Enum):
+    READY = auto()
+    NO_GRAPH = auto()  # The backbone is too small, too large, or cannot be exported.
+    MISSING = auto()
+    DAMAGED = auto()
+
+
+def can_have_graph(spec: BackboneSpec) -> bool:
+    """Whether a graph could pay off, as far as is known without loading the backbone."""
+    if not spec.name or spec.library == "encoder":
+        return False  # A user's module, or an encoder trained here, changes too often.
+    return spec.preprocessing.mode != "area"  # A graph takes inputs of one size.
+
+
+class KeptGraph:
+    """One backbone's folder in the cache. It serves every engine and both float precisions."""
+
+    def __init__(self, spec: BackboneSpec, cache_folder: Path) -> None:
+        self.spec = spec
+        inputs = spec.preprocessing
+        identity = [spec.title, spec.weights, spec.signature, spec.widths]
+        key = json.dumps([*identity, inputs.size, inputs.mean, inputs.std], sort_keys=True)
+        digest = hashlib.sha256(key.encode()).hexdigest()
+        self.folder = cache_folder / f"{FOLDER_PREFIX}{digest[:24]}"
+
+    def status(self) -> Status:
+        if not os.path.exists(self.folder):
+            return Status.MISSING
+        if os.path.exists(self.folder / _NO_GRAPH_FILE):
+            return Status.NO_GRAPH
+        try:
+            is_intact = (self.folder / _CHECKSUM_FILE).read_bytes() == _checksum(self.folder)
+        except OSError:
+            is_intact = False
+        return Status.READY if is_intact else Status.DAMAGED
+
+    def export_error(self) -> str:
+        """Why the backbone could not be exported. Empty if it could, or if it was not tried."""
+        try:
+            return (self.folder / _NO_GRAPH_FILE).read_text("utf-8", "replace")
+        except OSError:
+            return ""
+
+    def build(self, backbone: Backbone) -> None:
+        """Write the graph, or a note that there is none. An unwritable cache is only a warning."""
+        weights = sum(parameter.numel() for parameter in backbone.network.image_parameters())
+        is_worthwhile = MIN_WEIGHTS <= weights <= MAX_WEIGHTS
+        if self.status() is Status.DAMAGED:
+            with suppress(OSError):  # If it stays, writing fails below.
+                remove(self.folder)
+        try:
+            with replacing(self.folder) as scratch:
+                scratch.mkdir()
+                if is_worthwhile:
+                    self._export(backbone, scratch)
+                else:
+                    (scratch / _NO_GRAPH_FILE).touch()
+        except (TauProbeError, OSError) as error:
+            # The write also fails, harmlessly, if another run finished its own first.
+            if is_worthwhile and self.status() in (Status.MISSING, Status.DAMAGED):
+                warn(
+                    f"The backbone's graph cannot be kept in {self.folder.parent} "
+                    f"({brief(error.__cause__ or error)}), so it runs on torch, which is slower. "
+                    "Set TAU_PROBE_CACHE to a folder that can be written."
+                )
+
+    def _export(self, backbone: Backbone, folder: Path) -> None:
+        pattern = test_pattern(self.spec.preprocessing)
+        names = list(self.spec.widths)
+        model = backbone.at(self.spec.preprocessing.size)
+        try:
+            with tracing():
+                content = graph_of(model, pattern, names).SerializeToString()
+                outputs = model(pattern)
+        except TauProbeError as error:
+            (folder / _NO_GRAPH_FILE).write_text(brief(error.__cause__ or error), "utf-8")
+            return
+        expected = {name: outputs[name].clone().contiguous() for name in names}
+        (folder / _EXPECTED_FILE).write_bytes(save(expected))
+        (folder / MODEL_FILE).write_bytes(content)
+        (folder / _CHECKSUM_FILE).write_bytes(_checksum(folder))
+
+    def open(self, engine: Engine, precision: str, batch_size: int) -> GraphRunner | None:
+        """The graph on `engine`. None, with a warning, if it does not give torch's outputs."""
+        path = self.folder / MODEL_FILE
+        if engine is engines.OPENVINO:
+            opener = partial(engines.openvino_session, path, list(self.spec.widths), precision)
+        else:
+            opener = partial(engines.onnx_runtime_session, path.read_bytes(), engine.extra)
+        runner = GraphRunner(engine, opener, "Set TAU_PROBE_ENGINE=torch to run without it.")
+        # Check the session that a batch of this size will use, as each takes time to open.
+        copies = runner.images_at_once(batch_size)
+        found = runner(test_pattern(self.spec.preprocessing).repeat(copies, 1, 1, 1))
+        if all(
+            (found[name][:1] - expected).norm() <= _TOLERANCE[precision] * expected.norm()
+            for name, expected in load_file(self.folder / _EXPECTED_FILE).items()
+        ):
+            return runner
+        warn(
+            f"In {precision}, {engine.title} gives other outputs for {self.spec.title} than torch "
+            "does, so it runs on torch, which is slower. Set TAU_PROBE_ENGINE=torch to skip this "
+            "check."
+        )
+        return None
+
+
+def _checksum(folder: Path) -> bytes:
+    return " ".join(file_hash(folder / name) for name in (MODEL_FILE, _EXPECTED_FILE)).encode()
+
+
+class KeptGraphRunner(Runner):
+    """Runs a kept graph, and torch for what a graph cannot give: patches, and other input sizes.
+
+    Each is opened when a batch first needs it.
+    """
+
+    def __init__(
+        self, kept: KeptGraph, engine: Engine, precision: str, open_torch: Callable[[], Runner]
+    ) -> None:
+        self._size = kept.spec.preprocessing.size
+        self._open_graph = partial(kept.open, engine, precision)
+        self._open_torch = open_torch
+        self._graph: GraphRunner | None = None
+        self._graph_was_tried = False
+        self._torch: Runner | None = None
+        self._lock = threading.Lock()
+
+    def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
+        return self._runner_for(pixels, wanted).start(pixels, wanted)
+
+    def _runner_for(self, pixels: Tensor, wanted: Wanted) -> Runner:
+        suits_graph = pixels.shape[1:3] == self._size and "patches" not in (wanted or ())
+        with self._lock:
+            if suits_graph and not self._graph_was_tried:
+                self._graph = self._open_graph(len(pixels))
+                self._graph_was_tried = True
+            if suits_graph and self._graph is not None:
+                return self._graph
+            if self._torch is None:
+                self._torch = self._open_torch()
+            return self._torch
