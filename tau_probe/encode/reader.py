@@ -142,7 +142,7 @@ class Reader:
                         "features instead, or fit on images."
                     )
                 else:
-                    yield from Pipeline(encoder, request).run(part.stream(), advance)
+                    yield from Pipeline(encoder, request).run(part.stream(), advance)  # type: ignore[arg-type]
 
     def _with_fallback(self, request: Request, encoder: EncoderLike | None) -> Request:
         """If any part lacks `layers`, ask every part for `stages`, so that they can be joined."""

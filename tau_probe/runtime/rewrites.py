@@ -11,7 +11,7 @@ def optimised(model: Any) -> Any:
     """The ONNX model with every rule applied, and with the nodes that they leave unused removed."""
     from onnxscript.rewriter import RewriteRule, rewrite
 
-    rules = [
+    rules: list[tuple[Any, Any, Any]] = [
         (_guarded_softmax, _plain_softmax, None),
         (_mean, _global_pool, _is_over_height_and_width),
         (_channels_last_mean, _global_pool, _is_over_height_and_width_channels_last),
