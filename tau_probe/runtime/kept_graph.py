@@ -160,7 +160,7 @@ class KeptGraphRunner(Runner):
     def __init__(
         self, kept: KeptGraph, engine: Engine, precision: str, open_torch: Callable[[], Runner]
     ) -> None:
-        self._size = kept.spec.preprocessing.size
+        self._kept = kept
         self._open_graph = partial(kept.open, engine, precision)
         self._open_torch = open_torch
         self._graph: GraphRunner | None = None
@@ -169,16 +169,36 @@ class KeptGraphRunner(Runner):
         self._lock = threading.Lock()
 
     def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
-        return self._runner_for(pixels, wanted).start(pixels, wanted)
+        has_own_size = pixels.shape[1:3] == self._kept.spec.preprocessing.size
+        if has_own_size and "patches" not in (wanted or ()):
+            try:
+                if (graph := self._graph_runner(len(pixels))) is not None:
+                    return graph.start(pixels)
+            except (TauProbeError, OSError):
+                # Sessions are opened from the file, which may have been evicted or cleared by now.
+                if self._kept.status() is Status.READY:
+                    raise
+                self._give_up_graph()
+        return self._torch_runner().start(pixels, wanted)
 
-    def _runner_for(self, pixels: Tensor, wanted: Wanted) -> Runner:
-        suits_graph = pixels.shape[1:3] == self._size and "patches" not in (wanted or ())
+    def _graph_runner(self, batch_size: int) -> GraphRunner | None:
         with self._lock:
-            if suits_graph and not self._graph_was_tried:
-                self._graph = self._open_graph(len(pixels))
+            if not self._graph_was_tried:
+                self._graph = self._open_graph(batch_size)
                 self._graph_was_tried = True
-            if suits_graph and self._graph is not None:
-                return self._graph
+            return self._graph
+
+    def _give_up_graph(self) -> None:
+        with self._lock:
+            self._graph = None
+            self._graph_was_tried = True
+        warn(
+            "The backbone's graph was deleted from the cache while in use, so it now runs on "
+            "torch, which is slower. If the cache is full, raise TAU_PROBE_CACHE_GB."
+        )
+
+    def _torch_runner(self) -> Runner:
+        with self._lock:
             if self._torch is None:
                 self._torch = self._open_torch()
             return self._torch

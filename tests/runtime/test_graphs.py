@@ -92,6 +92,17 @@ def test_a_warm_up_replaces_a_damaged_graph(built, small_graphs, ran):
     assert ran == {"graph": 2, "torch": 0}
 
 
+def test_a_graph_that_is_evicted_while_in_use_gives_way_to_torch(built, monkeypatch):
+    shutil.copytree(built[1], "kept")
+    monkeypatch.setenv("TAU_PROBE_ENGINE", "openvino")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    runner = encoder(built).warm_up().runner()
+    cache.clear(Path("kept"))
+    with pytest.warns(TauProbeWarning, match="deleted from the cache"):
+        found = runner(PIXELS)  # A batch needs another session than the warm-up's one image.
+    torch.testing.assert_close(found, on_torch(built), atol=0, rtol=0)
+
+
 def test_an_engine_that_disagrees_with_torch_is_not_used(built, monkeypatch):
     usual = engines.onnx_runtime_session
 
