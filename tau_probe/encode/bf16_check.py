@@ -1,7 +1,7 @@
 """Whether some images are too alike for bf16.
 
-Each runtime and CPU rounds in its own way, and moves images that are alike in the same direction.
-If that is far beside the gaps between them, a probe flags known images wherever it was not fitted.
+Each runtime and CPU rounds in its own way, and moves similar images in the same direction. If that
+shift is large beside the gaps between them, a probe flags known images on any other machine.
 """
 
 from dataclasses import replace
@@ -15,24 +15,20 @@ from tau_probe.core.errors import warn
 from tau_probe.data.items import Item
 from .encoder import Encoder
 from .pipeline import Pipeline, Request
-from .reader import Reader
 
-_LIMIT = 0.2  # of `rounding_beside_gaps`
-_LOOKED_AT, _PAIRS = 128, 8
+_MAX_SHIFT = 0.2  # of `rounding_beside_gaps`; chosen on five backbones, confirmed on three others
+_PAIRS = 8  # so that the check takes about a second
 
 
-def precise_enough(encoder: Encoder, reader: Reader, request: Request) -> Encoder:
-    """The encoder itself, or the same in fp32 if `auto` gives bf16 and that will not do."""
-    runtime = encoder.runtime
-    if (runtime.precision, runtime.resolved_precision()) != ("auto", "bf16"):
-        return encoder
-    items = _pairs(reader)
+def in_safe_precision(encoder: Encoder, sample: list[Item], outputs: frozenset[str]) -> Encoder:
+    """A bf16 encoder as it is, or the same in fp32 if bf16 rounds these images too coarsely."""
+    items = _neighbouring_pairs(sample)
     if len(items) < 2:
         return encoder
-    exact = encoder.running(replace(runtime, precision="fp32"))
-    rough, fine = (_embedded(each, items, request.outputs) for each in (encoder, exact))
+    exact = encoder.running(replace(encoder.runtime, precision="fp32"))
+    rough, fine = _embedded(encoder, items, outputs), _embedded(exact, items, outputs)
     if len(fine) < 2 or all(
-        rounding_beside_gaps(rough.outputs[name], value) <= _LIMIT
+        rounding_beside_gaps(rough.outputs[name], value) <= _MAX_SHIFT
         for name, value in fine.outputs.items()
     ):
         return encoder
@@ -44,20 +40,22 @@ def precise_enough(encoder: Encoder, reader: Reader, request: Request) -> Encode
 
 
 def rounding_beside_gaps(rough: Tensor, fine: Tensor) -> float:
-    """The median, over images, of how far rounding moves one over how far its nearest other is."""
+    """The median, over images, of the shift by rounding over the gap to the nearest other image."""
     rough, fine = F.normalize(rough), F.normalize(fine)
     gaps = torch.cdist(fine, fine).fill_diagonal_(torch.inf).amin(1)
     return float(((rough - fine).norm(dim=1) / gaps).median())
 
 
-def _pairs(reader: Reader) -> list[Item]:
+def _neighbouring_pairs(items: list[Item]) -> list[Item]:
     """Images near each other in a listing tend to share a class, however many classes there are."""
-    items = [i for source in reader.sources() for i in source.sample(_LOOKED_AT, lambda _: False)]
     step = max(2, len(items) // _PAIRS)
-    return [item for start in range(0, len(items), step)[:_PAIRS] for item in items[start:][:2]]
+    starts = range(0, len(items), step)[:_PAIRS]
+    return [item for start in starts for item in items[start : start + 2]]
 
 
 def _embedded(encoder: Encoder, items: list[Item], outputs: frozenset[str]) -> Embeddings:
+    """One row for each distinct image, as a copy would leave no gap."""
     chunks = Pipeline(encoder, Request(outputs)).run(items, lambda _: None)
     found = Embeddings.concatenate([chunk.embeddings for chunk in chunks])
-    return found[list({key: row for row, key in enumerate(found.hashes)}.values())]  # no copies
+    row_of_hash = {key: row for row, key in enumerate(found.hashes)}
+    return found[list(row_of_hash.values())]

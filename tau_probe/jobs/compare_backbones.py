@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -21,7 +22,8 @@ from tau_probe.detect.settings import FitSettings
 from tau_probe.detect.splits import find_groups, folds, without_classes
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.encoder_options import BackboneLike, EncoderOptions, choose_encoder, device_of
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import BackboneLike, EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import fitting_request
 
 _SPLITS = 4  # Each costs a fit, and a mean of four steadies the choice of classes.
@@ -65,12 +67,11 @@ def compare_backbones(
     )
     rows = []
     for backbone in listed:
-        detector = Detector(scorer, seed=seed).to(device_of(options))
-        options["backbone"] = backbone
-        encoder = choose_encoder(reader, **options)
+        settings = replace(EncoderSettings(**options), backbone=backbone)
+        encoder = choose_encoder(reader, settings)
         assert encoder is not None
-        images = reader.read(encoder, fitting_request(detector))
-        accuracy, aurocs = _accuracy_and_aurocs(images, scorer, seed, detector.device)
+        images = reader.read(encoder, fitting_request(Detector(scorer, seed=seed)))
+        accuracy, aurocs = _accuracy_and_aurocs(images, scorer, seed, settings.torch_device())
         name = backbone if isinstance(backbone, str) else encoder.spec.title
         quality = {
             "accuracy": accuracy,

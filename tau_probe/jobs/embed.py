@@ -18,7 +18,8 @@ from tau_probe.encode.stored.base import describe
 from tau_probe.encode.stored.npz import write_npz
 from tau_probe.encode.stored.parquet import embedding_files, write_parquet
 from tau_probe.probe import storage
-from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, probe_folder
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import fitting_request
 from .ray_cluster.driver import run_on_ray
 from .ray_cluster.tasks import EmbedJob
@@ -46,8 +47,9 @@ def embed(
         ['blue', 'blue']
     """
     reader, _ = _labelled_if_possible(data, root, strict)
-    request = _request(scorer, pooled_only, seed, options)
-    return reader.read(choose_encoder(reader, **options), request)
+    settings = EncoderSettings(**options)
+    request = _request(scorer, pooled_only, seed, settings.probe_folder)
+    return reader.read(choose_encoder(reader, settings), request)
 
 
 def embed_pool(
@@ -76,8 +78,9 @@ def embed_pool(
     if write is write_parquet and Path(out).is_file() and not embedding_files(str(out)):
         raise TauProbeError(f"{out} holds something other than embeddings, so it is kept.")
     reader, label_problem = _labelled_if_possible(data, root, strict)
-    request = _request(scorer, pooled_only, seed, options)
-    encoder = choose_encoder(reader, **options)
+    settings = EncoderSettings(**options)
+    request = _request(scorer, pooled_only, seed, settings.probe_folder)
+    encoder = choose_encoder(reader, settings)
     if ray is not None:
         if encoder is None:
             raise TauProbeError("These are embeddings already.")
@@ -112,11 +115,9 @@ def _labelled_if_possible(
         return reader, str(problem)
 
 
-def _request(
-    scorer: ScorerChoice, pooled_only: bool, seed: int, options: EncoderOptions
-) -> Request:
+def _request(scorer: ScorerChoice, pooled_only: bool, seed: int, folder: str | None) -> Request:
+    """What `scorer` needs to be fitted, and what the probe in `folder`, if any, needs to score."""
     request = fitting_request(Detector(scorer, seed=seed), pooled_only=pooled_only)
-    folder = probe_folder(options.get("backbone"))
     outputs = request.outputs.union(storage.read_description(folder)["widths"] if folder else ())
     require(PATCHES not in outputs, "Patches are too large to store. Fit and score on the images.")
     return replace(request, outputs=outputs)

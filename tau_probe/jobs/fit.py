@@ -8,7 +8,7 @@ from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.encode.reader import open_stored
 from tau_probe.probe import storage
-from tau_probe.probe.encoder_options import probe_folder
+from tau_probe.probe.encoder_options import LoadSettings
 from tau_probe.probe.probe import Probe
 
 
@@ -54,7 +54,7 @@ def _keeps_backbone(out: PathLike, data: Sequence[str], options: dict[str, Any])
 
 def _check_classes_kept(out: PathLike, classes: list[str], backbone: str | None) -> None:
     """Refuse to overwrite the probe that `backbone` names if classes would be lost."""
-    folder = probe_folder(backbone)
+    folder = LoadSettings(backbone).probe_folder
     if folder is not None and expanded(folder).resolve() == expanded(out).resolve():
         lost = [name for name in storage.read_description(folder)["classes"] if name not in classes]
         require(

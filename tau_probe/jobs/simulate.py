@@ -27,7 +27,8 @@ from tau_probe.detect.model_fit import fit_model
 from tau_probe.detect.scorers.components import MIN_HELD_OUT
 from tau_probe.detect.settings import FitSettings
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, device_of
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import fitting_request
 
 _COLUMNS = {
@@ -92,7 +93,8 @@ def simulate(
     check_report_output(report)
     check_apart(out, report)
     readers = [Reader(each, labelled=True, root=root).require_images() for each in (data, test)]
-    encoder = choose_encoder(readers[0], **options)
+    settings = EncoderSettings(**options)
+    encoder, device = choose_encoder(readers[0], settings), settings.torch_device()
     pool, held = (reader.read(encoder, fitting_request(Detector(seed=seed))) for reader in readers)
     classes = _check_data(pool, held, budget * rounds)
     held = held[[row for row, label in enumerate(held.labels) if label != JUNK]]
@@ -103,7 +105,7 @@ def simulate(
             size = max(round(_POOL_SHARE * len(pool)), budget * rounds)
             drawn = pool[np.random.default_rng(repeat).permutation(len(pool))[:size]]
             for name, each in names.items():
-                steps = label_in_rounds(drawn, each, budget, rounds, repeat, device_of(options))
+                steps = label_in_rounds(drawn, each, budget, rounds, repeat, device)
                 for number, step in enumerate(steps):
                     quality = _quality(step.model, step.labelled, held, classes)
                     where = {"strategy": name, "seed": repeat, "round": number + 1}

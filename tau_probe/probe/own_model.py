@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -13,15 +13,15 @@ from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.diagnostics import Diagnostic
 from tau_probe.encode.encoder import Encoder
-from .encoder_options import EncoderOptions
+from .encoder_options import EncoderSettings
 
 _MEMORISED = 0.97  # an out-of-fold accuracy so high that the weights may have seen the images
 
 
-def with_features_before_head(options: EncoderOptions) -> EncoderOptions:
-    if isinstance(options.get("backbone"), nn.Module) and options.get("layer") is None:
-        return {**options, "layer": PRE_LOGITS}
-    return options
+def with_features_before_head(settings: EncoderSettings) -> EncoderSettings:
+    if isinstance(settings.backbone, nn.Module) and settings.layer is None:
+        return replace(settings, layer=PRE_LOGITS)
+    return settings
 
 
 def configured_classes(encoder: Encoder, images: Embeddings) -> Sequence[str] | None:

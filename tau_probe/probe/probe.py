@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,8 +33,10 @@ from tau_probe.runtime.settings import Runtime
 from . import storage
 from .attached import Attached
 from .description import describe
-from .encoder_options import EncoderOptions, LoadOptions, choose_encoder, device_of, running
-from .inspection import inspecting, patch_encoder
+from .encoder_choice import choose_encoder
+from .encoder_options import EncoderSettings, LoadSettings
+from .encoder_options import EncoderOptions, LoadOptions,
+from .inspection import with_inspection
 from .own_model import configured_classes, training_diagnostics, with_features_before_head
 from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
@@ -98,14 +100,11 @@ class Probe:
         Returns:
             The fitted probe.
         """
-        given: dict[str, Any] = dict(options)
-        for_detector: Any = {n: given.pop(n) for n in DetectorOptions.__annotations__ if n in given}
-        for_encoder: Any = given
-        names = None
-        if for_detector.get("classifier") != "model":
-            names = for_detector.pop("classes", None)
-        detector = Detector(inspecting(scorer) if inspect else scorer, alpha, **for_detector)
-        detector.to(device_of(for_encoder))
+        for_detector, for_encoder = _split(options)
+        # Without the model's own head to name, `classes` are names to fit from.
+        names = None if for_detector.get("classifier") == "model" else for_detector.pop("classes", None)
+        detector = Detector(with_inspection(scorer) if inspect else scorer, alpha, **for_detector)
+        detector.to(for_encoder.torch_device())
         read = partial(Reader, root=root, strict=strict)
         held = None if calibration is None else read(calibration, labelled=True)
         if names is not None:
@@ -123,13 +122,9 @@ class Probe:
         fitting = read(training_part(data), labelled=labels is None).require_images()
         request = fitting_request(detector, pooled_only=pooled_only)
         settings = detector.settings
-        encoder = (patch_encoder if PATCHES in request.outputs else choose_encoder)(
-            fitting,
-            **(with_features_before_head(for_encoder) if settings.uses_model_head else for_encoder),
-        )
-        # Patches differ far more than whole images do, and fp32 costs them most.
-        if encoder and not fitting.stored() and PATCHES not in request.outputs:
-            encoder = precise_enough(encoder, fitting, request)
+        if settings.uses_model_head:
+            for_encoder = with_features_before_head(for_encoder)
+        encoder = choose_encoder(fitting, for_encoder, to_fit=request)
         embeddings = fitting.read(encoder, replace(request, sampled=True), labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
         if settings.uses_model_head and settings.classes is None and encoder and fitting.sources():
@@ -181,7 +176,7 @@ class Probe:
         scorers: Iterable[type[Scorer]] = (),
         **options: Unpack[LoadOptions],
     ) -> "Probe":
-        """Open a saved probe. Its backbone loads when the first image needs it.
+        """Open a saved probe. Its backbone loads at `warm_up`, or when the first image needs it.
 
         Args:
             path: The probe's folder.
@@ -195,10 +190,11 @@ class Probe:
         Returns:
             The probe.
         """
-        runtime, cache = running(options, LoadOptions)
+        settings = LoadSettings(**options)
         detector, saved = storage.read(path, scorers)
-        detector.decide(alpha=alpha, coverage=coverage, max_error=max_error).to(device_of(options))
-        backbone, checkpoint = options.get("backbone"), options.get("checkpoint")
+        detector.decide(alpha=alpha, coverage=coverage, max_error=max_error)
+        detector.to(settings.torch_device())
+        backbone, checkpoint = settings.backbone, settings.checkpoint
         if saved is None:
             named = backbone is not None or checkpoint is not None
             require(not named, "This probe was fitted on features, so it takes no backbone.")
@@ -210,11 +206,24 @@ class Probe:
             given = loader.from_module(backbone, None, spec.layer, spec.preprocessing)
         elif backbone is not None:
             given = loader.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
-        runtime = runtime.for_probe(saved.precision)
+        runtime = settings.runtime.for_probe(saved.precision)
         encoder = Encoder(
-            spec, runtime, cache, backbone=given, bundle=saved.bundle, graph=saved.graph
+            spec, runtime, settings.cache, backbone=given, bundle=saved.bundle, graph=saved.graph
         )
         return cls(encoder, detector)
+
+    def warm_up(self) -> Self:
+        """Do the slow first steps now: build the fast graph, load the runtime, run one image.
+
+        Call it once when a service starts. `score` uses a kept graph, but never builds one.
+
+        Examples:
+            >>> len(probe.warm_up().score("test/red"))
+            10
+        """
+        if self.encoder is not None:
+            self.encoder.warm_up()
+        return self
 
     def save(self, path: PathLike, *, bundle: bool = False) -> None:
         """Write the folder `path`. With `bundle` it holds the backbone's weights too."""
@@ -316,7 +325,7 @@ class Probe:
             >>> len(probe.score_features(probe.embed("test/")))
             30
         """
-        reader = Reader(images, labelled=False, root=root, strict=True)
+        reader = Reader(images, labelled=False, root=root, strict=True, warm_up=False)
         return reader.read(self.encoder, scoring_request(self.detector))
 
     def score(
@@ -332,7 +341,7 @@ class Probe:
         Returns:
             One entry for each image.
         """
-        reader = Reader(images, labelled=False, root=root, strict=strict)
+        reader = Reader(images, labelled=False, root=root, strict=strict, warm_up=False)
         parts = [scores for _, scores in scored_chunks(self, reader)]
         found = Scores.concatenate(parts or [self.detector.score(Embeddings.concatenate([]))])
         if self.encoder and not reader.stored():
@@ -373,14 +382,21 @@ class Probe:
         return f"Probe({backbone}, scorers={self.scorers}, classes={len(self.classes)})"
 
 
+def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], EncoderSettings]:
+    """`FitOptions`, as the detector's options and the encoder's settings."""
+    for_detector = {k: v for k, v in options.items() if k in DetectorOptions.__annotations__}
+    for_encoder = {k: v for k, v in options.items() if k not in for_detector}
+    return for_detector, EncoderSettings(**for_encoder)
+
+
 def _from_names(
     names: Sequence[str],
     negatives: Sequence[str] | None,
     asked: Detector,
     calibration: Reader | None,
-    options: EncoderOptions,
+    settings: EncoderSettings,
 ) -> tuple[Encoder | None, Detector]:
-    encoder = choose_encoder(calibration, **options)
+    encoder = choose_encoder(calibration, settings)
     detector = detector_for_names(
         names, negatives, encoder, alpha=asked.alpha, per_class=asked.settings.per_class
     ).to(asked.device)

@@ -19,12 +19,13 @@ from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.registry import split_names
 from tau_probe.core.seeds import seeded
-from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.fitted_images import MostlyDuplicatesError
 from tau_probe.encode.encoder import Encoder
-from tau_probe.probe.encoder_options import choose_encoder
+from tau_probe.encode.sample import ImageSample
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderSettings
 from tau_probe.probe.probe import Probe
 from tau_probe.runtime.settings import Runtime
 from .checkpoint import Checkpoint, History
@@ -84,7 +85,7 @@ class Trainer:
         self.preprocessing = scratch_preprocessing(recipe.image_size or 32).framed("squash")
         if recipe.backbone:
             size = recipe.image_size or None
-            encoder = choose_encoder(None, backbone=recipe.backbone, image_size=size)
+            encoder = choose_encoder(None, EncoderSettings(recipe.backbone, image_size=size))
             assert encoder is not None
             self._pretrained = encoder.backbone()
             self.preprocessing = encoder.spec.preprocessing
@@ -92,7 +93,7 @@ class Trainer:
     def learn_window(self, source: Source) -> None:
         """Before any image is loaded: deep ones are then all scaled alike."""
         if self.preprocessing.window is None:
-            window = learn_window(deep_sample([source]), self.preprocessing.bands)
+            window = ImageSample([source]).window(self.preprocessing.bands)
             self.preprocessing = replace(self.preprocessing, window=window)
 
     def train(

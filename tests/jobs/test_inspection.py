@@ -177,7 +177,7 @@ def test_the_resolution_follows_the_images(size, side):
 def test_the_demo_draws_faults_with_their_masks_and_maps_them(cli, backbone, monkeypatch):
     for name, value in {"_TRAIN": 5, "_GOOD": 2, "_EACH_FAULT": 1}.items():
         monkeypatch.setattr(demo_boards, name, value)
-    monkeypatch.setattr("tau_probe.probe.inspection._SIDES", ((1000, 128),))
+    monkeypatch.setattr("tau_probe.probe.encoder_choice._PATCH_SIDES", ((1000, 128),))
     assert "swapped parts" in cli(f"demo --inspect --backbone {backbone}").out
     assert len(list(Path("demo-inspect/maps").rglob("*.png"))) == 7
     masks = [np.asarray(Image.open(path)) for path in Path("demo-inspect").rglob("*_mask.png")]
