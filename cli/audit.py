@@ -10,7 +10,7 @@ import tau_probe
 from . import options as o
 from .terminal import say, say_counts
 
-_OVERLAPS = 5
+_OVERLAPS_SHOWN = 5  # The report lists more.
 
 
 @o.shared(o.choosing, o.loading)
@@ -31,17 +31,24 @@ def audit(
     **options: Any,
 ) -> None:
     """Find wrong labels, strays, copies, and copies across two sets."""
+    from tau_probe.audits.findings import LIKELY
+
     report = report or out.with_suffix(".html")
     found = tau_probe.audit(data, against=against, out=out, report=report, strict=strict, **options)
     counts = found.counts()
-    likely = sum(each.issue == "wrong_label" and each.severity > 0.5 for each in found.findings)
-    say(
-        f"Of {found.images:,} images: {likely:,} likely wrong labels (and "
-        f"{counts['wrong_label'] - likely:,} less likely), {counts['stray']:,} strays, "
-        f"{counts['copy']:,} copies" + f", {counts['leak']:,} leaks" * bool(against) + "."
-    )
+    likely = sum(each.issue == "wrong_label" and each.severity > LIKELY for each in found.findings)
+    totals = [
+        f"{likely:,} likely wrong labels (and {counts['wrong_label'] - likely:,} less likely)",
+        f"{counts['stray']:,} strays",
+        f"{counts['copy']:,} copies",
+    ]
+    if against:
+        totals.append(f"{counts['leak']:,} leaks")
+    say(f"Of {found.images:,} images: {', '.join(totals)}.")
     say_counts("Left out", found.left_out)
-    if pairs := [f"{x.first} and {x.second} ({x.share:.0%})" for x in found.overlaps[:_OVERLAPS]]:
+    if found.overlaps:
+        worst = found.overlaps[:_OVERLAPS_SHOWN]
+        pairs = [f"{each.first} and {each.second} ({each.share:.0%})" for each in worst]
         say(f"Classes that overlap: {', '.join(pairs)}.")
     say(f"Wrote {out} and {report}.")
     if found.findings:

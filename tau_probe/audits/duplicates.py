@@ -1,4 +1,7 @@
-"""Finding near-copies. Features propose pairs, and the pixels decide where they can be read."""
+"""The audit's near-duplicates. Features propose pairs, and pixels decide where they can be read.
+
+The thresholds were chosen on the image sets of docs/benchmarks/audit.md.
+"""
 
 from dataclasses import dataclass
 
@@ -7,108 +10,112 @@ import torch
 from torch import Tensor
 
 from tau_probe.core import progress
-from .neighbours import nearest
-from .pictures import mismatch, sketches
+from tau_probe.core.duplicates import NeighbourGraph
+from .pictures import coarse_layouts, mismatch
 
-_PROPOSED = 3  # for each image, by its features and again by its coarse layout
-_ORDINARY = [6, 10, 14]  # the ranks of the neighbours that show what merely alike means there
-_SAME_PIXELS = 0.03
-# One camera may give every image nearly the same pixels, so a copy must also stand out.
-_PIXELS_STAND_OUT, _FEATURES_STAND_OUT = 0.25, 0.3
-_CLOSE_FEATURES, _SAME_FEATURES = (
-    0.1,
-    0.02,
-)  # cosine distances, for a burst in which none stands out
-_SAME_TINT = 8  # of 255
-_PAIRS_AT_ONCE = 256
+_CANDIDATES = 3  # for each image, by its features and again by its coarse layout
+# Neighbours of these ranks stand for images that are merely similar. A duplicate must be far closer
+# than they are, because one camera can give every image nearly the same pixels.
+_TYPICAL_RANKS = [6, 10, 14]
+
+# Without pixels, a pair must be within this share of the distance to a typical neighbour.
+_FEATURE_THRESHOLD = 0.3
+# With pixels, their mismatch must be small, and within this share of that of typical neighbours.
+_MAX_MISMATCH = 0.03
+_PIXEL_THRESHOLD = 0.25
+_MAX_CHROMA_DIFFERENCE = 8  # of 255
+# In a long burst the typical neighbours are duplicates too, so no pair stands out. These cosine
+# distances between features then decide.
+_CLOSE_WITHOUT_PIXELS = 0.02
+_CLOSE_IF_PIXELS_MATCH = 0.1
+_IDENTICAL = 1e-4  # whatever the pixels say: blank images have no detail to match
+
+_PAIRS_AT_ONCE = 256  # a bound on memory
 
 
 @dataclass(frozen=True)
-class Views:
-    space: Tensor  # [N, D] from `projected`
-    pictures: Tensor  # uint8 [N, SIDE, SIDE]
-    tints: Tensor  # [N, 2]: their mean chroma
+class Descriptors:
+    """What is compared of N images."""
+
+    projected: Tensor  # [N, D]: unit features on their principal axes, the strongest first
+    pictures: Tensor  # uint8 [N, SIDE, SIDE], in grey
+    chroma: Tensor  # [N, 2]: each picture's mean Cb and Cr
     readable: Tensor  # [N]: which pictures are filled in
 
 
-@dataclass(frozen=True)
-class Pairs:
-    first: Tensor
-    second: Tensor
-    likeness: Tensor  # up to 1
-
-
-def near_copies(views: Views, rows: Tensor, among: Tensor, generator: torch.Generator) -> Pairs:
-    """The pairs of one of `rows` and one of `among` that show the same picture."""
-    space = views.space
-    cosines, found = nearest(space[rows], space[among], _ORDINARY[-1] + 1, generator)
-    first, second = _proposals(views, rows, among, found, generator)
-    distance = (1 - _dots(space, first, second)).clamp(min=0)
-
-    usual, ordinary = torch.zeros(len(space)), torch.full([len(space), len(_ORDINARY)], -1)
-    usual[rows] = (1 - cosines[:, _ORDINARY[0]]) * (found[:, _ORDINARY[0]] >= 0)
-    ordinary[rows] = torch.where(found >= 0, among[found], -1)[:, _ORDINARY]
-    is_copy = distance < (_FEATURES_STAND_OUT * usual[first]).clamp(min=_SAME_FEATURES)
-    likeness = 1 - distance
-
-    seen = (views.readable[first] & views.readable[second]).nonzero()[:, 0]
-    differing = _mismatches(views, first[seen], second[seen])
-    is_copy[seen], likeness[seen] = distance[seen] < 1e-4, 1 - differing.clamp(0, 1)
-    seen, differing = seen[differing < _SAME_PIXELS], differing[differing < _SAME_PIXELS]
-    starts, place = first[seen].unique(return_inverse=True)
-    others = ordinary[starts]
-    alike = _mismatches(views, starts.repeat_interleave(len(_ORDINARY)), others.flatten())
-    alike = alike.view_as(others).masked_fill((others < 0) | ~views.readable[others], 1)
-    stands_out = differing < _PIXELS_STAND_OUT * alike.median(1).values[place]
-    is_copy[seen] = stands_out | (distance[seen] < _CLOSE_FEATURES)
-    is_copy[seen] &= _same_colours(views, first[seen], second[seen])
-    return Pairs(first[is_copy], second[is_copy], likeness[is_copy])
-
-
-def group_leaders(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each row, the earliest row that a chain of pairs joins it to."""
-    from scipy.sparse import coo_array, csgraph
-
-    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
-    group = csgraph.connected_components(graph, directed=False)[1]
-    return np.unique(group, return_index=True)[1][group]
-
-
-def _proposals(
-    views: Views, rows: Tensor, among: Tensor, found: Tensor, generator: torch.Generator
+def duplicate_pairs(
+    images: Descriptors, rows: Tensor, among: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    searches = [(rows, among, found[:, : _PROPOSED + 1])]
-    rows, among = rows[views.readable[rows]], among[views.readable[among]]
-    if len(rows) and len(among):
-        ours, theirs = (sketches(views.pictures[each]) for each in (rows, among))
-        searches.append((rows, among, nearest(ours, theirs, _PROPOSED + 1, generator)[1]))
-    pairs = torch.cat(
-        [
-            torch.stack([starts[:, None].expand_as(places), ends[places]], 2)[places >= 0]
-            for starts, ends, places in searches
-        ]
+    """The pairs [P, 2] of one of `rows` and one of `among` that show the same picture, and each
+    pair's similarity, which is at most 1.
+    """
+    graph = NeighbourGraph(images.projected, rows, among, _TYPICAL_RANKS[-1] + 1, generator)
+    by_features = graph.candidates(_CANDIDATES)
+    by_layout = _layout_candidates(images, rows, among, generator)
+    pairs = _distinct(torch.cat([by_features, by_layout]), len(images.projected))
+
+    distance = graph.distances(pairs)
+    limit = graph.limits(pairs, _FEATURE_THRESHOLD, _TYPICAL_RANKS[0])
+    is_duplicate = distance < limit.clamp(min=_CLOSE_WITHOUT_PIXELS)
+    similarity = 1 - distance
+
+    readable = images.readable[pairs].all(1)
+    mismatches = _mismatches(images, pairs[readable])
+    similarity[readable] = 1 - mismatches.clamp(0, 1)
+    is_duplicate[readable] = _pixel_check(
+        images, graph, pairs[readable], mismatches, distance[readable]
     )
-    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    keys = pairs.amin(1) * len(views.space) + pairs.amax(1)
-    first, second = pairs[np.unique(keys.numpy(), return_index=True)[1]].T
-    return first, second
+    return pairs[is_duplicate], similarity[is_duplicate]
 
 
-def _dots(space: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    parts = zip(first.split(8192), second.split(8192), strict=True)
-    return torch.cat([(space[a] * space[b]).sum(1) for a, b in parts])
+def _layout_candidates(
+    images: Descriptors, rows: Tensor, among: Tensor, generator: torch.Generator
+) -> Tensor:
+    rows, among = rows[images.readable[rows]], among[images.readable[among]]
+    if not (len(rows) and len(among)):
+        return torch.empty(0, 2, dtype=torch.long)
+    layouts = coarse_layouts(images.pictures)
+    return NeighbourGraph(layouts, rows, among, _CANDIDATES + 1, generator).candidates(_CANDIDATES)
 
 
-def _mismatches(views: Views, first: Tensor, second: Tensor) -> Tensor:
-    found = torch.empty(len(first))
-    with progress.task("Comparing pictures", len(first), "pairs") as advance:
-        for start in range(0, len(first), _PAIRS_AT_ONCE):
-            part = slice(start, start + _PAIRS_AT_ONCE)
-            found[part] = mismatch(views.pictures[first[part]], views.pictures[second[part]])
-            advance(len(found[part]))
+def _distinct(pairs: Tensor, count: int) -> Tensor:
+    """Each pair once, whichever way round it came first."""
+    keys = pairs.amin(1) * count + pairs.amax(1)
+    return pairs[np.unique(keys.numpy(), return_index=True)[1]]
+
+
+def _pixel_check(
+    images: Descriptors, graph: NeighbourGraph, pairs: Tensor, mismatches: Tensor, distance: Tensor
+) -> Tensor:
+    """Which pairs of readable images are duplicates."""
+    is_duplicate = distance < _IDENTICAL
+    matching = mismatches < _MAX_MISMATCH
+    first, second = pairs[matching].T
+    typical = _typical_mismatch(images, graph, first)
+    stands_out = mismatches[matching] < _PIXEL_THRESHOLD * typical
+    is_close = distance[matching] < _CLOSE_IF_PIXELS_MATCH
+    # A red part is no duplicate of the same part in green, though their detail is the same.
+    chroma_difference = (images.chroma[first] - images.chroma[second]).abs().amax(1)
+    is_duplicate[matching] = (stands_out | is_close) & (chroma_difference < _MAX_CHROMA_DIFFERENCE)
+    return is_duplicate
+
+
+def _typical_mismatch(images: Descriptors, graph: NeighbourGraph, rows: Tensor) -> Tensor:
+    """Each row's median mismatch with its typical neighbours. A missing one counts as 1."""
+    distinct, places = rows.unique(return_inverse=True)
+    others = graph.neighbours[distinct][:, _TYPICAL_RANKS]
+    pairs = torch.stack([distinct.repeat_interleave(len(_TYPICAL_RANKS)), others.flatten()], 1)
+    missing = (others < 0) | ~images.readable[others]
+    mismatches = _mismatches(images, pairs).view_as(others).masked_fill(missing, 1)
+    return mismatches.median(1).values[places]
+
+
+def _mismatches(images: Descriptors, pairs: Tensor) -> Tensor:
+    found = torch.empty(len(pairs))
+    with progress.task("Comparing pictures", len(pairs), "pairs") as advance:
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            block = slice(start, start + _PAIRS_AT_ONCE)
+            first, second = pairs[block].T
+            found[block] = mismatch(images.pictures[first], images.pictures[second])
+            advance(len(first))
     return found
-
-
-def _same_colours(views: Views, first: Tensor, second: Tensor) -> Tensor:
-    """A red part is no copy of the same part in green, though their detail is the same."""
-    return (views.tints[first] - views.tints[second]).abs().amax(1) < _SAME_TINT

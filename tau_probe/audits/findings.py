@@ -1,23 +1,32 @@
-"""From what is known of each image to the rows of `audit.csv`."""
+"""An audit's findings, which are the rows of `audit.csv`."""
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from tau_probe.core.clusters import connected_components
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import some, warn
-from .duplicates import Views, group_leaders, near_copies
-from .label_errors import judge_labels
-from .outliers import FEWEST_IMAGES, strangeness
+from .duplicates import duplicate_pairs
+from .inputs import AuditInputs
+from .label_errors import estimate_labels
+from .outliers import MIN_IMAGES, stray_severity
 
 ISSUES = ("wrong_label", "stray", "copy", "leak")
-DOUBTFUL = 0.2  # Labels that are less likely to be wrong are listed, for those who want every one.
-_LISTED, _STRAY = 0.01, 0.5
-_SMALLEST_CLASS = 5
-_OVERLAP, _FEWEST_CONFUSED = 0.05, 4
+# Chances that a label is wrong.
+LIKELY = 0.5
+DOUBTFUL = 0.2  # The report leaves out those below this, and a review comes to them last.
+_LISTED = 0.01  # The table holds everything from here up, for those who want every one.
+
+_STRAY_SEVERITY = 0.5
+_MIN_CLASS_SIZE = 5  # A smaller class has too few other images to predict a label from.
+# Two classes overlap if this share of their images is confused, and enough to rule out a fluke.
+_OVERLAP_SHARE = 0.05
+_MIN_CONFUSED = 4
+_MAX_SIMILARITY = 0.9999  # 1 is kept for files with the same bytes.
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Overlap:
-    """Two classes, and the share of their images that the others take for the wrong one of them."""
+    """Two classes, and the share of their images that are predicted as the other of the two."""
 
     first: str
     second: str
@@ -54,114 +63,152 @@ class Audit:
         return {issue: sum(each.issue == issue for each in self.findings) for issue in ISSUES}
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """The first `own` rows are the data, and the rest what it is checked against."""
+class _Match(NamedTuple):
+    """The image that a row duplicates."""
 
-    own: int
-    names: list[str]
-    labels: list[str | None]
-    identities: list[str]
-    features: Tensor  # bfloat16
-    views: Views
+    other: int
+    similarity: float
 
 
-def examine(evidence: Evidence, generator: torch.Generator) -> Audit:
-    own, names, labels = evidence.own, evidence.names, evidence.labels
-    audit = Audit(own)
+def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
+    names, labels = inputs.names, inputs.labels
+    audit = Audit(inputs.audited)
 
-    def note(issue: str, row: int, severity: float, suggested: str | None, other: int = -1) -> None:
-        related = names[other] if other >= 0 else None
-        audit.findings.append(Finding(names[row], labels[row], issue, severity, suggested, related))
-
-    copies, leaks, leaders = _copies_and_leaks(evidence, generator)
-    for issue, found in (("copy", copies), ("leak", leaks)):
-        for row, (likeness, other) in found.items():
-            note(
-                issue, row, likeness, labels[other] if labels[other] != labels[row] else None, other
+    copies, first_of_group = _copies(inputs, generator)
+    for issue, matches in (("copy", copies), ("leak", _leaks(inputs, generator))):
+        for row, (other, similarity) in matches.items():
+            other_label = labels[other] if labels[other] != labels[row] else None
+            audit.findings.append(
+                Finding(names[row], labels[row], issue, similarity, other_label, names[other])
             )
 
-    # Copies would vouch for each other, so one stands for all that share its label.
-    standing: dict[tuple[int, str | None], int] = {}
-    stands_for = [standing.setdefault((leaders[row], labels[row]), row) for row in range(own)]
-    rows = [row for row in standing.values() if labels[row] != JUNK]
-    wrong, suggested = _wrong_labels(evidence, rows, audit, generator)
-    believed = [suggested[row] if wrong.get(row, 0) > 0.5 else labels[row] for row in rows]
-    strange = _strays(evidence, rows, believed, generator)
-    for row, judged in enumerate(stands_for):
-        if strange.get(judged, 0) >= _STRAY:
-            note("stray", row, strange[judged], JUNK)
+    # Copies would confirm each other's label, so one represents all of its group with that label.
+    first_with: dict[tuple[int, str | None], int] = {}
+    representatives = [
+        first_with.setdefault((first_of_group[row], labels[row]), row)
+        for row in range(inputs.audited)
+    ]
+    rows = [row for row in first_with.values() if labels[row] != JUNK]
+    wrong, suggested, audit.overlaps = _wrong_labels(inputs, rows, generator)
+    corrected = [suggested[row] if wrong.get(row, 0) > LIKELY else labels[row] for row in rows]
+    strays = _strays(inputs, rows, corrected, generator)
+    for row, judged in enumerate(representatives):
+        name, label = names[row], labels[row]
+        if strays.get(judged, 0) >= _STRAY_SEVERITY:
+            audit.findings.append(Finding(name, label, "stray", strays[judged], JUNK))
         if wrong.get(judged, 0) >= _LISTED:
-            note("wrong_label", row, wrong[judged], suggested[judged])
+            audit.findings.append(
+                Finding(name, label, "wrong_label", wrong[judged], suggested[judged])
+            )
     audit.findings.sort(key=lambda each: (ISSUES.index(each.issue), -each.severity))
     return audit
 
 
-Partners = dict[int, tuple[float, int]]  # by row: the likeness of its partner, and that row
+def _copies(inputs: AuditInputs, generator: torch.Generator) -> tuple[dict[int, _Match], list[int]]:
+    """A match for each audited row but the first of its group, and each row's first of group."""
+    first_rows = _first_rows(inputs, range(inputs.audited))
+    pairs = _near_duplicates(inputs, first_rows, first_rows, generator)
+    for row in range(inputs.audited):
+        same_bytes = first_rows[inputs.identities[row]]
+        if same_bytes != row:
+            pairs.append((row, _Match(same_bytes, 1.0)))
+    edges = torch.tensor([(row, match.other) for row, match in pairs], dtype=torch.long)
+    first_of_group = connected_components(inputs.audited, edges.reshape(-1, 2)).tolist()
+
+    def preference(pair: tuple[int, _Match]) -> tuple[bool, float, int]:
+        """An earlier row before a later one, then the most similar, then the earliest."""
+        row, match = pair
+        return match.other < row, match.similarity, -match.other
+
+    both_ways = []
+    for row, match in pairs:
+        both_ways += [(row, match), (match.other, _Match(row, match.similarity))]
+    best = dict(sorted(both_ways, key=preference))  # Each row keeps its last, and so its best.
+    return {row: match for row, match in best.items() if first_of_group[row] != row}, first_of_group
 
 
-def _copies_and_leaks(
-    evidence: Evidence, generator: torch.Generator
-) -> tuple[Partners, Partners, list[int]]:
-    own, identities = evidence.own, evidence.identities
-    ours, theirs = dict[str, int](), dict[str, int]()
-    for row, key in enumerate(identities):
-        (ours if row < own else theirs).setdefault(key, row)
-    original = [ours[key] for key in identities[:own]]
+def _leaks(inputs: AuditInputs, generator: torch.Generator) -> dict[int, _Match]:
+    """The best match in the other set, for each audited row that has one."""
+    ours = _first_rows(inputs, range(inputs.audited))
+    theirs = _first_rows(inputs, range(inputs.audited, len(inputs.identities)))
+    if not theirs:
+        return {}
+    pairs = _near_duplicates(inputs, ours, theirs, generator)
+    best = dict(sorted(pairs, key=lambda pair: pair[1].similarity))  # Each row keeps its last.
+    leaks = {}
+    for row, identity in enumerate(inputs.identities[: inputs.audited]):
+        if identity in theirs:
+            leaks[row] = _Match(theirs[identity], 1.0)
+        elif ours[identity] in best:
+            leaks[row] = best[ours[identity]]
+    return leaks
 
-    def search(among: dict[str, int]) -> list[tuple[int, int, float]]:
-        rows, others = (torch.tensor(list(each.values())) for each in (ours, among))
-        found = near_copies(evidence.views, rows, others, generator)
-        likeness = found.likeness.clamp(max=0.9999).tolist()  # 1 is kept for the same bytes.
-        return list(zip(found.first.tolist(), found.second.tolist(), likeness, strict=True))
 
-    pairs = search(ours) + [(row, first, 1.0) for row, first in enumerate(original) if row != first]
-    leaders = group_leaders(own, *np.array([p[:2] for p in pairs], int).reshape(-1, 2).T).tolist()
-    both_ways = [(a, b, value) for *ends, value in pairs for a, b in (ends, ends[::-1])]
-    both_ways.sort(key=lambda pair: (pair[1] < pair[0], pair[2], -pair[1]))  # The last one stays.
-    copies = {row: (value, other) for row, other, value in both_ways if leaders[row] != row}
+def _first_rows(inputs: AuditInputs, rows: range) -> dict[str, int]:
+    """The first of these rows to have each identity."""
+    first: dict[str, int] = {}
+    for row in rows:
+        first.setdefault(inputs.identities[row], row)
+    return first
 
-    across = sorted(search(theirs), key=lambda pair: pair[2]) if theirs else []
-    leaked = {row: (value, other) for row, other, value in across}
-    leaked |= {row: (1.0, theirs[key]) for key, row in ours.items() if key in theirs}
-    return copies, {row: leaked[at] for row, at in enumerate(original) if at in leaked}, leaders
+
+def _near_duplicates(
+    inputs: AuditInputs, ours: dict[str, int], among: dict[str, int], generator: torch.Generator
+) -> list[tuple[int, _Match]]:
+    rows, others = torch.tensor(list(ours.values())), torch.tensor(list(among.values()))
+    pairs, similarity = duplicate_pairs(inputs.descriptors, rows, others, generator)
+    values = similarity.clamp(max=_MAX_SIMILARITY).tolist()
+    return [
+        (row, _Match(other, value))
+        for (row, other), value in zip(pairs.tolist(), values, strict=True)
+    ]
 
 
 def _wrong_labels(
-    evidence: Evidence, rows: list[int], audit: Audit, generator: torch.Generator
-) -> tuple[dict[int, float], dict[int, str]]:
-    sizes = Counter(label for row in rows if (label := evidence.labels[row]))
-    classes = sorted(name for name, size in sizes.items() if size >= _SMALLEST_CLASS)
+    inputs: AuditInputs, rows: list[int], generator: torch.Generator
+) -> tuple[dict[int, float], dict[int, str], list[Overlap]]:
+    """By row, the chance of a wrong label and the likeliest other class; and the overlaps."""
+    labels = {row: label for row in rows if (label := inputs.labels[row])}
+    sizes = Counter(labels.values())
+    classes = sorted(name for name, size in sizes.items() if size >= _MIN_CLASS_SIZE)
     if small := sorted(sizes.keys() - classes):
-        warn(f"Labels are not checked in classes of under {_SMALLEST_CLASS} images: {some(small)}.")
+        warn(f"Labels are not checked in classes of under {_MIN_CLASS_SIZE} images: {some(small)}.")
     if len(classes) < 2:
         if sizes:
-            warn("It takes two classes to find wrong labels, so none were looked for.")
-        return {}, {}
+            warn("Wrong labels were not looked for, as that needs at least two classes.")
+        return {}, {}, []
     number = {name: index for index, name in enumerate(classes)}
-    rows = [row for row in rows if evidence.labels[row] in number]
-    targets = torch.tensor([number[evidence.labels[row] or ""] for row in rows])
-    opinion = judge_labels(evidence.views.space[rows], targets, generator)
-    ends = torch.stack([targets, opinion.predicted], 1).sort(1).values.tolist()
-    for (a, b), count in Counter(map(tuple, ends)).items():
-        share = count / (sizes[classes[a]] + sizes[classes[b]])
-        if a != b and share >= _OVERLAP and count >= _FEWEST_CONFUSED:
-            audit.overlaps.append(Overlap(classes[a], classes[b], share))
-    audit.overlaps.sort(key=lambda each: -each.share)
-    others = (classes[index] for index in opinion.other.tolist())
-    return dict(zip(rows, opinion.wrong.tolist(), strict=True)), dict(
-        zip(rows, others, strict=True)
+    checked = [row for row, label in labels.items() if label in number]
+    targets = torch.tensor([number[labels[row]] for row in checked])
+    estimates = estimate_labels(inputs.descriptors.projected[checked], targets, generator)
+    wrong = dict(zip(checked, estimates.wrong.tolist(), strict=True))
+    alternatives = [classes[index] for index in estimates.alternative.tolist()]
+    predicted = [classes[index] for index in estimates.predicted.tolist()]
+    overlaps = _overlaps([labels[row] for row in checked], predicted)
+    return wrong, dict(zip(checked, alternatives, strict=True)), overlaps
+
+
+def _overlaps(given: list[str], predicted: list[str]) -> list[Overlap]:
+    sizes = Counter(given)
+    confused = Counter(
+        (min(a, b), max(a, b)) for a, b in zip(given, predicted, strict=True) if a != b
     )
+    overlaps = []
+    for (first, second), count in confused.items():
+        share = count / (sizes[first] + sizes[second])
+        if share >= _OVERLAP_SHARE and count >= _MIN_CONFUSED:
+            overlaps.append(Overlap(first, second, share))
+    return sorted(overlaps, key=lambda each: -each.share)
 
 
 def _strays(
-    evidence: Evidence, rows: list[int], labels: list[str | None], generator: torch.Generator
+    inputs: AuditInputs, rows: list[int], labels: list[str | None], generator: torch.Generator
 ) -> dict[int, float]:
-    if len(rows) < FEWEST_IMAGES:
-        warn(f"It takes {FEWEST_IMAGES} distinct images to find strays, so none were looked for.")
+    if len(rows) < MIN_IMAGES:
+        warn(f"Strays were not looked for, as that needs at least {MIN_IMAGES} distinct images.")
         return {}
     targets = None
     if None not in labels:
         targets = torch.from_numpy(np.unique(np.array(labels), return_inverse=True)[1])
-    found = strangeness(evidence.features, torch.tensor(rows), targets, generator)
-    return dict(zip(rows, found.tolist(), strict=True))
+    severity = stray_severity(inputs.features, torch.tensor(rows), targets, generator)
+    return dict(zip(rows, severity.tolist(), strict=True))

@@ -4,15 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tau_probe.core import progress
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import ImageError, require, some, warn
+from tau_probe.core.linear_algebra import centred_on, principal_axes
 from tau_probe.core.spellings import Spellings
 from tau_probe.data.decode.images import decode
 from tau_probe.data.fetch import content_hash, fetched_ahead, read_content
@@ -22,36 +25,71 @@ from tau_probe.detect.fitted_images import check_finite
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
-from .duplicates import Views
-from .findings import Evidence
-from .neighbours import projected
+from .duplicates import Descriptors
 from .pictures import SIDE, miniature
 
+# Bounds on memory and time. Features are projected on this many axes, found from a sample.
+_DIMENSIONS = 256
+_PCA_SAMPLE = 5000
+_ROWS_AT_ONCE = 4096
 _FILES_AT_ONCE = 64
 
 
-def gather(readers: list[Reader], encoder: Encoder | None, generator: torch.Generator) -> Evidence:
-    """The data, then any set that it is checked against."""
+@dataclass(frozen=True)
+class AuditInputs:
+    """The first `audited` rows are the data, and the rest are the set it is checked against."""
+
+    audited: int
+    names: list[str]
+    labels: list[str | None]
+    identities: list[str]
+    features: Tensor  # bfloat16, to halve the memory
+    descriptors: Descriptors
+
+
+def gather(
+    readers: list[Reader], encoder: Encoder | None, generator: torch.Generator
+) -> AuditInputs:
+    """`readers` are the data, and then any set that it is checked against."""
     blocks: list[Tensor] = []
     paths, names, labels, identities, hashes, ends = [], [], [], [], [], []
     spell = Spellings()
-    for reader, lead in zip(readers, ("row", "against, row"), strict=False):
+    for reader, prefix in zip(readers, ("row", "against, row"), strict=False):
         for part, places in _parts(reader, encoder):
             same = not blocks or part.features.shape[1] == blocks[0].shape[1]
             require(same, "These features differ in width: they come from two backbones.")
             blocks.append(part.features.bfloat16())
-            names += [path or f"{lead} {at}" for path, at in zip(part.paths, places, strict=True)]
+            for path, place in zip(part.paths, places, strict=True):
+                names.append(path or f"{prefix} {place}")
             labels += [spell(label, part.name(row)) for row, label in enumerate(part.labels)]
             paths += part.paths
             hashes += part.hashes
             identities += part.identities()
         ends.append(len(paths))
-    features, end = torch.empty(len(paths), blocks[0].shape[1], dtype=torch.bfloat16), len(paths)
-    while blocks:  # torch.cat would hold them twice.
+    features = _concatenated(blocks)
+    projected = _projected(features, generator)
+    descriptors = Descriptors(projected, *_miniatures(readers, paths, hashes, encoder))
+    return AuditInputs(ends[0], names, labels, identities, features, descriptors)
+
+
+def _concatenated(blocks: list[Tensor]) -> Tensor:
+    """Like `torch.cat`, but it empties `blocks` as it goes, so that no row is held twice."""
+    end = sum(len(block) for block in blocks)
+    rows = blocks[0].new_empty(end, blocks[0].shape[1])
+    while blocks:
         block = blocks.pop()
-        features[end - len(block) : end], end = block, end - len(block)
-    views = Views(projected(features, generator), *_miniatures(readers, paths, hashes, encoder))
-    return Evidence(ends[0], names, labels, identities, features, views)
+        rows[end - len(block) : end] = block
+        end -= len(block)
+    return rows
+
+
+def _projected(features: Tensor, generator: torch.Generator) -> Tensor:
+    """Centred unit vectors on their principal axes, the strongest first."""
+    sample = features[torch.randperm(len(features), generator=generator)[:_PCA_SAMPLE]].float()
+    centred = centred_on(sample)
+    axes = principal_axes(centred(sample)).leading(_DIMENSIONS)
+    parts = features.split(_ROWS_AT_ONCE)
+    return torch.cat([F.normalize(centred(part.float()) @ axes) for part in parts])
 
 
 def _parts(reader: Reader, encoder: Encoder | None) -> Iterator[tuple[Embeddings, list[int]]]:
@@ -73,7 +111,9 @@ def _parts(reader: Reader, encoder: Encoder | None) -> Iterator[tuple[Embeddings
 def _miniatures(
     readers: list[Reader], paths: list[str], hashes: list[str], encoder: Encoder | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grey, tints = np.zeros((len(paths), SIDE, SIDE), np.uint8), np.zeros((len(paths), 2), "f")
+    """Each row's grey picture and mean chroma, and whether its file could be read."""
+    grey = np.zeros((len(paths), SIDE, SIDE), np.uint8)
+    chroma = np.zeros((len(paths), 2), np.float32)
     readable = np.zeros(len(paths), bool)
     decoding = encoder.spec.preprocessing.decode if encoder else decode
     rows_of = defaultdict(list)
@@ -84,7 +124,7 @@ def _miniatures(
         with suppress(ImageError):
             content = read_content(item)
             if rows := rows_of.get(content_hash(content)) or rows_of.get(item.path or "?"):
-                grey[rows], tints[rows] = decoding(content, miniature, SIDE)
+                grey[rows], chroma[rows] = decoding(content, miniature, SIDE)
                 readable[rows] = True
 
     # Stored features name their files, which are read once the listed images are done.
@@ -103,4 +143,4 @@ def _miniatures(
             f"{(~readable).sum():,} images have features but no file to read, so their copies are "
             "found from features alone, which misses more."
         )
-    return torch.from_numpy(grey), torch.from_numpy(tints), torch.from_numpy(readable)
+    return torch.from_numpy(grey), torch.from_numpy(chroma), torch.from_numpy(readable)

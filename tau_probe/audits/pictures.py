@@ -6,11 +6,16 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-SIDE = 32
+SIDE = 32  # pixels; 1 kB an image, so that those of a large set fit in memory
 _COMPARED = 0.75  # the middle of the first picture, which a lightly cropped copy still shows
-_BLURS = (2.5, 2.5, 2.5, 1.2, 1.2, 1.2, 0.6, 0.6, 0.6)  # one Gauss-Newton step at each
+# Alignment goes from coarse to fine, with one Gauss-Newton step at each blur, in pixels.
+_BLURS = (2.5, 2.5, 2.5, 1.2, 1.2, 1.2, 0.6, 0.6, 0.6)
 _DETAIL = 2.0  # Anything smoother than this blur is lighting and background.
-_FARTHEST = 0.3
+_MAX_WARP = 0.3  # the most scale or shift, so that a different picture cannot be warped to match
+_DAMPING = 0.01  # keeps the step finite where a picture is flat
+_LAYOUT_POOLING = 4  # A coarse layout is 8 x 8, which a light crop hardly changes.
+_LAYOUT_BLUR = 1.5  # as _DETAIL, in the layout's cells
+_PICTURES_AT_ONCE = 4096  # a bound on memory
 
 
 def miniature(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
@@ -19,40 +24,42 @@ def miniature(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     return small[..., 0], small[..., 1:].mean((0, 1))
 
 
-def sketches(pictures: Tensor) -> Tensor:
-    """Unit vectors of the coarse layout, to find likely pairs by."""
-    coarse = torch.cat([F.avg_pool2d(part[:, None].float(), 4) for part in pictures.split(4096)])
-    return _unit(coarse[:, 0] - _blurred(coarse[:, 0], 1.5))
+def coarse_layouts(pictures: Tensor) -> Tensor:
+    """Unit vectors of each picture's coarse layout, to find candidate pairs by."""
+    parts = pictures.split(_PICTURES_AT_ONCE)
+    coarse = torch.cat([F.avg_pool2d(part.float()[:, None], _LAYOUT_POOLING) for part in parts])
+    return _unit(coarse[:, 0] - _blurred(coarse[:, 0], _LAYOUT_BLUR))
 
 
 def mismatch(first: Tensor, second: Tensor) -> Tensor:
-    """1 less the correlation of each pair's fine detail, after aligning by scale and shift."""
+    """1 minus the correlation of each pair's fine detail, after aligning by scale and shift."""
     axis = _COMPARED * torch.linspace(-1, 1, round(_COMPARED * SIDE))
     grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), 2)
     scale, shift = torch.zeros(2, len(first), 1, 1, 2)
 
-    def seen(pictures: Tensor, where: Tensor) -> Tensor:
+    def sampled(pictures: Tensor, where: Tensor) -> Tensor:
         where = where.expand(len(pictures), -1, -1, -1)
         return F.grid_sample(pictures[:, None], where, "bilinear", "border", False)[:, 0]
 
-    def band(pictures: Tensor, blur: float) -> Tensor:
+    def band_pass(pictures: Tensor, blur: float) -> Tensor:
         return _blurred(pictures, blur) - _blurred(pictures, _DETAIL + 2 * (blur - _BLURS[-1]))
 
     first, second = first.float(), second.float()
     for blur in _BLURS:
-        fixed = _unit(band(seen(first, grid), blur))
-        moved = band(seen(second, grid * (1 + scale) + shift), blur)
+        fixed = _unit(band_pass(sampled(first, grid), blur))
+        moved = band_pass(sampled(second, grid * (1 + scale) + shift), blur)
         moved = _unit(moved).view_as(moved)
         down, across = torch.gradient(moved, spacing=float(axis[1] - axis[0]), dim=(1, 2))
-        slopes = torch.stack([across * grid[..., 0], down * grid[..., 1], across, down], 1)
-        slopes = slopes.flatten(2)
-        pull = slopes @ (fixed - moved.flatten(1))[..., None]
-        step = torch.linalg.solve(slopes @ slopes.mT + 0.01 * torch.eye(4), pull)[
-            :, None, None, :, 0
-        ]
-        scale = (scale + step[..., :2]).clamp(-_FARTHEST, _FARTHEST)
-        shift = (shift + step[..., 2:]).clamp(-_FARTHEST, _FARTHEST)
-    return 1 - (fixed * _unit(band(seen(second, grid * (1 + scale) + shift), blur))).sum(1)
+        # By the scale across and down, and then by the shift across and down.
+        derivatives = [across * grid[..., 0], down * grid[..., 1], across, down]
+        jacobian = torch.stack(derivatives, 1).flatten(2)
+        residual = (fixed - moved.flatten(1))[..., None]
+        curvature = jacobian @ jacobian.mT + _DAMPING * torch.eye(4)
+        step = torch.linalg.solve(curvature, jacobian @ residual).reshape(-1, 1, 1, 4)
+        scale = (scale + step[..., :2]).clamp(-_MAX_WARP, _MAX_WARP)
+        shift = (shift + step[..., 2:]).clamp(-_MAX_WARP, _MAX_WARP)
+    aligned = _unit(band_pass(sampled(second, grid * (1 + scale) + shift), _BLURS[-1]))
+    return 1 - (fixed * aligned).sum(1)
 
 
 def _blurred(pictures: Tensor, sigma: float) -> Tensor:

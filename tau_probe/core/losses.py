@@ -17,7 +17,7 @@ def cosines(embeddings: Tensor) -> Tensor:
 
 
 def tau_scale(certainty: Tensor, floor: float = 0.1) -> Tensor:
-    """The inverse temperature sigmoid(u) / floor. A small u is a hot, uncertain image."""
+    """The inverse temperature sigmoid(u) / floor. An uncertain image has a small u."""
     return certainty.float().sigmoid() / floor
 
 
@@ -27,9 +27,10 @@ def supcon(similarity: Tensor, labels: Tensor, scale: Scale) -> Tensor:
     logits = _scaled(similarity, scale)
     positive = (labels[:, None] == labels) & ~itself
     count = positive.sum(1)
-    others = logits.masked_fill(itself, torch.finfo(logits.dtype).min).logsumexp(1)
-    each = others - (logits * positive).sum(1) / count.clamp(min=1)
-    return torch.where(count > 0, each, 0).sum() / (count > 0).sum().clamp(min=1)
+    log_denominator = logits.masked_fill(itself, torch.finfo(logits.dtype).min).logsumexp(1)
+    per_anchor = log_denominator - (logits * positive).sum(1) / count.clamp(min=1)
+    has_positive = count > 0
+    return torch.where(has_positive, per_anchor, 0).sum() / has_positive.sum().clamp(min=1)
 
 
 def simclr(similarity: Tensor, scale: Scale, *, keep_positive: bool = True) -> Tensor:
@@ -58,7 +59,11 @@ def _scaled(similarity: Tensor, scale: Scale) -> Tensor:
 
 
 def loss_ranking(predicted: Tensor, actual: Tensor, margin: float = 1.0) -> Tensor:
-    """Learning Loss's hinge: each row and its mirror in the batch should be ordered as they are."""
+    """Learning Loss's hinge: in each pair of rows, the higher actual loss should be predicted
+    higher. Row i is paired with row N - 1 - i.
+    """
     pairs = len(predicted) // 2
-    gap, truth = ((values - values.flip(0))[:pairs].float() for values in (predicted, actual))
-    return (margin - torch.where(truth > 0, gap, -gap)).clamp(min=0).mean()
+    predicted_gap = (predicted - predicted.flip(0))[:pairs].float()
+    actual_gap = (actual - actual.flip(0))[:pairs].float()
+    agreement = torch.where(actual_gap > 0, predicted_gap, -predicted_gap)
+    return (margin - agreement).clamp(min=0).mean()

@@ -10,20 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arguments import argument
 from .errors import TauProbeError, brief, require
 
 PATCHES = "patches"
-NEEDS_IMAGES = (
-    "Patch scorers need the images themselves, not stored or pooled features. Pass the images, "
-    "without --pooled-only."
-)
-_BYTES_IN_MEMORY = 128 * 2**20
+_BYTES_IN_MEMORY = 128 * 2**20  # Beyond this, a spill file moves to the disk.
 
 Size = tuple[int, int]  # height and width
 
 
+def needs_images_message() -> str:
+    return (
+        "Patch scorers need the images themselves, not stored or pooled features. Pass the images, "
+        f"without {argument('pooled_only', True)}."
+    )
+
+
+NEEDS_IMAGES = needs_images_message()
+
+
 class SpillFile:
-    """Grids that wait in memory while they are few, and then in a temporary file with no name."""
+    """Holds grids as float16: in memory while they are few, and then in a temporary file."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
@@ -54,6 +61,8 @@ class SpillFile:
 
 
 class Spilled(NamedTuple):
+    """Where one grid lies in a spill file."""
+
     spill_file: SpillFile
     start: int
     shape: torch.Size
@@ -63,8 +72,8 @@ class Spilled(NamedTuple):
 class Patches:
     """A grid [h, w, C] for each image, with the image's own size in pixels.
 
-    It stands among a batch's outputs as a tensor [N, C] would: it has that `shape`, and is indexed
-    by rows. A fit on many images has no grid for some of them.
+    Among a batch's outputs it acts like a tensor [N, C]: it has that `shape`, and is indexed by
+    rows. A fit on many images has no grid for some of them.
     """
 
     grids: Sequence[Tensor | Spilled | None]
@@ -78,13 +87,13 @@ class Patches:
         if isinstance(values, Patches):
             return values
         grids = [torch.as_tensor(grid).detach().cpu() for grid in values]
-        widths = {grid.shape[2] if grid.ndim == 3 and grid.numel() else 0 for grid in grids}
         require(
-            len(widths) <= 1 and 0 not in widths,
+            all(grid.ndim == 3 and grid.numel() for grid in grids)
+            and len({grid.shape[2] for grid in grids}) <= 1,
             "Patches must be shaped [rows, columns, width] for each image, with one width for all.",
         )
         sizes = sizes or [(grid.shape[0], grid.shape[1]) for grid in grids]
-        return cls(grids, sizes, max(widths | {0}))
+        return cls(grids, sizes, width=grids[0].shape[2] if grids else 0)
 
     def as_output(self) -> Tensor:
         """Itself, typed as the other outputs are."""
@@ -133,5 +142,6 @@ def joined(parts: Iterable[Any]) -> Any:
     if not isinstance(parts[0], Patches):
         return torch.cat(parts)
     require(len({part.width for part in parts}) == 1, "These patches come from two backbones.")
-    grids, sizes = ([v for part in parts for v in getattr(part, n)] for n in ("grids", "sizes"))
+    grids = [grid for part in parts for grid in part.grids]
+    sizes = [size for part in parts for size in part.sizes]
     return replace(parts[0], grids=grids, sizes=sizes)

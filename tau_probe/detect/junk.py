@@ -1,4 +1,4 @@
-"""What images labelled `_junk` teach: how much an image is like them rather than the known ones."""
+"""A score for how much an image is like those labelled `_junk`, rather than the known ones."""
 
 from collections.abc import Iterable
 
@@ -9,13 +9,19 @@ from torch.nn import functional as F
 from .batches import Batch, FittingSet
 from .scorers import Scorer
 
-_MAX_KNOWN, _MAX_JUNK = 1500, 500
-_PENALTY = 0.1
-_MARGIN = 0.5  # deviations; so that junk takes little of alpha from other unfamiliar images
+# Bounds on the size of the kernel matrix, and of the probe.
+_MAX_KNOWN = 1500
+_MAX_JUNK = 500
+_PENALTY = 0.1  # the ridge penalty, against a kernel whose diagonal is 1
+# A flag follows the higher of this score and the scorer's. Known images score this many standard
+# deviations lower here, so that junk uses up little of alpha.
+_MARGIN = 0.5
+_MIN_HELD_OUT = 4  # With fewer, a standard deviation means little.
+_STEEP_GAIN = 1000.0  # larger than any scorer's range
 
 
 class JunkLikeness(Scorer):
-    """Kernel ridge regression from known images (0) to junk (1), on `sources` side by side."""
+    """Kernel ridge regression from known images (0) to junk (1), on the outputs `sources`."""
 
     centre: Tensor
     spread: Tensor
@@ -34,6 +40,7 @@ class JunkLikeness(Scorer):
         junk = self._joined(self._junk)[-_MAX_JUNK:]
         self.centre = ours.mean(0)
         deviation = ours.std(0, correction=0)
+        # The floor keeps nearly constant columns from being blown up.
         self.spread = deviation + deviation.mean() / 2 + 1e-6
         self.bank = self._directions(torch.cat([ours, junk]))
         is_junk = (torch.arange(len(self.bank), device=known.device) >= len(ours)).float()
@@ -46,10 +53,11 @@ class JunkLikeness(Scorer):
         return _kernel(self._directions(self._joined(batch)) @ self.bank.T) @ self.weights
 
     def match(self, own: Tensor, scores: Tensor) -> None:
-        """Take on the scale of a scorer, from both one's values on held-out known images."""
+        """Take on a scorer's scale, from its `scores` and our `own` of held-out known images."""
         self._junk = None
-        if len(own) < 4:  # Too few to scale by: only an image that is mostly junk counts.
-            self.gain, self.offset = torch.tensor(1e3), torch.tensor(-500.0)
+        if len(own) < _MIN_HELD_OUT:
+            # Step up at a regression output of 0.5, so that only clear junk raises the score.
+            self.gain, self.offset = torch.tensor(_STEEP_GAIN), torch.tensor(-_STEEP_GAIN / 2)
             return
         self.gain = scores.std() / own.std().clamp(min=1e-3)
         self.offset = scores.mean() - _MARGIN * scores.std() - self.gain * own.mean()
@@ -65,4 +73,5 @@ class JunkLikeness(Scorer):
 
 
 def _kernel(cosines: Tensor) -> Tensor:
+    """The RBF kernel exp(-|a - b|^2 / 2) of unit vectors."""
     return (cosines - 1).exp()

@@ -1,67 +1,82 @@
-"""Which known image an image is most like, and which flagged images are like each other."""
+"""Each image's nearest known image, and clusters of flagged images that look alike."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.clusters import average_linkage
 from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.neighbours import nearest
+from tau_probe.core.ranks import rows_by_group
 
-_GROUPS, _MIN_GROUP = 8, 3
-_ALIKE = 0.4  # the mean cosine between directions from the known images
+# The least mean cosine within a group, around the known images. It is strict, because a person
+# sees the group and should find it alike at a glance.
+_GROUP_THRESHOLD = 0.4
+_MIN_GROUP_SIZE = 3
+_MAX_GROUPS = 8  # as many as a report shows
+_SAME_IMAGE = 1 - 1e-5  # a cosine of 1, but for rounding
 
 
 class NearestKnown:
+    """Maps features to the path of the nearest known image, or "" if the probe has no paths."""
+
     def __init__(self, sample: Embeddings) -> None:
         rows = [row for row, label in enumerate(sample.labels) if label != JUNK]
         self.features = F.normalize(sample.features[rows])
         self._paths = [sample.paths[row] for row in rows]
 
     def __call__(self, features: Tensor) -> list[str]:
-        if not (any(self._paths) and len(features)):
+        if not any(self._paths):
             return [""] * len(features)
-        rows = torch.cat([(part @ self.features.T).argmax(1) for part in features.split(1024)])
-        return [self._paths[row] for row in rows.tolist()]
+        return [self._paths[row] for row in nearest(features, self.features).rows[:, 0].tolist()]
 
 
-def lookalike_groups(flagged: Tensor, known: Tensor) -> list[np.ndarray]:
+def lookalike_groups(
+    flagged: Tensor, known: Tensor, threshold: float = _GROUP_THRESHOLD
+) -> list[np.ndarray]:
     """Groups of unit rows that lie in one direction from the known images, the largest first."""
-    if len(flagged) < _MIN_GROUP:
+    if len(flagged) < _MIN_GROUP_SIZE:
         return []
-    from scipy.cluster.hierarchy import fcluster, linkage
-
-    directions = F.normalize(flagged - _centre(flagged, known)).double()
-    distances = F.pdist(directions).square().numpy() / 2
-    assigned = fcluster(linkage(distances, "average"), 1 - _ALIKE, "distance")
-    groups = [np.flatnonzero(assigned == group) for group in dict.fromkeys(assigned)]
-    return sorted((g for g in groups if len(g) >= _MIN_GROUP), key=len, reverse=True)[:_GROUPS]
+    labels = average_linkage(F.normalize(flagged - _centre(flagged, known)), threshold)
+    groups = [rows.numpy() for rows in rows_by_group(labels) if len(rows) >= _MIN_GROUP_SIZE]
+    groups.sort(key=lambda rows: (-len(rows), rows[0]))
+    return groups[:_MAX_GROUPS]
 
 
 class Grouper:
-    """Numbers any flagged image by the groups among those that scored highest."""
+    """Clusters the flagged images that scored highest, and assigns any other to those groups.
 
-    def __init__(self, highest: Tensor, known: Tensor) -> None:
-        highest = highest if len(highest) else known[:0]
-        self._groups = lookalike_groups(highest, known)
-        self._highest, self._centre = highest, _centre(highest, known)
+    Groups are numbered from 1, the largest first.
+    """
+
+    def __init__(self, highest: Tensor, known: Tensor, threshold: float = _GROUP_THRESHOLD) -> None:
+        if not len(highest):
+            highest = known[:0]  # An empty tensor may lack the width.
+        self._highest, self._threshold = highest, threshold
+        self._groups = lookalike_groups(highest, known, threshold)
+        self._centre = _centre(highest, known)
         self._directions = F.normalize(highest - self._centre)
+        self._numbers = torch.zeros(len(highest), dtype=torch.long)  # 0 for no group
+        for number, rows in enumerate(self._groups, 1):
+            self._numbers[rows] = number
 
     def members(self) -> dict[int, Tensor]:
         """The features of each group's highest images, by its number."""
         return {number: self._highest[rows] for number, rows in enumerate(self._groups, 1)}
 
     def __call__(self, features: Tensor) -> list[int | None]:
-        if not (self._groups and len(features)):
+        if not self._groups or not len(features):
             return [None] * len(features)
-        cosines = F.normalize(F.normalize(features) - self._centre) @ self._directions.T
-        best, number = torch.stack([cosines[:, rows].mean(1) for rows in self._groups], 1).max(1)
-        # One of the highest keeps the group that clustering gave it, as the report shows.
-        own = torch.zeros(len(self._highest), dtype=torch.long)
-        for index, rows in enumerate(self._groups, 1):
-            own[rows] = index
-        closest, row = cosines.max(1)
-        found = torch.where(closest > 1 - 1e-5, own[row], (number + 1) * (best >= _ALIKE))
-        return [group or None for group in found.tolist()]
+        directions = F.normalize(F.normalize(features) - self._centre)
+        # The product with a group's mean is the mean cosine to its members.
+        means = torch.stack([self._directions[rows].mean(0) for rows in self._groups])
+        best = nearest(directions, means)
+        numbers = torch.where(best.similarity >= self._threshold, best.rows + 1, 0)
+        # An image that was clustered keeps that result, so that the table agrees with the report.
+        same = nearest(directions, self._directions)
+        numbers = torch.where(same.similarity > _SAME_IMAGE, self._numbers[same.rows], numbers)
+        return [number or None for number in numbers[:, 0].tolist()]
 
 
 def _centre(flagged: Tensor, known: Tensor) -> Tensor:

@@ -1,26 +1,60 @@
-"""Finding fitted images that belong to no class. A few of a kind make the rest of it seem known."""
+"""Outliers among images that should all be known. The commands call them strays.
+
+A few outliers of one kind are each other's nearest neighbours, so a detector that was fitted on
+some of them passes the rest. Both searches here therefore measure an image against the bulk of the
+data, skipping its nearest neighbours, and also ask a detector. They differ in what a mistake costs:
+
+- `suspects` serves a fit, which drops what it names without asking. It names few images, and uses
+  the fit's own scorer.
+- `outlier_severity` serves an audit, where a person reviews a ranked list. It grades every image,
+  and lists more.
+
+The cut-offs in both are empirical. docs/cleaning.md compares the two.
+"""
 
 import copy
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import VIEWS
-from tau_probe.core.ranks import rank_within
+from tau_probe.core.linear_algebra import centred_on
+from tau_probe.core.neighbours import mean_similarity, nearest
+from tau_probe.core.ranks import rank_within, rows_by_group
 from .batches import FittingSet
 from .classifier import AnyClassifier
 from .cross_fit import fit_parts, measure
 from .scorers import Scorer
 
-_FEWEST_IMAGES, _SMALLEST_CLASS = 100, 12
-_CLUSTER_SHARE = 0.04  # A kind with more images than this counts as known.
-_CANDIDATE_SHARE = 0.06
-_MOST_OF_A_CLASS = 0.3
-_REFERENCES, _TRIAL_IMAGES = 2000, 5000
-_NEIGHBOURS = 8
-_BEYOND = 0.97  # a quantile of the ordinary images' scores
-_EXTREME = 1.5  # beyond that, in multiples of its distance from their median
+# A cluster with up to this share of the images can be outliers. A larger one counts as known.
+_MAX_CLUSTER_SHARE = 0.04
+_MAX_REFERENCES = 2000  # images to search or fit on: a bound on time
+
+# For `suspects`.
+_MIN_IMAGES = 100  # With fewer, too few are held out to estimate a high quantile.
+_MIN_CLASS_SIZE = 12  # A smaller class has no bulk to compare with.
+_CANDIDATE_SHARE = 0.06  # by each of two statistics; a margin above _MAX_CLUSTER_SHARE
+_MAX_CLASS_SHARE = 0.3  # Outliers are assumed to be a minority of any class.
+_MIN_NEIGHBOURS = 3
+_MAX_NEIGHBOURS = 8  # Between the two, one for each 100 images, so that a cluster can fill them.
+_MAX_TRIAL_IMAGES = 5000  # a bound on time
+_TRIAL_IMAGES_PER_CLASS = 5  # raises that bound where there are very many classes
+_HOLD_OUT_ONE_IN = 4
+_ENOUGH_HELD_OUT = 1000
+_HIGH_QUANTILE = 0.97  # of the scores of ordinary images
+_EXTREME_MARGIN = 1.5  # above that quantile, in multiples of its distance from the median
+_ROWS_AT_ONCE = 1024  # a bound on memory
+
+# For `outlier_severity`. Its cut-offs are in robust standard deviations above the median.
+_SCORE_CUTOFF = 1.9
+_DISTANCE_CUTOFF = 2.8
+_BULK_END_SHARE = 0.06  # The bulk is the neighbours ranked from _MAX_CLUSTER_SHARE to this share.
+
+# Fits a detector on some rows, given their classes or None, and returns its scores of other rows.
+FitAndScore = Callable[[Tensor, Tensor | None, Tensor], Tensor]
 
 
 def suspects(
@@ -30,91 +64,194 @@ def suspects(
     eligible: Tensor,
     groups: Tensor,
 ) -> Tensor:
-    """Which rows lie apart from their class and, with their neighbours, look unfamiliar to a fit
-    that lacks them all. Only `eligible` rows, which are distinct and fairly drawn, can be named.
-    """
-    nobody = torch.zeros(len(known), dtype=torch.bool)
-    sizes = known.targets[eligible].bincount(minlength=max(known.classes, 1))
-    # A rare class looks just like a kind of stray, but its label vouches for it.
-    usual_size = int(sizes.median()) // 2
-    eligible = eligible & (sizes >= max(_SMALLEST_CLASS, usual_size))[known.targets]
-    if eligible.sum() < _FEWEST_IMAGES:
-        return nobody
-    rows = eligible.nonzero()[:, 0]
-    apart, neighbours = _apartness(known, rows)
-    candidates = nobody.clone()
-    for values in apart:
-        candidates[rows[values.topk(int(_CANDIDATE_SHARE * len(rows))).indices]] = True
-    candidates = _thinned(
-        candidates, known.targets, torch.zeros(len(known)).index_put((rows,), apart.amax(0))
-    )
+    """A mask of the rows to leave out of a fit.
 
-    ordinary = rows[~candidates[rows]]
+    The candidates are the rows that lie apart from their class. A trial fit without any of them
+    then scores them. A candidate is an outlier if most of its neighbours score high, or if it
+    scores extremely high itself.
+
+    Args:
+        scorer: The scorer to copy for the trial fit.
+        classifier: The classifier to copy for it.
+        known: Every image of the fit.
+        eligible: A mask of the rows to judge: randomly sampled, and no near-duplicate of another.
+        groups: The first row of each row's group. Rows that are not judged follow that row.
+    """
+    eligible = eligible & _in_common_class(known, eligible)
+    if eligible.sum() < _MIN_IMAGES:
+        return torch.zeros_like(eligible)
+    rows = eligible.nonzero()[:, 0]
+    isolation, neighbours = _isolation(known, rows)
+    is_candidate = _candidates(known.targets, rows, isolation)
+
+    fitted, held_out = _trial_split(known, eligible, is_candidate, groups)
+    candidates = is_candidate.nonzero()[:, 0]
+    ordinary_scores, scores = _trial_scores(scorer, classifier, known, fitted, held_out, candidates)
+    median, high = ordinary_scores.quantile(torch.tensor([0.5, _HIGH_QUANTILE]))
+    is_high = torch.zeros_like(eligible)
+    is_high[candidates] = scores > high
+    is_extreme = torch.zeros_like(eligible)
+    is_extreme[candidates] = scores > high + _EXTREME_MARGIN * (high - median)
+
+    # A lone high score is not enough: one odd image hides little, and may be a rare true example.
+    has_high_neighbours = torch.zeros_like(eligible)
+    has_high_neighbours[rows] = is_high[rows][neighbours].float().mean(1) >= 0.5
+    is_outlier = (is_candidate & has_high_neighbours) | is_extreme
+    duplicates_an_outlier = is_outlier[groups] & ~eligible
+    return is_outlier | duplicates_an_outlier
+
+
+def _in_common_class(known: FittingSet, eligible: Tensor) -> Tensor:
+    """A rare class looks just like a cluster of outliers, so its label is trusted instead."""
+    sizes = known.targets[eligible].bincount(minlength=max(known.classes, 1))
+    smallest = max(_MIN_CLASS_SIZE, int(sizes.median()) // 2)
+    return (sizes >= smallest)[known.targets]
+
+
+def _isolation(known: FittingSet, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Two statistics [2, rows], and each row's neighbours as indices into `rows`.
+
+    The first is how far a row is from the bulk of its class. The second is how much nearer its
+    neighbours are than that bulk, which is high in a tight cluster. Both are standardised within
+    the class, and then averaged over the neighbours.
+    """
+    shuffled = torch.randperm(len(rows), generator=known.generator())
+    references = shuffled[:_MAX_REFERENCES]
+    centred = centred_on(known.features[rows[references]])
+
+    def vectors(indices: Tensor) -> Tensor:
+        return centred(known.features[rows[indices]])
+
+    count = min(max(len(rows) // 100, _MIN_NEIGHBOURS), _MAX_NEIGHBOURS)
+    # One more, because a reference is its own nearest neighbour.
+    found = nearest(torch.arange(len(rows)), vectors(references), count + 1, vectors)
+    neighbours = references[found.rows.cpu()]
+    to_neighbours = found.similarity[:, 1:].mean(1).cpu()
+
+    statistics = torch.empty(2, len(rows))
+    for in_class in rows_by_group(known.targets[rows[shuffled]]):
+        members = shuffled[in_class]
+        bank = vectors(members[:_MAX_REFERENCES])
+        # A whole cluster of outliers may have been given this one label.
+        cluster_share = min(_MAX_CLUSTER_SHARE * len(rows) / len(members), _MAX_CLASS_SHARE)
+        skipped = int(cluster_share * len(bank))
+        to_bulk = mean_similarity(members, bank, range(skipped, 2 * skipped), vectors).cpu()
+        values = torch.stack([-to_bulk, to_neighbours[members] - to_bulk])
+        deviations = values - values.median(1, keepdim=True).values
+        median_deviation = deviations.abs().median(1, keepdim=True).values
+        statistics[:, members] = deviations / median_deviation.clamp(min=1e-6)
+    return statistics[:, neighbours].mean(2), neighbours
+
+
+def _candidates(targets: Tensor, rows: Tensor, isolation: Tensor) -> Tensor:
+    """A mask of the rows that are highest by either statistic, up to a share of each class."""
+    highest = isolation.topk(int(_CANDIDATE_SHARE * len(rows))).indices.unique()
+    strongest_first = isolation.amax(0)[highest].argsort(descending=True)
+    ranked = rows[highest[strongest_first]]
+    allowed_in_class = _MAX_CLASS_SHARE * targets.bincount()[targets[ranked]]
+    is_candidate = torch.zeros(len(targets), dtype=torch.bool)
+    is_candidate[ranked] = rank_within(targets[ranked]) < allowed_in_class
+    return is_candidate
+
+
+def _trial_split(
+    known: FittingSet, eligible: Tensor, is_candidate: Tensor, groups: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rows that the trial fits on, and the ordinary rows that it holds out, class by class."""
+    ordinary = (eligible & ~is_candidate).nonzero()[:, 0]
     ordinary = ordinary[torch.randperm(len(ordinary), generator=known.generator())]
     ordinary = ordinary[known.targets[ordinary].argsort(stable=True)]
-    held = ordinary[:: max(4, len(ordinary) // 1000)]
-    rest = ordinary[~torch.isin(ordinary, held)]
-    rest = torch.cat(
-        [rest, (~eligible & ~(candidates[groups] | torch.isin(groups, held))).nonzero()[:, 0]]
-    )
-    trial, judge = copy.deepcopy((scorer, classifier))
-    fit_parts(
-        {"": trial}, judge, known.take(known.sample(max(_TRIAL_IMAGES, 5 * known.classes), rest))
-    )
-    found = measure({"": trial}, judge, known.take(held))
-    trial.tune(known.take(held), found["", ""], found.get(("", VIEWS)))
-    usual, limit = trial.combine(found["", ""]).cpu().quantile(torch.tensor([0.5, _BEYOND]))
-    parts = (known.take(part) for part in candidates.nonzero()[:, 0].split(1024))
-    scores = trial.combine(torch.cat([measure({"": trial}, judge, p)["", ""] for p in parts])).cpu()
-    beyond = nobody.masked_scatter(candidates, scores > limit)
-    # A lone odd image hides little, and may be the class's rightful edge.
-    company = beyond[rows][neighbours].float().mean(1) >= 0.5
-    extreme = nobody.masked_scatter(candidates, scores > limit + _EXTREME * (limit - usual))
-    named = candidates & nobody.index_put((rows,), company) | extreme
-    return named | (named[groups] & ~eligible)  # A stray's near-copies go with it.
+    step = max(_HOLD_OUT_ONE_IN, len(ordinary) // _ENOUGH_HELD_OUT)
+    held_out = ordinary[::step]
+
+    # Rows that are not judged are fitted on too, unless they share a group with a scored row.
+    group_is_scored = is_candidate[groups] | torch.isin(groups, held_out)
+    unjudged = (~eligible & ~group_is_scored).nonzero()[:, 0]
+    available = torch.cat([ordinary[~torch.isin(ordinary, held_out)], unjudged])
+    limit = max(_MAX_TRIAL_IMAGES, _TRIAL_IMAGES_PER_CLASS * known.classes)
+    return known.sample(limit, available), held_out
 
 
-def _apartness(known: FittingSet, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """[2, rows]: how far each is from the bulk of its class, and how much nearer its neighbours
-    are, both averaged over those neighbours; and the neighbours, as places in `rows`."""
-    targets, order = known.targets[rows], torch.randperm(len(rows), generator=known.generator())
-    centre = F.normalize(known.features[rows[order[:_REFERENCES]]]).mean(0)
-
-    def closest(places: Tensor, among: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        def unit(some: Tensor) -> Tensor:
-            return F.normalize(F.normalize(known.features[rows[some]]) - centre)
-
-        others = unit(among)
-        # Written in place: small results kept between large freed blocks would pin the heap.
-        values = others.new_empty(len(places), count)
-        nearest = torch.empty_like(values, dtype=torch.long)
-        for part, *out in zip(
-            *(each.split(2048) for each in (places, values, nearest)), strict=True
-        ):
-            torch.topk(unit(part) @ others.T, count, out=tuple(out))
-        return values.cpu(), nearest.cpu()
-
-    count = min(_NEIGHBOURS, max(3, len(rows) // 100)) + 1
-    similarity, neighbours = closest(torch.arange(len(rows)), order[:_REFERENCES], count)
-    neighbours = order[neighbours]
-    apart = torch.empty(2, len(rows))
-    for members in filter(
-        len, order[targets[order].argsort(stable=True)].split(targets.bincount().tolist())
-    ):
-        among = members[:_REFERENCES]
-        skipped = int(min(_CLUSTER_SHARE * len(rows) / len(members), 0.3) * len(among))
-        far = torch.empty(len(members))
-        for part, out in zip(members.split(8192), far.split(8192), strict=True):
-            torch.mean(closest(part, among, 2 * skipped)[0][:, skipped:], 1, out=out)
-        values = torch.stack([-far, similarity[members, 1:].mean(1) - far])
-        values = values - values.median(1, keepdim=True).values
-        apart[:, members] = values / values.abs().median(1, keepdim=True).values.clamp(min=1e-6)
-    return apart[:, neighbours].mean(2), neighbours
+def _trial_scores(
+    scorer: Scorer,
+    classifier: AnyClassifier | None,
+    known: FittingSet,
+    fitted: Tensor,
+    held_out: Tensor,
+    candidates: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The scores of the held-out rows and of the candidates, from copies fitted on `fitted`."""
+    scorer, classifier = copy.deepcopy((scorer, classifier))
+    scorers = {"trial": scorer}
+    fit_parts(scorers, classifier, known.take(fitted))
+    held = known.take(held_out)
+    found = measure(scorers, classifier, held)
+    scorer.tune(held, found["trial", ""], found.get(("trial", VIEWS)))
+    of_candidates = [
+        measure(scorers, classifier, known.take(part))["trial", ""]
+        for part in candidates.split(_ROWS_AT_ONCE)
+    ]
+    return scorer.combine(found["trial", ""]).cpu(), scorer.combine(torch.cat(of_candidates)).cpu()
 
 
-def _thinned(candidates: Tensor, targets: Tensor, strength: Tensor) -> Tensor:
-    """No class gives up more than a share of its images."""
-    rows = candidates.nonzero()[:, 0]
-    rows = rows[strength[rows].argsort(descending=True)]
-    room = _MOST_OF_A_CLASS * targets.bincount()[targets[rows]]
-    return torch.zeros_like(candidates).index_fill(0, rows[rank_within(targets[rows]) < room], True)
+def outlier_severity(
+    features: Tensor,
+    rows: Tensor,
+    targets: Tensor | None,
+    fit_and_score: FitAndScore,
+    generator: torch.Generator,
+) -> Tensor:
+    """For each of `rows`, a value from 0 to 1 that is 0.5 or more for an outlier.
+
+    It follows the higher of two statistics, as each catches outliers that the other misses: the
+    score from a detector fitted on the other half of the rows, and the distance to their bulk.
+    `targets` are the classes of `rows`.
+    """
+    by_detector = _two_fold_deviations(rows, targets, fit_and_score, generator) / _SCORE_CUTOFF
+    by_distance = _deviations(_distance_to_bulk(features, rows, generator)) / _DISTANCE_CUTOFF
+    if targets is not None:
+        # A rare class is itself a small cluster, far from the bulk.
+        in_rare_class = targets.bincount()[targets] < _BULK_END_SHARE * len(rows)
+        by_distance[in_rare_class] = 0
+    ratio = by_detector.maximum(by_distance)
+    return ratio / (1 + ratio)
+
+
+def _two_fold_deviations(
+    rows: Tensor, targets: Tensor | None, fit_and_score: FitAndScore, generator: torch.Generator
+) -> Tensor:
+    """Split each class in two, and score each half by a detector that is fitted on the other."""
+    shuffled = torch.randperm(len(rows), generator=generator)
+    classes = torch.zeros_like(shuffled) if targets is None else targets
+    ranks, order = rank_within(classes[shuffled]).sort(stable=True)
+    interleaved = shuffled[order]  # one of each class in turn, so that any prefix is balanced
+    deviations = torch.zeros(len(rows))
+    for half in (0, 1):
+        fitted = interleaved[ranks % 2 == half][:_MAX_REFERENCES]
+        scored = interleaved[ranks % 2 != half]
+        if len(fitted) < 2 or not len(scored):
+            continue
+        labels = None if targets is None else targets[fitted]
+        found = _deviations(fit_and_score(rows[fitted], labels, rows[scored]))
+        # A class of one image is missing from the other half, which does not make it an outlier.
+        class_was_fitted = torch.isin(classes[scored], classes[fitted])
+        deviations[scored] = torch.where(class_was_fitted, found, 0)
+    return deviations
+
+
+def _distance_to_bulk(features: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
+    def vectors(part: Tensor) -> Tensor:
+        return F.normalize(features[part].float())
+
+    bank = vectors(rows[torch.randperm(len(rows), generator=generator)[:_MAX_REFERENCES]])
+    first = math.ceil(_MAX_CLUSTER_SHARE * len(bank))
+    last = math.ceil(_BULK_END_SHARE * len(bank))
+    cosines = mean_similarity(rows, bank, range(first, last + 1), vectors)
+    return (1 - cosines).clamp(min=0).sqrt()
+
+
+def _deviations(values: Tensor) -> Tensor:
+    """How far each value is above the median, in robust standard deviations; 0 if it is below."""
+    # A normal distribution's 84th percentile is one standard deviation above its median.
+    median, upper = values.quantile(torch.tensor([0.5, 0.84]))
+    return ((values - median) / (upper - median).clamp(min=1e-9)).clamp(min=0)

@@ -24,7 +24,7 @@ from tau_probe.data.tables.writer import check_table_output, write_table
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder
 
-MAX_IMAGES = 2_000_000
+MAX_IMAGES = 2_000_000  # a bound on memory, which holds every feature and a small picture of each
 COLUMNS = {
     "path": str,
     "label": str,
@@ -77,9 +77,13 @@ def audit(
         readers.append(Reader(against, labelled=False, root=root, strict=strict).require_images())
     total = sum(reader.total or 0 for reader in readers)
     require(total <= MAX_IMAGES, f"audit takes {MAX_IMAGES:,} images at most. Split the set.")
-    encoder, generator = choose_encoder(readers[0], **options), torch.Generator().manual_seed(seed)
+    encoder = choose_encoder(readers[0], **options)
+    generator = torch.Generator().manual_seed(seed)
     found = examine(gather(readers, encoder, generator), generator)
-    found.left_out = dict(sum((Counter(each.left_out()) for each in readers), Counter[str]()))
+    left_out: Counter[str] = Counter()
+    for reader in readers:
+        left_out += Counter(reader.left_out())
+    found.left_out = dict(left_out)
     if out is not None:
         _write(out, found.findings, root)
     if report is not None:
@@ -90,7 +94,7 @@ def audit(
 
 
 def _is_an_audit(table: PathLike) -> bool:
-    """Its `label` column only repeats the data's, unless someone has typed a suggestion into it."""
+    """Whether this is an earlier audit that is safe to replace: nobody has corrected its labels."""
     headings: dict[str, str] = {}
     try:
         rows = read_table(table, ("path",), headings)
@@ -108,7 +112,7 @@ def _write(out: PathLike, findings: list[Finding], root: PathLike | None) -> Non
         return str(folder / name) if re.fullmatch(r"(against, )?row \d+", name) else name
 
     def cells(each: Finding) -> dict[str, object]:
-        related = each.related and portable(relative(placed(each.related)))
+        related = portable(relative(placed(each.related))) if each.related else None
         return asdict(each) | {"path": placed(each.path), "related": related}
 
     write_table(out, COLUMNS, map(cells, findings), folder)

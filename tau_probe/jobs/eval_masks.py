@@ -1,4 +1,4 @@
-"""`eval --masks`: finding each defective image's masks, and measuring the maps against them."""
+"""Evaluating heat maps: each defective image's masks, and how well its map matches them."""
 
 import os
 from collections import Counter
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief, require, some, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import joined
@@ -18,14 +19,15 @@ from tau_probe.data.input_types import Images, ImageSets, named_sets
 from tau_probe.data.items import MEMBER
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.evaluation import Measured
-from tau_probe.detect.patches.maps import NO_MAPS, heats
+from tau_probe.detect.patches.maps import heats, no_maps_message
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
 from tau_probe.encode.reader import Reader
 
 Masks = Mapping[str, Sequence[str]]  # an image's path, to files of which any marks a defect
 
 _DEFECTIVE = "defective"
-_SAME_SHAPE = 0.02
+_SAME_SHAPE = 0.02  # the difference in aspect ratio that rounding a resized mask may cause
+_JPEG_NOISE = 127  # JPEG blurs a mask's edges, so only values above this mark a defect.
 
 
 def sets_in(known: Images, ood: ImageSets | None) -> tuple[Images, ImageSets | None, Masks]:
@@ -47,11 +49,14 @@ def masks_for(
             return {}
         if missing := _missing(own):
             warn(f"The maps are not measured. {missing}")
-        return {} if missing else {_DEFECTIVE: own}
-    require(detector.locates, NO_MAPS)
-    require(sets, "--masks needs the defective images too, as --ood.")
+            return {}
+        return {_DEFECTIVE: own}
+    require(detector.locates, no_maps_message())
+    require(sets, f"{argument('masks')} needs the defective images too, as {argument('ood')}.")
     paths = [item.path for reader in sets.values() for item in reader.items()]
-    require(paths and all(paths), "--masks finds masks by name, so --ood must be files.")
+    require(
+        paths and all(paths), f"Masks are matched by file name, so {argument('ood')} must be files."
+    )
     masks = find_masks(folder, paths)
     require(not _missing(masks), _missing(masks))
     return dict.fromkeys(sets, masks)
@@ -60,7 +65,7 @@ def masks_for(
 def find_masks(folder: PathLike, images: Sequence[str]) -> Masks:
     """`crack/007.jpg` has `007.png`, `007_mask.png` or the files in `007/`, in `crack/` or not."""
     top = expanded(folder)
-    require(top.is_dir(), f"--masks takes a folder, and {folder} is not one.")
+    require(top.is_dir(), f"{argument('masks')} takes a folder, and {folder} is not one.")
     by_name: dict[tuple[str, ...], list[str]] = {}
     for mask in walk(str(top), Counter()):
         *above, name = Path(mask.path).relative_to(top).with_suffix("").parts
@@ -69,7 +74,8 @@ def find_masks(folder: PathLike, images: Sequence[str]) -> Masks:
     keys = {}
     for image in images:
         parts = Path(os.path.splitext(image.replace(MEMBER, "/"))[0]).absolute().parts
-        keys[image] = next((parts[i:] for i in range(len(parts)) if parts[i:] in by_name), ())
+        endings = (parts[start:] for start in range(len(parts)))  # the longest first
+        keys[image] = next((ending for ending in endings if ending in by_name), ())
     uses = Counter(keys.values())
     shared = [image for image, key in keys.items() if key and uses[key] > 1]
     require(
@@ -81,7 +87,8 @@ def find_masks(folder: PathLike, images: Sequence[str]) -> Masks:
 
 
 def _missing(masks: Masks) -> str:
-    if not (missing := [image for image, files in masks.items() if not files]):
+    missing = [image for image, files in masks.items() if not files]
+    if not missing:
         return ""
     return (
         f"{len(missing):,} defective images have no mask: {some(missing)}. The mask of 007.jpg is "
@@ -90,7 +97,7 @@ def _missing(masks: Masks) -> str:
 
 
 def located(good: Measured, defective: Measured, masks: Masks) -> dict[str, float]:
-    """Over every pixel of the good and the defective images, at their own sizes."""
+    """Pixel AUROC and PRO, over every pixel of the good and defective images at their own sizes."""
     maps = joined([good.verdicts.map, defective.verdicts.map])
     each = [heat for heat in heats(maps, torch.zeros(len(maps))) if heat]
     files = [()] * len(good.scores) + [masks[path] for path in defective.embeddings.paths]
@@ -111,7 +118,7 @@ def located(good: Measured, defective: Measured, masks: Masks) -> dict[str, floa
 def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
     try:
         with Image.open(path) as stored:
-            noise = 127 if stored.format == "JPEG" else 0
+            noise = _JPEG_NOISE if stored.format == "JPEG" else 0
             image = ImageOps.exif_transpose(stored)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise TauProbeError(f"Cannot read the mask {path}: {brief(error)}.") from error
@@ -121,6 +128,8 @@ def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
         f"{size[1]} x {size[0]}. They must have one shape.",
     )
     values = np.atleast_3d(np.asarray(image.resize(size[::-1], Image.Resampling.NEAREST)))
-    if image.mode in ("RGBA", "LA"):  # Painted on a clear layer, or else opaque throughout.
-        values = values[..., -1:] if not values[..., -1].all() else values[..., :-1]
+    if image.mode in ("RGBA", "LA"):
+        colours, alpha = values[..., :-1], values[..., -1:]
+        # A mask that was painted on a transparent layer is its alpha channel.
+        values = colours if alpha.all() else alpha
     return np.asarray((values > noise).any(2))

@@ -1,4 +1,4 @@
-"""`score --maps`: a grey PNG for each image, black wherever nothing is flagged."""
+"""Writing heat maps: a grey PNG for each image, black wherever nothing is flagged."""
 
 import os
 import re
@@ -7,21 +7,22 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require
 from tau_probe.core.files import PathLike, check_writable, expanded, replacing
 from tau_probe.data.items import MEMBER, absolute
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.patches.maps import NO_MAPS
+from tau_probe.detect.patches.maps import no_maps_message
 from tau_probe.detect.scores import Scores
 
-_FILL_SIDE = 2048  # Past this many pixels a side, a map is enlarged in bytes, not in floats.
+_MAX_FLOAT_SIDE = 2048  # A bound on memory: a larger map is made at this size, and then enlarged.
 
 
 class MapWriter:
     """`pool/a/b.jpg` gives `FOLDER/a/b.jpg.png`, so that no two images share a name."""
 
     def __init__(self, folder: PathLike, detector: Detector, pool: object) -> None:
-        require(detector.locates, NO_MAPS)
+        require(detector.locates, no_maps_message())
         check_writable(folder, folder=True)
         self._folder, self._rows = expanded(folder), 0
         entries = pool if isinstance(pool, list | tuple) else [pool]
@@ -29,19 +30,19 @@ class MapWriter:
         require(
             not any(self._folder.resolve().is_relative_to(path.resolve()) for path in given),
             f"{folder} is inside the pool, where maps would be scored as images. Choose another "
-            "--maps.",
+            f"folder for {argument('maps')}.",
         )
         folders = [path if os.path.isdir(path) else path.parent for path in given]
         self._base = Path(os.path.normpath(os.path.commonpath(folders or [Path.cwd()])))
 
     def write(self, scores: Scores) -> None:
         for row, (path, heat) in enumerate(zip(scores.path, scores.heat, strict=True), self._rows):
-            if heat is not None:
-                levels = (255 * heat.shown(heat.within(_FILL_SIDE))).round().astype(np.uint8)
-                with replacing(self._folder / f"{self._name(path) or row}.png") as scratch:
-                    Image.fromarray(levels).resize(heat.size[::-1], Image.Resampling.NEAREST).save(
-                        scratch, "PNG"
-                    )
+            if heat is None:
+                continue
+            levels = (255 * heat.shown(heat.within(_MAX_FLOAT_SIDE))).round().astype(np.uint8)
+            image = Image.fromarray(levels).resize(heat.size[::-1], Image.Resampling.NEAREST)
+            with replacing(self._folder / f"{self._name(path) or row}.png") as scratch:
+                image.save(scratch, "PNG")
         self._rows += len(scores)
 
     def _name(self, path: str) -> str:

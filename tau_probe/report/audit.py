@@ -5,7 +5,9 @@ from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.files import PathLike
 from .page import Block, Card, Page
 
-_SHOWN, _OVERLAPS = 60, 20
+# Round numbers that keep the report small.
+_SHOWN = 60
+_OVERLAPS = 20
 _SECTIONS = {
     "wrong_label": ("Doubtful labels", "Each with the chance that its label is wrong."),
     "stray": ("Strays", "They look like no class."),
@@ -22,7 +24,8 @@ def write_audit_report(path: PathLike, audit: Audit, reading: Preprocessing | No
         ]
         figures[title.lower()] = f"{len(found):,}"
         if found:
-            note += f" The worst {_SHOWN}." * (len(found) > _SHOWN)
+            if len(found) > _SHOWN:
+                note += f" The worst {_SHOWN}."
             blocks.append(Block(title, note, cards=[_card(each) for each in found[:_SHOWN]]))
     if audit.overlaps:
         rows = [(each.first, each.second, f"{each.share:.0%}") for each in audit.overlaps]
@@ -36,9 +39,11 @@ def write_audit_report(path: PathLike, audit: Audit, reading: Preprocessing | No
 def _card(found: Finding) -> Card:
     label = found.label or ""
     if found.related is not None:
-        likeness = "the same file" if found.severity == 1 else f"likeness {found.severity:.3f}"
-        other = Card(found.related, lines=[found.suggested or label * (found.issue == "copy")])
-        return Card(found.path, lines=[label, likeness], beside=other)
+        similarity = "the same file" if found.severity == 1 else f"similarity {found.severity:.3f}"
+        # `suggested` is set only if the other image's label differs. A leak's may have none.
+        other_label = found.suggested or (label if found.issue == "copy" else "")
+        other = Card(found.related, lines=[other_label])
+        return Card(found.path, lines=[label, similarity], beside=other)
     if found.issue == "stray":
         return Card(found.path, lines=[label, f"severity {found.severity:.2f}"])
     return Card(found.path, lines=[f"{label} → {found.suggested}", f"{found.severity:.0%}"])

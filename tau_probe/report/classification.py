@@ -7,8 +7,8 @@ from .tables import Table, percent
 if TYPE_CHECKING:
     from .page import Block
 
-_SHOWN_CLASSES = 30
-_ACCEPTED = (0.25, 0.5, 0.75, 0.9, 1.0)
+_SHOWN_CLASSES = 30  # those with the most false alarms
+_ACCEPTED = (0.25, 0.5, 0.75, 0.9, 1.0)  # the shares of the images at which the risk is shown
 
 
 def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
@@ -24,9 +24,9 @@ def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
         for row in rows
     ]
     risks = [
-        [row["data"], *(percent(next(r for share, r in curve if share >= at)) for at in _ACCEPTED)]
+        [row["data"], *(percent(_risk_at(row["risk_coverage"], share)) for share in _ACCEPTED)]
         for row in rows
-        if (curve := row["risk_coverage"])
+        if row["risk_coverage"]
     ]
     flags = result["classification"][0]["flagged_by_class"]
     worst = sorted(flags.items(), key=lambda pair: -pair[1][0] / pair[1][1])[:_SHOWN_CLASSES]
@@ -43,19 +43,23 @@ def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
     }
 
 
+def _risk_at(curve: list[tuple[float, float]], accepted: float) -> float:
+    """The error rate at the first point of the curve that accepts at least this share."""
+    return next(risk for share, risk in curve if share >= accepted)
+
+
 def answer_blocks(result: dict[str, Any]) -> list["Block"]:
     from . import plots
     from .page import Block
 
     tables = answer_tables(result).items()
     blocks = [Block(title, header=header, rows=rows) for title, (header, rows) in tables if rows]
-    curves = {
-        row["data"]: tuple(zip(*row["risk_coverage"], strict=True))
-        for row in result["classification"]
-        if row["risk_coverage"]
-    }
-    if curves:
-        series = {name: (curve[0], curve[1]) for name, curve in curves.items()}
+    series = {}
+    for row in result["classification"]:
+        if row["risk_coverage"]:
+            shares, risks = zip(*row["risk_coverage"], strict=True)
+            series[row["data"]] = (shares, risks)
+    if series:
         chart = plots.curves("Error among the accepted images", "share accepted", series)
         blocks.append(Block("Risk-coverage curve", plots=[chart], minor=True))
     return blocks

@@ -45,15 +45,16 @@ def mean_and_spread(rows: Rows, column: str, factor: int, decimals: int) -> str:
 
 
 def last_round_table(rows: Rows, shown: Shown) -> Table:
-    return ["strategy", "seeds", "labels", *(title for title, _, _ in shown.values())], [
-        [
-            name,
-            str(len(rounds[-1])),
-            f"{rounds[-1][0]['labels']:,}",
-            *(mean_and_spread(rounds[-1], column, *form[1:]) for column, form in shown.items()),
+    header = ["strategy", "seeds", "labels", *(title for title, _, _ in shown.values())]
+    table = []
+    for name, rounds in by_strategy_and_round(rows).items():
+        last = rounds[-1]
+        figures = [
+            mean_and_spread(last, column, factor, decimals)
+            for column, (_, factor, decimals) in shown.items()
         ]
-        for name, rounds in by_strategy_and_round(rows).items()
-    ]
+        table.append([name, str(len(last)), f"{last[0]['labels']:,}", *figures])
+    return header, table
 
 
 def curve_plots(rows: Rows, shown: Shown) -> list[bytes]:
@@ -63,7 +64,8 @@ def curve_plots(rows: Rows, shown: Shown) -> list[bytes]:
     for column, (title, factor, _) in shown.items():
         series = {}
         for name, rounds in by_strategy_and_round(rows).items():
-            if whole := [each for each in rounds if None not in (r.get(column) for r in each)]:
+            whole = [each for each in rounds if all(row.get(column) is not None for row in each)]
+            if whole:
                 values = [factor * np.array([row[column] for row in each]) for each in whole]
                 series[name] = ([each[0]["labels"] for each in whole], values)
         if series:

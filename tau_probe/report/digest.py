@@ -9,10 +9,14 @@ from tau_probe.detect.patches.maps import Heat
 from tau_probe.detect.scores import Scores
 from tau_probe.encode.pipeline import Chunk
 
-_HIGHEST, _LOWEST, _SAMPLE, _ERRORS = 600, 24, 3000, 200
+# How many rows are kept: bounds on memory.
+_HIGHEST = 600  # to find groups among
+_LOWEST = 24
+_SAMPLE = 3000  # at random, for the histogram and the map
+_ERRORS = 200
 
 
-class Kept:
+class TopRows:
     """The rows with the largest keys so far, largest first."""
 
     def __init__(self, limit: int) -> None:
@@ -35,11 +39,14 @@ class Kept:
 
 class PoolDigest:
     def __init__(self) -> None:
-        self.highest, self.lowest, self.sample = Kept(_HIGHEST), Kept(_LOWEST), Kept(_SAMPLE)
+        self.highest, self.lowest, self.sample = (
+            TopRows(_HIGHEST),
+            TopRows(_LOWEST),
+            TopRows(_SAMPLE),
+        )
         self.images = self.unreadable = 0
         self.errors: list[tuple[str, str]] = []
-        self.heat: dict[str, Heat] = {}  # of the highest, by content
-        self.from_images = False  # and not from stored features alone
+        self.heat: dict[str, Heat] = {}  # the maps of the highest, by content hash
         self._random = np.random.default_rng(0)
 
     def add_errors(self, failed: list[tuple[str, str]]) -> None:
@@ -65,6 +72,5 @@ class PoolDigest:
             new = {key: scores.heat[i] for key, i in zip(images.hashes, rows, strict=True)}
             kept = ((key, self.heat.get(key) or new[key]) for key in self.highest.images.hashes)
             self.heat = {key: heat for key, heat in kept if heat}
-        self.from_images |= chunk.from_images
         self.lowest.add(-score, score, p_value, images)
         self.sample.add(self._random.random(len(rows)), score, p_value, images)

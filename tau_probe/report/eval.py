@@ -32,7 +32,10 @@ def write_evaluation_report(
     threshold = probe.detector.threshold()
     charts = [plots.histogram({name: data.scores[:, 0] for name, data in sets.items()}, threshold)]
     charts.append(score.pool_map(probe, digest, probe.alpha))
-    if labelled := {n: (d.probabilities, d.targets) for n, d in sets.items() if len(d.targets)}:
+    labelled = {
+        name: (data.probabilities, data.targets) for name, data in sets.items() if len(data.targets)
+    }
+    if labelled:
         charts.append(plots.reliability(labelled))
     for index, scorer in enumerate(probe.scorers if ood else []):
         others = {name: data.scores[:, index] for name, data in ood.items()}

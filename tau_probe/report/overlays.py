@@ -5,8 +5,11 @@ from PIL import Image, ImageDraw
 
 from tau_probe.detect.patches.maps import Heat
 
-_WARM, _HOT, _OUTLINE = (255, 200, 0), (255, 0, 40), (0, 230, 255)
-_OPACITY = 0.6
+_WARM = (255, 200, 0)  # yellow, at the threshold
+_HOT = (255, 0, 40)  # red, at the peak
+_OUTLINE = (0, 230, 255)  # cyan, which stands out against both
+_OPACITY = 0.6  # at the peak, so that the defect still shows through
+_BOX_MARGIN = (-2, -2, 1, 1)  # pixels, so that the outline lies outside the region
 
 
 def overlaid(image: Image.Image, heat: Heat) -> Image.Image:
@@ -17,7 +20,7 @@ def overlaid(image: Image.Image, heat: Heat) -> Image.Image:
     drawn = Image.fromarray((cover * colour + (1 - cover) * np.asarray(image)).astype(np.uint8))
     if box := heat.box():
         scale = np.tile(np.divide(image.size, heat.size[::-1]), 2)
-        corners = np.multiply(box, scale) + (-2, -2, 1, 1)  # noqa: RUF005
+        corners = np.multiply(box, scale) + _BOX_MARGIN
         inside = corners.clip(0, np.tile(image.size, 2) - 1)
         ImageDraw.Draw(drawn).rectangle(inside.tolist(), outline=_OUTLINE)
     return drawn

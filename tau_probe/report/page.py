@@ -1,6 +1,5 @@
 """Assembling a report from blocks. Jinja escapes every piece of text."""
 
-import base64
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,12 +13,12 @@ from tau_probe.core.files import PathLike, write_text
 from tau_probe.data.decode.images import Content
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.items import Item, is_url
+from tau_probe.data.thumbnails import SIDE, data_url, thumbnail
 from tau_probe.detect.patches.maps import Heat
-from tau_probe.probe.thumbnails import SIDE, thumbnail
 from .overlays import overlaid
 
 _MAX_THUMBNAILS = 500  # at most 9 kB each, or 30 for 48 large ones: any report is under 10 MB
-_MAX_TEXT = 300
+_MAX_TEXT = 300  # characters of any one name or message: a bound on the size
 
 
 @dataclass
@@ -30,8 +29,8 @@ class Card:
     hash: str = ""
     lines: Sequence[str] = ()
     beside: "Card | None" = None
-    from_probe: bool = False  # named by a probe, which may be a stranger's
-    source: str = ""
+    from_probe: bool = False  # The path comes from a probe, which may be untrusted.
+    source: str = ""  # the picture as a data URL, once the page is written
     heat: Heat | None = None
     large: bool = False
 
@@ -62,12 +61,11 @@ class Page:
     def write(self, path: PathLike) -> None:
         import jinja2
 
-        _add_thumbnails(
-            list(self._cards())[:_MAX_THUMBNAILS], self.preprocessing or Preprocessing()
-        )
+        cards = list(self._cards())[:_MAX_THUMBNAILS]
+        _add_thumbnails(cards, self.preprocessing or Preprocessing())
         loader = jinja2.PackageLoader(__package__, "")
         environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shortened)
-        environment.filters |= {"name": os.path.basename, "png": lambda b: _data_url("png", b)}
+        environment.filters |= {"name": os.path.basename, "png": partial(_data_url, "png")}
         write_text(path, environment.get_template("report.html").render(page=self))
 
     def _cards(self) -> Iterator[Card]:
@@ -77,27 +75,37 @@ class Page:
 
 
 def _shortened(value: Any) -> Any:
-    return value[:_MAX_TEXT] + "…" if type(value) is str and len(value) > _MAX_TEXT else value
+    # Not isinstance: a data URL is Markup, a subclass of str, and must stay whole.
+    if type(value) is str and len(value) > _MAX_TEXT:
+        return value[:_MAX_TEXT] + "…"
+    return value
 
 
 def _data_url(kind: str, content: bytes) -> str:
     from markupsafe import Markup
 
-    return Markup(f"data:image/{kind};base64,{base64.b64encode(content).decode()}")
+    return Markup(data_url(kind, content))
 
 
-def contents(cards: list[Card]) -> Iterator[tuple[Card, Content]]:
+def _may_read(card: Card) -> bool:
+    """A probe may name only local files, and only with a hash that they must match."""
+    if card.from_probe and (is_url(card.path) or not card.hash):
+        return False
+    return bool(card.path)
+
+
+def _contents(cards: list[Card]) -> Iterator[tuple[Card, Content]]:
     """The cards whose files can be read and are unchanged."""
-    # A probe may name local files only, and only with a hash to hold them to.
-    cards = [c for c in cards if c.path and not (c.from_probe and (is_url(c.path) or not c.hash))]
+    cards = [card for card in cards if _may_read(card)]
     for card, item in zip(cards, with_members(Item(card.path) for card in cards), strict=True):
         with suppress(ImageError):
-            if card.hash in ("", content_hash(content := read_content(item))):
+            content = read_content(item)
+            if card.hash in ("", content_hash(content)):
                 yield card, content
 
 
 def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
-    for card, content in contents(cards):
+    for card, content in _contents(cards):
         with suppress(ImageError):  # The card shows that its picture is unavailable.
             draw = partial(overlaid, heat=card.heat) if card.heat else None
             shrink = partial(thumbnail, side=card.side, draw=draw)

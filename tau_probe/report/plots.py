@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from tau_probe.core import metrics
 
-_MAP_POINTS = 1500
-_LEGEND_ENTRIES = 12
+_MAP_POINTS = 1500  # a bound on the time that t-SNE takes
+_LEGEND_ENTRIES = 12  # More would cover the plot.
 _MARK = "#d62728"
 
 
@@ -87,7 +87,7 @@ def feature_map(
     chosen = order[marked[order]][: _MAP_POINTS // 2]
     rows = np.r_[chosen, order[~marked[order]][: _MAP_POINTS - len(chosen)]]
     unit = F.normalize(features[rows]).numpy()
-    points = np.random.default_rng(0).random((len(rows), 2))
+    points = np.random.default_rng(0).random((len(rows), 2))  # for data that t-SNE cannot take
     if len(rows) > 4 and unit.shape[1] > 1 and unit.std(0).max() > 1e-6:
         perplexity = min(30, (len(rows) - 1) / 3)
         points = TSNE(perplexity=perplexity, max_iter=400, random_state=0).fit_transform(unit)
@@ -112,7 +112,8 @@ def curves(title: str, x: str, series: Mapping[str, tuple[Sequence[float], Any]]
 
     def draw(axes: Any) -> None:
         for name, (positions, values) in series.items():
-            mean, spread = (np.array(list(map(f, values))) for f in (np.mean, np.std))
+            mean = np.array([np.mean(repeats) for repeats in values])
+            spread = np.array([np.std(repeats) for repeats in values])
             axes.plot(positions, mean, marker=".", label=_label(name))
             axes.fill_between(positions, mean - spread, mean + spread, alpha=0.15)
 

@@ -1,28 +1,23 @@
 """The report on a scored pool."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.files import PathLike
+from tau_probe.core.neighbours import nearest
 from tau_probe.detect.lookalikes import lookalike_groups
 from tau_probe.probe.probe import Probe
 from . import plots
-from .digest import Kept, PoolDigest
+from .digest import PoolDigest, TopRows
 from .page import Block, Card, Page
-from .regions import mark_regions
 
-_SHOWN, _SHOWN_A_GROUP = 24, 8
+# How much a report shows: round numbers that keep it small.
+_SHOWN = 24
+_SHOWN_PER_GROUP = 8
 _KNOWN_ON_MAP = 600
-_WITH_REGIONS, _NEIGHBOURS = 12, 3
 _MAPS = "Colour marks where the map is above the threshold, and the box is its strongest region."
-_REGIONS = (
-    "Colour marks the regions least like any in the nearest known images. It is a hint, with no "
-    "threshold: for calibrated maps of small defects, fit with --inspect."
-)
 
 
 def write_pool_report(
@@ -62,41 +57,40 @@ def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     top, known = digest.highest, _known(probe)
     flagged = np.flatnonzero(probe.detector.flags(top.p_value, alpha))
 
-    def nearest(row: int) -> list[Card]:
-        similar = known.features @ top.images.features[row] if len(known) else torch.empty(0)
-        rows = similar.argsort(descending=True, stable=True)[:_NEIGHBOURS].tolist()
-        lines = {i: ["nearest known", known.labels[i] or "no label"] for i in rows}
-        return [Card(known.paths[i], known.hashes[i], lines[i], from_probe=True) for i in rows]
-
     def paired(row: int, *, large: bool = False) -> Card:
+        """The card of a high-scoring image, beside that of its nearest known image."""
         card = _card(top, row)
         card.heat, card.large = digest.heat.get(card.hash), large
-        card.beside = next((replace(other, large=large) for other in nearest(row)), None)
+        if len(known):
+            other = int(nearest(top.images.features[[row]], known.features).rows)
+            lines = ["nearest known", known.labels[other] or "no label"]
+            card.beside = Card(
+                known.paths[other], known.hashes[other], lines, from_probe=True, large=large
+            )
         return card
 
-    blocks = []
-    if probe.encoder and digest.from_images and not digest.heat:
-        pairs = [(paired(row, large=True), nearest(row)) for row in flagged[:_WITH_REGIONS]]
-        if mark_regions(probe.encoder, pairs):
-            cards = [card for card, _ in pairs if card.heat]
-            blocks.append(Block("Where flagged images differ", _REGIONS, cards))
-    if groups := lookalike_groups(top.images.features[flagged], known.features):
-        note = f"Among the {len(flagged):,} flagged images with the highest scores. "
-        blocks.append(
-            Block("Flagged images that look alike", note + "A large group may be a new class.")
+    group_blocks = []
+    groups = lookalike_groups(top.images.features[flagged], known.features)
+    if groups:
+        note = (
+            f"Among the {len(flagged):,} flagged images with the highest scores. A large group may "
+            "be a new class."
         )
+        group_blocks.append(Block("Flagged images that look alike", note))
     for number, rows in enumerate(groups, 1):
-        cards = [paired(row) for row in flagged[rows[:_SHOWN_A_GROUP]]]
-        blocks.append(Block(f"Group {number}: {len(rows)} images", cards=cards, minor=True))
-    least = [paired(row, large=bool(digest.heat)) for row in range(min(_SHOWN, len(top.score)))]
-    most = first_cards(digest.lowest)
-    ends = [Block("Least familiar", _MAPS if digest.heat else "", least)]
-    # Defects are found by their maps, so those come first.
-    ordered = ends + blocks if digest.heat else blocks + ends
-    return [*ordered, Block("Most familiar", cards=most)]
+        cards = [paired(row) for row in flagged[rows[:_SHOWN_PER_GROUP]]]
+        group_blocks.append(Block(f"Group {number}: {len(rows)} images", cards=cards, minor=True))
+
+    has_maps = bool(digest.heat)
+    highest = [paired(row, large=has_maps) for row in range(min(_SHOWN, len(top.score)))]
+    least_familiar = Block("Least familiar", _MAPS if has_maps else "", highest)
+    most_familiar = Block("Most familiar", cards=first_cards(digest.lowest))
+    if has_maps:  # Defects are found by their maps, so those come first.
+        return [least_familiar, *group_blocks, most_familiar]
+    return [*group_blocks, least_familiar, most_familiar]
 
 
-def first_cards(kept: Kept) -> list[Card]:
+def first_cards(kept: TopRows) -> list[Card]:
     return [_card(kept, row) for row in range(min(_SHOWN, len(kept.score)))]
 
 
@@ -122,8 +116,12 @@ def _known(probe: Probe) -> Embeddings:
     return known
 
 
-def _card(kept: Kept, row: int) -> Card:
+def _card(kept: TopRows, row: int) -> Card:
     p_value, label = kept.p_value[row], kept.images.labels[row]
-    lines = [f"{kept.score[row]:.3g}" + ("" if np.isnan(p_value) else f", p = {p_value:.2g}")]
-    lines += [f"predicted {label}"] if label else []
+    figures = f"{kept.score[row]:.3g}"
+    if not np.isnan(p_value):
+        figures += f", p = {p_value:.2g}"
+    lines = [figures]
+    if label:
+        lines.append(f"predicted {label}")
     return Card(kept.images.paths[row], kept.images.hashes[row], lines)

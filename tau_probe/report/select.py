@@ -9,7 +9,9 @@ from tau_probe.core.files import PathLike
 from . import plots
 from .page import Block, Card, Page
 
+# Round numbers that keep the report small.
 _SHOWN = 400
+_SHOWN_CLASSES = 100
 
 
 def write_batch_report(
@@ -19,10 +21,12 @@ def write_batch_report(
     cards = [
         Card(p.path, p.hash, [f"{p.rank}. {p.predicted or ''}", p.reason]) for p in picks[:_SHOWN]
     ]
-    balance = Counter(pick.predicted for pick in picks if pick.predicted).most_common(100)
+    balance = Counter(pick.predicted for pick in picks if pick.predicted).most_common(
+        _SHOWN_CLASSES
+    )
     blocks = [
         Block("Map", plots=[plots.feature_map(*query.map_of(batch, pool), "picked")]),
-        Block("Contact sheet", f"The first {_SHOWN}." * (len(picks) > _SHOWN), cards=cards),
+        Block("Contact sheet", f"The first {_SHOWN}." if len(picks) > _SHOWN else "", cards=cards),
     ]
     if balance:
         blocks.insert(1, Block("Class balance", header=["Suggested label", "Picks"], rows=balance))

@@ -10,7 +10,7 @@ from sklearn.kernel_ridge import KernelRidge
 from torch.nn import functional as F
 
 from tau_probe import Embeddings, TauProbeError, TauProbeWarning, audit
-from tau_probe.audits import label_errors, neighbours
+from tau_probe.audits import label_errors
 from tau_probe.audits.pictures import miniature, mismatch
 
 
@@ -33,16 +33,6 @@ def test_the_closed_form_is_a_refit_without_each_image():
         others = torch.arange(30) != row
         peer = KernelRidge(alpha=0.5, kernel="rbf", gamma=1.0).fit(unit[others], wanted[others])
         assert ours[row].numpy() == pytest.approx(peer.predict(unit[[row]])[0], abs=0.005)
-
-
-def test_cells_find_the_neighbours_that_a_full_search_does(monkeypatch):
-    generator = torch.Generator().manual_seed(0)
-    bank = F.normalize(torch.randn(3000, 32, generator=generator))
-    queries = F.normalize(bank + 0.04 * torch.randn(3000, 32, generator=generator))
-    monkeypatch.setattr(neighbours, "_EXACT_UP_TO", 100)
-    monkeypatch.setattr(neighbours, "_A_CELL", 50)
-    found = neighbours.nearest(queries, bank, 2, generator)[1][:, 0]
-    assert (found == torch.arange(3000)).float().mean() > 0.98
 
 
 def test_wrong_labels_strays_and_overlap():

@@ -1,4 +1,4 @@
-"""`auto`: its signs against other implementations, and how it adapts."""
+"""`auto`: its component scores against other implementations, and how it adapts."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ def weights(detector):
     return dict(zip(auto.signs, auto.weights.tolist(), strict=True))
 
 
-def test_the_signs_are_those_of_a_ridge_regression():
+def test_the_component_scores_are_those_of_a_ridge_regression():
     h = clusters(15, 0, width=100).features.double().numpy()
     q = clusters(4, 1, classes=(0, 1, 2, 3), width=100).features.double().numpy()
     y, z = np.repeat([0, 1, 2], 15), normalize(h)
@@ -57,20 +57,22 @@ def test_many_images_are_sketched_to_a_bounded_rank(monkeypatch):
     assert Detector().fit(h, y).scorers["auto"].ridge.reduction.shape == (16, 60)
 
 
-def test_auto_is_the_sum_of_its_standardised_signs():
+def test_auto_is_the_sum_of_its_standardised_components():
     known, queries = clusters(30, 0), clusters(4, 1, classes=(0, 1, 2, 3))
     detector = Detector("auto,energy").fit(known)
     h, q, found = known.features.numpy(), queries.features.numpy(), detector.score(queries)
     pca, z = PCA(6).fit(normalize(h)), normalize(q)
-    signs = np.c_[
+    components = np.c_[
         fitted_ridge(h, np.repeat([0, 1, 2], 30))(q),
         cdist(z, normalize(h)).min(1),
         np.linalg.norm(z - pca.inverse_transform(pca.transform(z)), axis=1),
         found.scores["energy"],
     ]
     auto = detector.scorers["auto"]
-    signs = ((signs - auto.offsets.numpy()) / auto.spreads.numpy()).clip(-2)
-    assert found.score == pytest.approx(signs @ [1.2, 0.3, 1, 1, 0.3, 0.3, 1.2], rel=5e-3, abs=0.02)
+    components = ((components - auto.offsets.numpy()) / auto.spreads.numpy()).clip(-2)
+    assert found.score == pytest.approx(
+        components @ [1.2, 0.3, 1, 1, 0.3, 0.3, 1.2], rel=5e-3, abs=0.02
+    )
 
 
 def test_a_faint_inner_layer_gives_away_what_the_features_cannot():
@@ -86,7 +88,7 @@ def test_a_faint_inner_layer_gives_away_what_the_features_cannot():
     assert auroc(detector.score(images(1, 0)).score, detector.score(images(2, 0.3)).score) > 0.9
 
 
-def test_leaving_classes_out_finds_the_sign_that_suits_the_data():
+def test_leaving_classes_out_finds_the_component_that_suits_the_data():
     random, y = np.random.default_rng(0), np.repeat(np.arange(5), 40)
     # Loose classes are a few objects each, seen several times. Tight ones differ in a few columns.
     loose = random.normal(size=(25, 12))[np.repeat(np.arange(5), 40) * 5 + np.arange(200) % 5]
@@ -95,7 +97,7 @@ def test_leaving_classes_out_finds_the_sign_that_suits_the_data():
     by_loose, by_tight = (Detector().fit(each, y) for each in (loose, tight))
     assert weights(by_loose)["nearest"] > 2 * weights(by_tight)["nearest"]
     assert weights(by_tight)["cosine"] > 1.1 * weights(by_loose)["cosine"]
-    assert "leaving classes out" in by_loose.scorers["auto"].summary()
+    assert "leave-one-class-out" in by_loose.scorers["auto"].summary()
 
 
 def test_without_labels_clusters_stand_in_for_classes():

@@ -172,7 +172,7 @@ def test_what_is_missing_or_broken_is_named():
 def test_a_map_rises_only_around_its_peak():
     distances = torch.ones(1, 9, 9)
     distances[0, 4, 4] = 3
-    raised = maps.peaked(distances, torch.tensor([10.0]))[0]
+    raised = maps.with_peaks(distances, torch.tensor([10.0]))[0]
     assert (raised[4, 4], raised[0, 0]) == pytest.approx((10, 1))
 
 

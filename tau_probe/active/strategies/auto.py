@@ -1,8 +1,8 @@
-"""`auto`: herding among the familiar images, and questions about the unfamiliar ones.
+"""`auto`: herding among the familiar images, and a few picks among the unfamiliar ones.
 
-Features cannot tell junk from a class that has no label yet. So neither is shut out: each group of
-unfamiliar images gets two picks, and the labels that come back settle it. A group that holds a
-class then competes with the familiar images, and one that holds junk does not.
+Features cannot tell junk from a class that has no label yet. So each cluster of unfamiliar images
+gets two picks, and their labels decide. A cluster that holds a class then competes with the
+familiar images, and one that holds junk does not.
 """
 
 import math
@@ -11,16 +11,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require
+from tau_probe.core.neighbours import nearest
 from .base import Candidates, Pick
 from .groups import groups_of
-from .herding import Herding, compacted, herd
+from .herding import Herding, herd, projected
 
-_NEIGHBOURS, _SAMPLE = 10, 3000
-_TOO_MANY = 3  # One known image in 20 is marked, so 3 of 10 neighbours are by a 1% chance.
-_QUESTIONS, _SMALLEST_GROUP = 2, 8
-_MOST_QUESTIONS = 0.2  # of a batch
-_ASKING = "typical of an unfamiliar cluster: a new class, or junk"
+# An image with this many unfamiliar neighbours counts as unfamiliar too. One known image in 20 is
+# marked unfamiliar, so 3 of 10 happens by chance about once in 100.
+_NEIGHBOURS = 10
+_MIN_UNFAMILIAR_NEIGHBOURS = 3
+_SAMPLE = 3000  # images to search for those neighbours: a bound on time
+_PICKS_PER_CLUSTER = 2
+# Limits on the labels that unlabelled clusters can take, since they may all be junk.
+_MIN_CLUSTER_SIZE = 8
+_MAX_CLUSTER_SHARE = 0.2  # of a batch
+_EXPLORING = "typical of an unfamiliar cluster: a new class, or junk"
 
 
 class Auto(Herding):
@@ -40,46 +47,49 @@ class Auto(Herding):
 
     def __init__(self, explore: float = 0.05, dimensions: int = 64) -> None:
         super().__init__(dimensions)
-        require(0 <= explore <= 1, "The share to explore lies between 0 and 1.")
+        require(0 <= explore <= 1, f"{argument('explore')} must be between 0 and 1.")
         self.explore = explore
 
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-        space = compacted(candidates, self.dimensions, generator)
+        space = projected(candidates, self.dimensions, generator)
         if space.unfamiliar is None:
             return herd(space, budget, generator)
-        marked = space.unfamiliar | _among(space, space.unfamiliar, generator)
-        strange = marked.cpu()
-        groups = groups_of(candidates, strange.nonzero()[:, 0], generator) if self.explore else []
-        wanted, picks = ~strange, list[Pick]()
+        unfamiliar = space.unfamiliar | _near_unfamiliar(space, space.unfamiliar, generator)
+        wanted = ~unfamiliar.cpu()
+        groups = groups_of(candidates, (~wanted).nonzero()[:, 0], generator) if self.explore else []
         for group in groups:
             wanted[group.rows] = group.known > group.junk
+        wanted_rows, other_rows = wanted.nonzero()[:, 0], (~wanted).nonzero()[:, 0]
         if space.probabilities is not None:
-            # The classifier's doubt says nothing about an image from outside its classes.
-            level = space.probabilities.masked_fill(marked[:, None], 0)
-            space = replace(space, probabilities=level)
+            # The classifier's margin says nothing about an image from outside its classes, so give
+            # those images a margin of zero.
+            probabilities = space.probabilities.masked_fill(unfamiliar[:, None], 0)
+            space = replace(space, probabilities=probabilities)
+        picks: list[Pick] = []
 
         def take(rows: Tensor, count: int, reason: str | None = None) -> None:
+            """Herd up to `count` more picks among these rows."""
             taken = torch.tensor([pick.row for pick in picks], dtype=torch.long)
             rows = rows[~torch.isin(rows, taken)]
             among = space[rows].covering(space.features[taken])
             found = herd(among, min(count, len(rows), budget - len(picks)), generator)
             picks.extend(Pick(int(rows[pick.row]), reason or pick.reason) for pick in found)
 
-        most = math.ceil(max(self.explore, _MOST_QUESTIONS) * budget)
+        for_clusters = math.ceil(max(self.explore, _MAX_CLUSTER_SHARE) * budget)
         for group in groups:
-            if len(group.rows) >= _SMALLEST_GROUP and not (group.known or group.junk):
-                take(group.rows, min(_QUESTIONS, most - len(picks)), _ASKING)
-        explore = self.explore and max(self.explore, space.unseen)
-        take((~wanted).nonzero()[:, 0], math.ceil(explore * budget - 1e-9) - len(picks), _ASKING)
-        asked = len(picks)
-        take(wanted.nonzero()[:, 0], budget)
-        take((~wanted).nonzero()[:, 0], budget, _ASKING)
-        return picks[asked:] + picks[:asked]
+            if len(group.rows) >= _MIN_CLUSTER_SIZE and not (group.known or group.junk):
+                take(group.rows, min(_PICKS_PER_CLUSTER, for_clusters - len(picks)), _EXPLORING)
+        share = max(self.explore, space.unseen) if self.explore else 0
+        to_explore = math.ceil(share * budget - 1e-9)  # 0.07 * 100 must not round up to 8.
+        take(other_rows, to_explore - len(picks), _EXPLORING)
+        explored = len(picks)
+        take(wanted_rows, budget)
+        take(other_rows, budget, _EXPLORING)  # in case the wanted rows ran out
+        return picks[explored:] + picks[:explored]
 
 
-def _among(space: Candidates, marked: Tensor, generator: torch.Generator) -> Tensor:
-    """Which rows have many marked neighbours: the fringe of a junk cluster seems familiar."""
+def _near_unfamiliar(space: Candidates, unfamiliar: Tensor, generator: torch.Generator) -> Tensor:
+    """Which rows have many unfamiliar neighbours. The fringe of a junk cluster scores low."""
     sample = space.sample(_SAMPLE, generator)
-    others, count = space.features[sample], min(_NEIGHBOURS, len(sample))
-    nearest = [(part @ others.T).topk(count).indices for part in space.features.split(2048)]
-    return marked[sample][torch.cat(nearest)].sum(1) >= _TOO_MANY
+    neighbours = nearest(space.features, space.features[sample], _NEIGHBOURS).rows
+    return unfamiliar[sample][neighbours].sum(1) >= _MIN_UNFAMILIAR_NEIGHBOURS

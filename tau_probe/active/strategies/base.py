@@ -1,12 +1,12 @@
 """What every strategy sees and returns. It never sees a candidate's label."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from tau_probe.core.linear_algebra import centred_on as centred_on
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Candidates:
     covered: Tensor  # [L, D]: images that are labelled, or out for labelling
     probabilities: Tensor | None = None  # [N, K], given two or more classes
     signal: Tensor | None = None  # [N]: the scorer or backbone output that the strategy names
-    unfamiliar: Tensor | None = None  # [N] bool: beyond nearly every held-out known image
+    unfamiliar: Tensor | None = None  # [N] bool: above nearly every held-out known image
     unseen: float = 0.0  # the estimated share of the pool whose classes have no label yet
     known: Tensor = field(default_factory=lambda: torch.empty(0))  # [_, D]: fitted on, as a class
     junk: Tensor = field(default_factory=lambda: torch.empty(0))  # [_, D]: labelled as junk
@@ -26,9 +26,12 @@ class Candidates:
         return len(self.features)
 
     def __getitem__(self, rows: Tensor) -> "Candidates":
-        names = ("features", "probabilities", "signal", "unfamiliar")
-        present = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return replace(self, **{name: value[rows] for name, value in present.items()})
+        per_row: dict[str, Any] = {}
+        for name in ("features", "probabilities", "signal", "unfamiliar"):
+            value = getattr(self, name)
+            if value is not None:
+                per_row[name] = value[rows]
+        return replace(self, **per_row)
 
     def to(self, device: torch.device) -> "Candidates":
         moved: dict[str, Any] = {
@@ -81,16 +84,3 @@ class Strategy:
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
         """`budget` distinct rows, best first. The budget never exceeds the candidates."""
         raise NotImplementedError
-
-
-def centred_on(features: Tensor) -> Callable[[Tensor], Tensor]:
-    """Map features to unit vectors around the mean direction of these ones."""
-    centre = F.normalize(features).mean(0)
-    return lambda values: F.normalize(F.normalize(values) - centre)
-
-
-def best_similarity(unit: Tensor, others: Tensor) -> Tensor:
-    """Each row's largest cosine to `others`, or -1 if there are none."""
-    if not len(others):
-        return unit.new_full([len(unit)], -1.0)
-    return torch.cat([(part @ others.T).amax(1) for part in unit.split(2048)])

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional as F
 
+from tau_probe.core.neighbours import nearest_distance
 from .base import Candidates, Pick, Strategy
 
 
@@ -21,18 +22,14 @@ class CoreSet(Strategy):
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
         features = candidates.features
         lengths = features.square().sum(1)
-        if len(candidates.covered):
-            parts = [torch.cdist(part, candidates.covered).amin(1) for part in features.split(2048)]
-            gaps = torch.cat(parts).square()
-        else:
-            gaps = torch.full_like(lengths, torch.inf)
+        distances = nearest_distance(features, candidates.covered).square()  # squared throughout
         picks: list[Pick] = []
         for _ in range(budget):
             starting = not picks and not len(candidates.covered)
-            row = int(candidates.sample(1, generator) if starting else gaps.argmax())
+            row = int(candidates.sample(1, generator) if starting else distances.argmax())
             picks.append(Pick(row, "starting point" if starting else "farthest from every label"))
-            gaps = gaps.minimum(lengths - 2 * (features @ features[row]) + lengths[row])
-            gaps[row] = -torch.inf
+            distances = distances.minimum(lengths - 2 * (features @ features[row]) + lengths[row])
+            distances[row] = -torch.inf
         return picks
 
 
@@ -56,17 +53,17 @@ class Badge(Strategy):
         features, probabilities = candidates.features, candidates.probabilities
         residuals = probabilities - F.one_hot(probabilities.argmax(1), probabilities.shape[1])
         lengths = residuals.square().sum(1) * features.square().sum(1)
-        gaps = torch.full_like(lengths, torch.inf)
+        distances = torch.full_like(lengths, torch.inf)  # squared, to the nearest pick
         free = torch.ones(len(lengths))
         rows: list[int] = []
         for _ in range(budget):
-            weights = gaps.clamp(min=1e-20).cpu() * free
-            rows.append(
-                int(
-                    torch.multinomial(weights, 1, generator=generator) if rows else lengths.argmax()
-                )
-            )
-            products = (residuals @ residuals[rows[-1]]) * (features @ features[rows[-1]])
-            gaps = gaps.minimum(lengths - 2 * products + lengths[rows[-1]])
-            free[rows[-1]] = 0
+            if rows:
+                weights = distances.clamp(min=1e-20).cpu() * free
+                row = int(torch.multinomial(weights, 1, generator=generator))
+            else:
+                row = int(lengths.argmax())
+            rows.append(row)
+            free[row] = 0
+            products = (residuals @ residuals[row]) * (features @ features[row])
+            distances = distances.minimum(lengths - 2 * products + lengths[row])
         return [Pick(row, "large gradient, unlike the other picks") for row in rows]

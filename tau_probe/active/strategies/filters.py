@@ -1,29 +1,38 @@
-"""What no strategy should offer: copies of a covered image, and images like known junk."""
+"""What no strategy should offer: near-duplicates of a covered image, and images like junk."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .base import Candidates, Pick, best_similarity, centred_on
+from tau_probe.core.duplicates import DuplicateFinder
+from tau_probe.core.linear_algebra import centred_on
+from tau_probe.core.neighbours import best_similarity
+from .base import Candidates, Pick
 
-# Shares of the candidates' spread. An encoder trained here packs distinct images far closer.
-COPY_WITHIN, TRAINED_COPY_WITHIN = 0.03, 0.001
-_LIKE_JUNK = 0.25  # a cosine between centred features
-_SAMPLE = 10_000
+# Near-duplicate thresholds, as shares of the mean squared distance between candidates. They are
+# far tighter than a fit's, because an image that is dropped here is never offered for labelling.
+COPY_WITHIN = 4.5e-4  # 3% of the distance from a typical candidate to their mean
+TRAINED_COPY_WITHIN = 5e-7  # 0.1% of it: a trained encoder packs distinct images far closer
+
+_MIN_JUNK_COSINE = 0.25  # between centred features, so that junk claims only what resembles it
+_MIN_KNOWN_FOR_CENTRE = 10
+_SAMPLE = 10_000  # rows to take a mean from: a bound on memory
+_PICKS_AT_ONCE = 1024  # a bound on memory
 
 
 def like_junk(features: Tensor, junk: Tensor, known: Tensor) -> Tensor:
     """Which rows are close to a junk image, and closer to it than to any known one."""
     if not len(junk):
         return torch.zeros(len(features), dtype=torch.bool)
-    # Around the known images if there are enough: the mean of a pool of junk is itself junk.
-    centred = centred_on(known if len(known) >= 10 else torch.cat([features[:_SAMPLE], known]))
-    junk, known = centred(junk), centred(known)
-    parts = map(centred, features.split(8192))
-    return torch.cat(
-        [best_similarity(p, junk) > best_similarity(p, known).clamp(min=_LIKE_JUNK) for p in parts]
-    ).cpu()
+    # Centre on the known images if there are enough: the mean of a pool of junk is itself junk.
+    if len(known) >= _MIN_KNOWN_FOR_CENTRE:
+        centred = centred_on(known)
+    else:
+        centred = centred_on(torch.cat([features[:_SAMPLE], known]))
+    to_junk = best_similarity(features, centred(junk), centred)
+    to_known = best_similarity(features, centred(known), centred)
+    return (to_junk > to_known.clamp(min=_MIN_JUNK_COSINE)).cpu()
 
 
 def without_copies(
@@ -31,42 +40,35 @@ def without_copies(
     candidates: Candidates,
     budget: int,
     generator: torch.Generator,
-    within: float,
+    threshold: float,
 ) -> list[Pick]:
-    """Choose, and choose again for each pick whose features repeat an earlier image's.
+    """Choose, and choose again for each pick that is a near-duplicate of an earlier image.
 
     Content hashes catch copies of a file. This catches the same picture saved another way.
     """
     if not len(candidates) or not budget:
         return []
     sample = torch.cat([candidates.features[:_SAMPLE], candidates.covered[:_SAMPLE]])
-    centre = sample.mean(0)
-    limit = within * (sample - centre).square().sum(1).mean().sqrt()
-
-    def near(features: Tensor, others: Tensor) -> Tensor:
-        return torch.cdist(features - centre, others - centre) <= limit
-
-    rows = torch.arange(len(candidates))
+    finder = DuplicateFinder(sample, threshold)
+    rows = torch.arange(len(candidates))  # each remaining candidate's original row
     picks: list[Pick] = []
     while len(picks) < budget and len(rows):
         offered = choose(candidates, min(budget - len(picks), len(rows)), generator)
-        places = torch.tensor([pick.row for pick in offered])
-        copies = []
-        for part in places.split(1024):
+        offered_rows = torch.tensor([pick.row for pick in offered])
+        verdicts = []
+        for part in offered_rows.split(_PICKS_AT_ONCE):
             features = candidates.features[part]
-            repeated = near(features, candidates.covered).any(1)
-            copies.append(repeated | near(features, features).tril(-1).any(1))
-            candidates = candidates.covering(features[~copies[-1]])
-        is_copy = torch.cat(copies).cpu()
-        picks += [
-            Pick(int(rows[pick.row]), pick.reason)
-            for pick, copy in zip(offered, is_copy.tolist(), strict=True)
-            if not copy
-        ]
-        if is_copy.any():
-            repeats = candidates.features[places[is_copy]]
-            parts = candidates.features.split(4096)
-            spent = torch.cat([near(part, repeats).any(1) for part in parts]).cpu()
-            spent[places] = True
-            rows, candidates = rows[~spent], candidates[~spent]
+            repeats = finder.found_in(features, candidates.covered) | finder.repeated(features)
+            candidates = candidates.covering(features[~repeats])
+            verdicts.append(repeats)
+        is_duplicate = torch.cat(verdicts).cpu()
+        for pick, rejected in zip(offered, is_duplicate.tolist(), strict=True):
+            if not rejected:
+                picks.append(Pick(int(rows[pick.row]), pick.reason))
+        if is_duplicate.any():
+            # Drop all their duplicates now, or a long burst would cost one round for each frame.
+            duplicates = candidates.features[offered_rows[is_duplicate]]
+            dropped = finder.found_in(candidates.features, duplicates).cpu()
+            dropped[offered_rows] = True
+            rows, candidates = rows[~dropped], candidates[~dropped]
     return picks

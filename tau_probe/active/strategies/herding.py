@@ -7,11 +7,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.errors import require
-from .base import Candidates, Pick, Strategy, best_similarity, centred_on
+from tau_probe.core.linear_algebra import approximate_principal_axes, centred_on
+from tau_probe.core.neighbours import best_similarity
+from .base import Candidates, Pick, Strategy
 
 _SAMPLE = 10_000  # The kernel between these takes 400 MB.
-_PICKS_A_SAMPLE = 2000
-_REFRESHED_AT_ONCE = 64
+_PICKS_PER_SAMPLE = 2000  # Then a new sample is drawn, before the best of this one is used up.
+_REFRESHED_AT_ONCE = 64  # gains; one matrix product is quicker than that many separate ones
+_ROWS_AT_ONCE = 8192  # a bound on memory
+_MIN_UNCERTAINTY = 1e-3  # so that coverage still decides where the classifier is sure of everything
 
 
 class Herding(Strategy):
@@ -35,37 +39,29 @@ class Herding(Strategy):
         self.dimensions = dimensions
 
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-        return herd(compacted(candidates, self.dimensions, generator), budget, generator)
+        return herd(projected(candidates, self.dimensions, generator), budget, generator)
 
 
-def compacted(candidates: Candidates, dimensions: int, generator: torch.Generator) -> Candidates:
-    """Unit vectors on the pool's main axes, where distance follows class more than detail."""
+def projected(candidates: Candidates, dimensions: int, generator: torch.Generator) -> Candidates:
+    """Unit vectors on the pool's principal axes, where distance follows class more than detail."""
     sample = candidates.features[candidates.sample(_SAMPLE, generator)]
     centred = centred_on(sample)
-    axes = _principal_axes(centred(sample), dimensions, generator)
+    axes = approximate_principal_axes(centred(sample), dimensions, generator)
 
     def project(features: Tensor) -> Tensor:
-        return torch.cat([F.normalize(centred(part) @ axes) for part in features.split(8192)])
+        parts = features.split(_ROWS_AT_ONCE)
+        return torch.cat([F.normalize(centred(part) @ axes) for part in parts])
 
     return replace(
         candidates, features=project(candidates.features), covered=project(candidates.covered)
     )
 
 
-def _principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    # torch.svd_lowrank does this too, but draws from the caller's global generator.
-    axes = torch.randn(centred.shape[1], min(count, centred.shape[1]), generator=generator)
-    axes = axes.to(centred)
-    for _ in range(3):
-        axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
-    return axes
-
-
 def herd(candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
-    """On unit features. A large pool is stood in for by random samples of it."""
-    doubt = candidates.features.new_ones(len(candidates))
+    """Pick from unit features. A large pool is represented by random samples of it."""
+    uncertainty = candidates.features.new_ones(len(candidates))
     if candidates.probabilities is not None:
-        doubt = (1 - candidates.margin()).clamp(min=1e-3)
+        uncertainty = (1 - candidates.margin()).clamp(min=_MIN_UNCERTAINTY)
     picks: list[Pick] = []
     free = torch.ones(len(candidates), dtype=torch.bool)
     while len(picks) < budget:
@@ -73,23 +69,30 @@ def herd(candidates: Candidates, budget: int, generator: torch.Generator) -> lis
         rows = order[free[order]][:_SAMPLE]
         unit = candidates.features[rows]
         covered = torch.cat([candidates.covered, candidates.features[~free]])
-        coverage = _kernel(best_similarity(unit, covered)) * bool(len(covered))
-        count = min(budget - len(picks), _PICKS_A_SAMPLE)
-        chosen = rows[lazy_greedy(_kernel(unit @ unit.T), doubt[rows], coverage, count)]
+        if len(covered):
+            coverage = _kernel(best_similarity(unit, covered))
+        else:
+            coverage = unit.new_zeros(len(unit))
+        count = min(budget - len(picks), _PICKS_PER_SAMPLE)
+        chosen = rows[lazy_greedy(_kernel(unit @ unit.T), uncertainty[rows], coverage, count)]
         free[chosen] = False
-        for row, its_doubt in zip(chosen.tolist(), doubt[chosen].tolist(), strict=True):
-            unsure = candidates.probabilities is not None and its_doubt > 0.5
+        for row, value in zip(chosen.tolist(), uncertainty[chosen].tolist(), strict=True):
             reason = "typical of a region with few labels"
-            picks.append(Pick(row, reason + (", and between two classes" if unsure else "")))
+            if candidates.probabilities is not None and value > 0.5:
+                reason += ", and between two classes"
+            picks.append(Pick(row, reason))
     return picks
 
 
 def _kernel(cosines: Tensor) -> Tensor:
+    """The RBF kernel exp(-|a - b|^2) of unit vectors, in place."""
     return cosines.mul_(2).sub_(2).exp_()
 
 
 def lazy_greedy(kernel: Tensor, weights: Tensor, coverage: Tensor, budget: int) -> list[int]:
-    """A gain only falls as coverage grows, so an old one is a bound and few need refreshing."""
+    """Greedy maximum coverage. A row's gain only falls as coverage grows, so its last value is an
+    upper bound, and only the highest few need to be computed again.
+    """
     gains = torch.full_like(weights, torch.inf)
     rows: list[int] = []
     for _ in range(budget):

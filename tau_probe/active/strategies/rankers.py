@@ -72,20 +72,21 @@ class _HighestOutput(Strategy):
 class _ClassBalanced(Strategy):
     """SCAL's query: each predicted class's highest score, then each one's second, and so on.
 
-    A class with too few candidates thereby passes its share on.
+    If a class runs out of candidates, the others take its share.
     """
 
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
         assert candidates.signal is not None
         order = candidates.signal.argsort(descending=True, stable=True).cpu()
-        known = candidates.probabilities
-        classes = torch.zeros_like(order) if known is None else known.argmax(1).cpu()
+        if candidates.probabilities is None:
+            classes = torch.zeros_like(order)
+        else:
+            classes = candidates.probabilities.argmax(1).cpu()
         ranks = rank_within(classes[order])
+        chosen = ranks.argsort(stable=True)[:budget]
         return [
-            Pick(
-                int(order[i]), f"number {int(ranks[i]) + 1} in its predicted class by unfamiliarity"
-            )
-            for i in ranks.argsort(stable=True)[:budget]
+            Pick(row, f"number {rank + 1} in its predicted class by unfamiliarity")
+            for row, rank in zip(order[chosen].tolist(), ranks[chosen].tolist(), strict=True)
         ]
 
 
@@ -140,7 +141,8 @@ class LearningLoss(_HighestOutput):
     See ["Learning Loss for Active Learning"](https://arxiv.org/abs/1905.03677).
     """
 
-    output, reason = "predicted_loss", "high predicted loss"
+    output = "predicted_loss"
+    reason = "high predicted loss"
 
 
 class Bald(_HighestOutput):
@@ -149,4 +151,5 @@ class Bald(_HighestOutput):
     See ["Deep Bayesian Active Learning with Image Data"](https://arxiv.org/abs/1703.02910).
     """
 
-    output, reason = "bald", "dropout passes disagree"
+    output = "bald"
+    reason = "dropout passes disagree"

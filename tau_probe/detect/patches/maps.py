@@ -10,25 +10,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.patches import Patches, Size
 
-_TOP_PATCHES = 5
-_BLUR = (0.17, 0.66, 0.17)
-_REGION = 0.7  # of the way from a map's median up to its peak
-_BOX_SIDE = 256
+_TOP_PATCHES = 5  # More than one, so that a single noisy patch cannot set the score.
+_BLUR = (0.17, 0.66, 0.17)  # a Gaussian with a standard deviation of about 0.6 patches
+_BOX_LEVEL = 0.7  # A box bounds the values above this share of the way from the median to the peak.
+_BOX_SIDE = 256  # Boxes are found on a map of at most this side: a bound on time.
+_FAINTEST = 0.25  # how strongly a value just above the threshold is shown, so that it is visible
 
 
-def strongest(distances: Tensor) -> Tensor:
+def top_patch_mean(distances: Tensor) -> Tensor:
     """The mean of the five largest of each grid, [N, h, w] to [N]."""
     flat = distances.flatten(1)
     return flat.topk(min(_TOP_PATCHES, flat.shape[1])).values.mean(1)
 
 
-def peaked(distances: Tensor, scores: Tensor) -> Tensor:
+def with_peaks(distances: Tensor, scores: Tensor) -> Tensor:
     """Positive distances [N, h, w], lightly blurred, and brought to a peak of `scores` [N].
 
-    A map that must rise does so around its peak, so that its ordinary parts stay as they were.
+    A map whose peak is too high is scaled down. One whose peak is too low is raised only around
+    the peak, so that its ordinary parts stay as they were.
     """
     taps = torch.tensor(_BLUR, device=distances.device)
     padded = F.pad(distances[:, None], (1, 1, 1, 1), mode="replicate")
@@ -36,7 +39,8 @@ def peaked(distances: Tensor, scores: Tensor) -> Tensor:
     score = scores[:, None, None]
     peak, mean = maps.amax((1, 2), keepdim=True), maps.mean((1, 2), keepdim=True)
     near_peak = (1 - (peak - maps) / (peak - mean).clamp(min=1e-12)).clamp(min=0).square()
-    scaled = maps * (score / peak).clamp(max=1) + (score - peak).clamp(min=0) * near_peak
+    lowered = maps * (score / peak).clamp(max=1)
+    scaled = lowered + (score - peak).clamp(min=0) * near_peak
     return torch.where(maps == peak, score, scaled.minimum(score))  # Exact, despite rounding.
 
 
@@ -66,7 +70,7 @@ class Heat:
         """How strongly to show each of `values`, 0 to 1: not at all up to the threshold."""
         floor = self._region_floor() if self.threshold is None else self.threshold
         rising = (values - floor) / max(float(self.grid.max()) - floor, 1e-12)
-        return np.where(values > floor, 0.25 + 0.75 * rising.clip(0, 1), 0)
+        return np.where(values > floor, _FAINTEST + (1 - _FAINTEST) * rising.clip(0, 1), 0)
 
     def box(self) -> list[int] | None:
         """Left, top, right and bottom of the region around the peak; None if it is not flagged."""
@@ -77,13 +81,18 @@ class Heat:
         values = self.within(_BOX_SIDE)
         regions, _ = ndimage.label(values >= min(self._region_floor(), values.max()))
         rows, columns = ndimage.find_objects(regions)[regions.flat[values.argmax()] - 1]
-        (height, width), (down, across) = self.size, values.shape
-        left, top = columns.start * width // across, rows.start * height // down
-        return [left, top, -(-columns.stop * width // across), -(-rows.stop * height // down)]
+        height, width = self.size
+        map_height, map_width = values.shape
+        return [
+            math.floor(columns.start * width / map_width),
+            math.floor(rows.start * height / map_height),
+            math.ceil(columns.stop * width / map_width),
+            math.ceil(rows.stop * height / map_height),
+        ]
 
     def _region_floor(self) -> float:
         median = float(np.median(self.grid))
-        return median + _REGION * (float(self.grid.max()) - median)
+        return median + _BOX_LEVEL * (float(self.grid.max()) - median)
 
 
 def heats(maps: Any, thresholds: Tensor) -> list[Heat | None]:
@@ -112,18 +121,21 @@ class Maps(Sequence[np.ndarray]):
     def __getitem__(self, row: int | slice) -> "np.ndarray | Maps":
         if isinstance(row, slice):
             return Maps(self._column[row], self._errors[row])
-        if (heat := self._column[row]) is None:
+        heat = self._column[row]
+        if heat is None:
             error = self._errors[row]
-            raise TauProbeError(f"Image {row} has no map: {error}." if error else NO_MAPS)
+            raise TauProbeError(f"Image {row} has no map: {error}." if error else no_maps_message())
         return heat.at(heat.size)
 
     @property
     def threshold(self) -> np.ndarray:
         """The level above which each map is flagged, [N]; NaN where there is none."""
-        return np.array([heat and heat.threshold for heat in self._column], np.float32)
+        levels = [heat.threshold if heat else None for heat in self._column]
+        return np.array(levels, np.float32)
 
 
-NO_MAPS = (
-    "This probe gives no maps. Fit with --inspect, or with `patch` or `patch-fre` as the first "
-    "scorer."
-)
+def no_maps_message() -> str:
+    return (
+        f"This probe gives no maps. Fit with {argument('inspect', True)}, or with `patch` or "
+        "`patch-fre` as the first scorer."
+    )

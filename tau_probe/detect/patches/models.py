@@ -1,23 +1,28 @@
 """Models of what is normal. Each gives a distance for every patch, cell or image."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.fitted_module import FittedModule
+from tau_probe.core.linear_algebra import principal_axes
+from tau_probe.core.neighbours import least_squared_distance, top_products
 from tau_probe.detect.batches import FittingSet
-from .samples import farthest_first, patches_in, sample_patches, thinned
+from .samples import farthest_first, patches_in, sample_patches
 
-_CANDIDATES, _FOR_COVARIANCE, _CELLS_FOR_COVARIANCE = 64_000, 16_000, 8_000
-_SKETCH_WIDTH, _ROWS_AT_ONCE = 64, 4096
-_CELLS_A_SIDE = 16
-_TINY = 1e-8
-
-
-class _Model(nn.Module):
-    def __init__(self, *buffers: str) -> None:
-        super().__init__()
-        for name in buffers:
-            self.register_buffer(name, torch.empty(0))
+# How many patches or cells each fit samples: bounds on memory and time.
+_BANK_CANDIDATES = 64_000
+_PATCHES_FOR_COVARIANCE = 16_000
+_PATCHES_FOR_PCA = 32_000
+_CELLS_FOR_COVARIANCE = 8_000
+_ROWS_AT_ONCE = 4096
+_SKETCH_WIDTH = 64  # The bank is chosen in a random projection of this width, which is quicker.
+_CELLS_PER_SIDE = 16  # Stored probes depend on it.
+# The share of the mean variance that is added in every direction before whitening. Cells and whole
+# images are fewer than patches, so their covariances need more.
+_PATCH_SHRINKAGE = 0.01
+_COARSE_SHRINKAGE = 0.1
+_TINY = 1e-8  # keeps distances positive, as their logarithms are taken
 
 
 def whitener(rows: Tensor, floor: float) -> Tensor:
@@ -28,7 +33,7 @@ def whitener(rows: Tensor, floor: float) -> Tensor:
     return torch.linalg.solve_triangular(root, identity, upper=False).T.float().contiguous()
 
 
-class PatchBank(_Model):
+class PatchBank(FittedModule):
     """The distance from a whitened patch to the nearest ray through a known one."""
 
     centre: Tensor
@@ -39,11 +44,11 @@ class PatchBank(_Model):
         super().__init__("centre", "whitening", "rays")
 
     def fit(self, known: FittingSet, size: int) -> None:
-        sample, generator = sample_patches(known, _CANDIDATES), known.generator()
-        some = thinned(sample, _FOR_COVARIANCE, generator)
-        self.centre = some.mean(0)
-        self.whitening = whitener(self._unit(some), floor=0.01)
-        # A random projection keeps distances well enough to choose by, and is far narrower.
+        sample, generator = sample_patches(known, _BANK_CANDIDATES), known.generator()
+        subset = torch.randperm(len(sample), generator=generator)[:_PATCHES_FOR_COVARIANCE]
+        for_covariance = sample[subset].float()
+        self.centre = for_covariance.mean(0)
+        self.whitening = whitener(self._unit(for_covariance), _PATCH_SHRINKAGE)
         projection = torch.randn(sample.shape[1], _SKETCH_WIDTH, generator=generator)
         sketch = self.whitening @ projection.to(known.device)
         points = torch.cat([self._unit(part) @ sketch for part in sample.split(_ROWS_AT_ONCE)])
@@ -51,15 +56,15 @@ class PatchBank(_Model):
 
     def forward(self, grids: Tensor) -> Tensor:
         white = self._unit(grids) @ self.whitening
-        along = (white @ self.rays.T).amax(-1).clamp(min=0)
+        along = top_products(white, self.rays)[..., 0].clamp(min=0)
         return (white.square().sum(-1) - along.square()).clamp(min=_TINY).sqrt()
 
     def _unit(self, patches: Tensor) -> Tensor:
         return F.normalize(patches.float() - self.centre, dim=-1)
 
 
-class PatchSubspace(_Model):
-    """What is left of a unit-length patch outside the known patches' main axes."""
+class PatchSubspace(FittedModule):
+    """What is left of a unit-length patch outside the known patches' principal axes."""
 
     centre: Tensor
     mean: Tensor
@@ -69,14 +74,14 @@ class PatchSubspace(_Model):
         super().__init__("centre", "mean", "axes")
 
     def fit(self, known: FittingSet, variance: float) -> None:
-        sample = sample_patches(known, 2 * _FOR_COVARIANCE).float()
+        sample = sample_patches(known, _PATCHES_FOR_PCA).float()
         self.centre = sample.mean(0)
         sample = F.normalize(sample.sub_(self.centre), out=sample)
         self.mean = sample.mean(0)
         sample -= self.mean
-        spreads, axes = torch.linalg.eigh((sample.T @ sample).double())
-        rank = int((spreads.flip(0).cumsum(0) < variance * spreads.sum()).sum()) + 1
-        self.axes = axes.flip(1)[:, : min(rank, len(axes) - 1)].float().contiguous()
+        pca = principal_axes(sample)
+        # At least one axis is left out, or every residual would be zero.
+        self.axes = pca.leading(min(max(pca.rank_for(variance), 1), sample.shape[1] - 1))
 
     def forward(self, grids: Tensor) -> Tensor:
         centred = F.normalize(grids - self.centre, dim=-1) - self.mean
@@ -84,10 +89,10 @@ class PatchSubspace(_Model):
         return (centred.square().sum(-1) - kept).clamp(min=_TINY).sqrt()
 
 
-class Layout(_Model):
+class CellGaussian(FittedModule):
     """The Mahalanobis distance of each of 16 x 16 cells from what is usually in that place."""
 
-    usual: Tensor
+    usual: Tensor  # each cell's mean. All the cells share one covariance.
     whitening: Tensor
 
     def __init__(self) -> None:
@@ -97,8 +102,10 @@ class Layout(_Model):
         patches = patches_in(known)
         rows = patches.present.nonzero()[:, 0].tolist()
         self.usual = sum((cells(patches.grid(row)) for row in rows), torch.zeros(())) / len(rows)
-        apart = sample_patches(known, _CELLS_FOR_COVARIANCE, lambda grid: cells(grid) - self.usual)
-        self.whitening = whitener(apart.float(), floor=0.1)
+        deviations = sample_patches(
+            known, _CELLS_FOR_COVARIANCE, lambda grid: cells(grid) - self.usual
+        )
+        self.whitening = whitener(deviations.float(), _COARSE_SHRINKAGE)
 
     def forward(self, grids: Tensor) -> Tensor:
         white = (cells(grids) - self.usual) @ self.whitening
@@ -113,12 +120,12 @@ def cells(grids: Tensor) -> Tensor:
 
 def _shares(length: int, device: torch.device) -> Tensor:
     """[16, length]: how much of each cell each patch covers."""
-    edges = torch.arange(length + 1, device=device) * _CELLS_A_SIDE / length
-    covered = (edges - torch.arange(_CELLS_A_SIDE, device=device)[:, None]).clamp(0, 1)
+    edges = torch.arange(length + 1, device=device) * _CELLS_PER_SIDE / length
+    covered = (edges - torch.arange(_CELLS_PER_SIDE, device=device)[:, None]).clamp(0, 1)
     return covered[:, 1:] - covered[:, :-1]
 
 
-class WholeImages(_Model):
+class WholeImages(FittedModule):
     """The distance to the nearest known image, whitened along the axes that they span."""
 
     centre: Tensor
@@ -131,17 +138,17 @@ class WholeImages(_Model):
 
     def fit(self, features: Tensor) -> None:
         self.centre = features.mean(0)
-        _, lengths, axes = torch.linalg.svd(features - self.centre, full_matrices=False)
-        variances = lengths.square() / len(features)
-        floor = 0.1 * variances.mean() + _TINY
+        axes, scatter = principal_axes(features - self.centre)
+        variances = scatter.to(features.dtype) / len(features)
+        floor = _COARSE_SHRINKAGE * variances.mean() + _TINY
+        self.axes = axes.to(features.dtype).contiguous()
         # In units of the floor, so that what lies outside the axes needs no gain.
-        self.axes, self.gains = axes.T.contiguous(), (floor / (variances + floor)).sqrt()
+        self.gains = (floor / (variances + floor)).sqrt()
         self.bank = (features - self.centre) @ self.axes * self.gains
 
     def forward(self, features: Tensor) -> Tensor:
         centred = features - self.centre
         inside = centred @ self.axes
         outside = (centred - inside @ self.axes.T).square().sum(1)
-        white = inside * self.gains
-        nearest = (self.bank.square().sum(1) - 2 * white @ self.bank.T).amin(1)
-        return (outside + nearest + white.square().sum(1)).clamp(min=_TINY).sqrt()
+        to_nearest = least_squared_distance(inside * self.gains, self.bank)
+        return (outside + to_nearest).clamp(min=_TINY).sqrt()

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 # Bins are even in the logarithm, so that one enormous value cannot merge all the ordinary ones.
-_BINS, _BINS_AN_E_FOLD = 2**16, 4000
+# Each spans 0.025%, and together they reach seven powers of ten below the highest value.
+_BINS = 2**16
+_BINS_PER_LOG_UNIT = 4000
 _PRO_LIMIT = 0.3  # the false positive rate up to which the overlap is averaged
 
 
@@ -22,18 +24,26 @@ def pixel_metrics(
 
     good, bad, overlap = np.zeros((3, _BINS))
     for values, mask in pairs:
-        bins = (np.log(high / values.clip(1e-30)) * _BINS_AN_E_FOLD).clip(0, _BINS - 1).astype(int)
+        below_highest = np.log(high / values.clip(1e-30))
+        bins = (below_highest * _BINS_PER_LOG_UNIT).clip(0, _BINS - 1).astype(int)
         defects = ndimage.label(mask, np.ones((3, 3)))[0][mask]
+        defect_sizes = np.bincount(defects)[defects]
         good += np.bincount(bins[~mask], minlength=_BINS)
         bad += np.bincount(bins[mask], minlength=_BINS)
-        overlap += np.bincount(bins[mask], 1 / np.bincount(defects)[defects], _BINS)
+        overlap += np.bincount(bins[mask], weights=1 / defect_sizes, minlength=_BINS)
     if not (good.any() and bad.any()):
         return None
-    false, true, found = (np.r_[0, count.cumsum() / count.sum()] for count in (good, bad, overlap))
-    return _area(false, true, 1), _area(false, found, _PRO_LIMIT) / _PRO_LIMIT
+    false_positives = _cumulative_share(good)
+    auroc = _area(false_positives, _cumulative_share(bad), 1)
+    pro = _area(false_positives, _cumulative_share(overlap), _PRO_LIMIT) / _PRO_LIMIT
+    return auroc, pro
+
+
+def _cumulative_share(counts: np.ndarray) -> np.ndarray:
+    return np.r_[0, counts.cumsum() / counts.sum()]
 
 
 def _area(x: np.ndarray, y: np.ndarray, limit: float) -> float:
+    """The area under the curve, from x = 0 to `limit`."""
     kept = x <= limit
-    x, y = np.r_[x[kept], limit], np.r_[y[kept], np.interp(limit, x, y)]
-    return float((np.diff(x) * (y[1:] + y[:-1]) / 2).sum())
+    return float(np.trapezoid(np.r_[y[kept], np.interp(limit, x, y)], np.r_[x[kept], limit]))

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.errors import require
-from tau_probe.core.patches import NEEDS_IMAGES, PATCHES, Patches
+from tau_probe.core.patches import PATCHES, Patches, needs_images_message
 from tau_probe.detect.batches import Batch, FittingSet
 
-_PICKS_A_ROUND, _CANDIDATES_A_ROUND = 32, 256
+# More picks a round are quicker, and stray further from the exact farthest-first order.
+_PICKS_PER_ROUND = 32
+_CANDIDATES_PER_ROUND = 256
 
 
 def patches_in(batch: Batch) -> Patches:
-    require(PATCHES in batch, NEEDS_IMAGES)
+    require(PATCHES in batch, needs_images_message())
     return Patches.of(batch[PATCHES])
 
 
@@ -29,28 +31,24 @@ def with_patches(
 
 
 def sample_patches(
-    known: FittingSet, limit: int, change: Callable[[Tensor], Tensor] = lambda grid: grid
+    known: FittingSet, limit: int, transform: Callable[[Tensor], Tensor] = lambda grid: grid
 ) -> Tensor:
-    """At most `limit` rows [M, C], as many from each image's changed grid."""
+    """At most `limit` rows [M, C], equally many from each image's transformed grid."""
     patches, generator = patches_in(known), known.generator()
     rows = patches.present.nonzero()[:, 0].tolist()
     require(rows, "None of these images has its patches.")
     share, filled = max(1, limit // len(rows)), 0
     sample = torch.empty(share * len(rows), patches.width, dtype=torch.half, device=known.device)
     for row in rows:
-        flat = change(patches.grid(row)).flatten(0, -2)
+        flat = transform(patches.grid(row)).flatten(0, -2)
         chosen = flat[torch.randperm(len(flat), generator=generator)[:share]]
         sample[filled : filled + len(chosen)] = chosen
         filled += len(chosen)
     return sample[:filled]
 
 
-def thinned(rows: Tensor, limit: int, generator: torch.Generator) -> Tensor:
-    return rows[torch.randperm(len(rows), generator=generator)[:limit]].float()
-
-
 def farthest_first(points: Tensor, count: int) -> Tensor:
-    """Up to `count` rows of `points`, each as far as can be from those before it.
+    """A greedy coreset: up to `count` rows of `points`, each far from those before it.
 
     A round picks several among the farthest points, and then one matrix product updates every
     distance. That is many times quicker than a pass over all points for each pick.
@@ -63,10 +61,10 @@ def farthest_first(points: Tensor, count: int) -> Tensor:
         distances = torch.minimum(distances, to_new + lengths)
         distances[new] = -torch.inf
         waiting = len(points) - len(chosen)
-        far, candidates = distances.topk(min(_CANDIDATES_A_ROUND, waiting))
+        far, candidates = distances.topk(min(_CANDIDATES_PER_ROUND, waiting))
         between = torch.cdist(points[candidates], points[candidates]).square().cpu().numpy()
         left, picks = far.cpu().numpy(), []
-        for _ in range(min(_PICKS_A_ROUND, count - len(chosen), waiting)):
+        for _ in range(min(_PICKS_PER_ROUND, count - len(chosen), waiting)):
             picks.append(int(left.argmax()))
             left = np.minimum(left, between[picks[-1]])
             left[picks[-1]] = -np.inf

@@ -1,31 +1,14 @@
-"""What every scorer is. A higher score always means more unfamiliar."""
+"""The base class of scorers. A higher score always means more unfamiliar."""
 
 from typing import ClassVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tau_probe.core.embeddings import Outputs
+from tau_probe.core.fitted_module import FittedModule
 from tau_probe.detect.batches import Batch, FittingSet
 
-MAX_BANK_ROWS = 20_000
-
-
-class FittedModule(nn.Module):
-    """A module whose state is tensors of shapes that only fitting decides."""
-
-    def __init__(self, *buffers: str) -> None:
-        super().__init__()
-        for name in buffers:
-            self.register_buffer(name, torch.empty(0))
-
-    def restore(self, tensors: Outputs) -> None:
-        for name, value in self.state_dict(keep_vars=True).items():
-            owner, _, leaf = name.rpartition(".")
-            stored = (
-                nn.Parameter(tensors[name]) if isinstance(value, nn.Parameter) else tensors[name]
-            )
-            setattr(self.get_submodule(owner), leaf, stored)
+MAX_BANK_ROWS = 20_000  # The most known images that a scorer keeps. It bounds size and search time.
+MIN_HELD_OUT = 4  # With fewer held-out images, their standard deviation means little.
 
 
 class Scorer(FittedModule):
@@ -35,8 +18,8 @@ class Scorer(FittedModule):
     `fit` learns goes in buffers. `fit` runs once for each fold and once more on every image, and
     must start afresh each time.
 
-    A scorer that learns from images it has not memorised sets `tunes`, and writes `measure`, `tune`
-    and `combine` in place of `forward`.
+    A scorer that also learns from held-out images sets `tunes`, and writes `measure`, `tune` and
+    `combine` in place of `forward`.
 
     Attributes:
         min_classes: The fewest labelled classes that it can fit on.
@@ -67,7 +50,7 @@ class Scorer(FittedModule):
         return {"features", *self.wants}
 
     def prepared(self, known: FittingSet) -> "Scorer":
-        """The scorer to fit on this data, with whatever must be alike in every fold settled."""
+        """The scorer to fit on this data. Make here any choice that all folds must share."""
         return self
 
     def fit(self, known: FittingSet) -> None:
@@ -82,19 +65,20 @@ class Scorer(FittedModule):
     def locate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The scores, and maps [N, h, w] whose peaks are those scores; [N, 0] for no maps."""
         scores = self(batch)
-        return scores, scores[:, None][:, :0]
+        no_maps = scores[:, None][:, :0]
+        return scores, no_maps
 
     def summary(self) -> str:
         """What fitting chose, in a line for `info`; empty if there was nothing to choose."""
         return ""
 
     def measure(self, batch: Batch) -> Tensor:
-        """The evidence on each image, [N, ...], from what `fit` learned."""
+        """Each image's component scores, [N, ...], from what `fit` learned."""
         return self(batch)
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
         """Learn to `combine`, from the measures of images that their fit did not see."""
 
     def combine(self, measures: Tensor) -> Tensor:
-        """Measures as scores, [N]."""
+        """The component scores as one score an image, [N]."""
         return measures

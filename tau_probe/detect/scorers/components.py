@@ -1,31 +1,43 @@
-"""Several signs that an image is unfamiliar, on one scale. `auto` and `tau` weigh them."""
+"""The component scores that `auto` and `tau` standardise and sum."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from tau_probe.core.clusters import kmeans
+from tau_probe.core.linear_algebra import centred_on
 from tau_probe.detect.batches import Batch, FittingSet
-from .base import Scorer
+from .base import MIN_HELD_OUT, Scorer
 from .from_logits import Energy
 from .knn import KNN
 from .residual import Residual
 from .ridge import Ridge
 
-MIN_HELD_OUT = 4
-_BANK_NUMBERS = 2**22
-_MAX_CLUSTERED, _CLUSTERING_ROUNDS = 4096, 15
-# Huge activations have a very low energy, which must not outvote the other signs' alarm.
-_MOST_FAMILIAR = -2.0
+_MAX_BANK_VALUES = 2**22  # 16 MB of known features: a bound on the probe's size
+# Bounds on the time that clustering takes.
+_MAX_CLUSTERED = 4096
+_KMEANS_ROUNDS = 15
+# In standard deviations. Huge activations have a very low energy, which must not cancel the other
+# components' high scores.
+_LOWEST_STANDARDISED = -2.0
+# How `summary` shows the components whose stored names do not explain themselves.
+_TITLES = {
+    "claim": "maximum ridge output",
+    "misfit": "distance to one-hot",
+    "nearest": "1-NN",
+    "neighbours": "5-NN",
+    "residual": "PCA residual",
+    "damage": "degradation",
+}
 
 
-class Evidence(Scorer):
-    """`measure` gives the named `signs`, [N, signs]; `tune` learns their held-out spread.
+class ComponentScorer(Scorer):
+    """`measure` gives the component scores [N, components], and `tune` standardises them.
 
-    Saved probes name the signs, so a sign's meaning never changes: add a new one instead.
-    With `clusters`, that many k-means clusters stand in for the classes.
+    `signs` lists the components' names. Probes store those, so a name's meaning never changes: add
+    a new one instead. With `clusters`, that many k-means clusters stand in for the classes.
     """
 
     offsets: Tensor
@@ -42,7 +54,7 @@ class Evidence(Scorer):
             "residual": Residual(),
             "energy": Energy(),
         }
-        self.others = nn.ModuleDict({n: part for n, part in others.items() if n in self.signs})
+        self.others = nn.ModuleDict({name: others[name] for name in others if name in self.signs})
 
     @property
     def inputs(self) -> set[str]:
@@ -50,17 +62,17 @@ class Evidence(Scorer):
 
     def fit(self, known: FittingSet) -> None:
         self.ridge.fit(_clustered(known, self.clusters) if self.clusters else known)
-        rows = known.sample(max(_BANK_NUMBERS // known.features.shape[1], 2 * known.classes))
+        rows = known.sample(max(_MAX_BANK_VALUES // known.features.shape[1], 2 * known.classes))
         bank = FittingSet({"features": known.features}, known.targets, known.classes).take(rows)
         for part in self.others.values():
             part.fit(bank)  # type: ignore[operator]
 
-    def by_name(self, batch: Batch) -> dict[str, Tensor]:
+    def components(self, batch: Batch) -> dict[str, Tensor]:
         found = dict(zip(self.ridge.names, self.ridge.measure(batch).unbind(1), strict=True))
         return found | {name: part(batch) for name, part in self.others.items()}
 
     def measure(self, batch: Batch) -> Tensor:
-        found = self.by_name(batch)
+        found = self.components(batch)
         return torch.stack([found[name] for name in self.signs], dim=1)
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
@@ -68,22 +80,21 @@ class Evidence(Scorer):
             self.offsets, self.spreads = measures.mean(0), measures.std(0).clamp(min=1e-4)
 
     def standardised(self, measures: Tensor) -> Tensor:
-        return ((measures - self.offsets) / self.spreads).clamp(min=_MOST_FAMILIAR)
+        return ((measures - self.offsets) / self.spreads).clamp(min=_LOWEST_STANDARDISED)
 
     def described(self, weights: Tensor, how: str) -> str:
-        shares = zip((weights / weights.sum().clamp(min=1e-12)).tolist(), self.signs, strict=True)
-        listed = ", ".join(f"{name} {share:.0%}" for share, name in sorted(shares, reverse=True))
+        shares = (weights / weights.sum().clamp(min=1e-12)).tolist()
+        ranked = sorted(zip(shares, self.signs, strict=True), reverse=True)
+        listed = ", ".join(f"{_TITLES.get(name, name)} {share:.0%}" for share, name in ranked)
+        inputs = " and ".join(sorted(self.inputs))
         clustered = f", in {self.clusters} clusters" if self.clusters else ""
-        return f"{listed}; {how}; on {' and '.join(sorted(self.inputs))}{clustered}"
+        return f"{listed}; {how}; on {inputs}{clustered}"
 
 
 def _clustered(known: FittingSet, count: int) -> FittingSet:
     """A sample, labelled by k-means on the cosines between centred features."""
     sample = known.take(known.sample(_MAX_CLUSTERED))
-    unit = F.normalize(sample.features)
-    unit = F.normalize(unit - unit.mean(0))
-    centres = unit[torch.randperm(len(unit), generator=known.generator())[:count]]
-    for _ in range(_CLUSTERING_ROUNDS):
-        found, targets = (unit @ centres.T).argmax(1).unique(return_inverse=True)
-        centres = F.normalize(F.one_hot(targets).T.float() @ unit)
-    return replace(sample, targets=targets.cpu(), classes=len(found))
+    unit = centred_on(sample.features)(sample.features)
+    seeds = torch.randperm(len(unit), generator=known.generator())[:count]
+    centres, labels = kmeans(unit, unit[seeds], _KMEANS_ROUNDS)
+    return replace(sample, targets=labels.cpu(), classes=len(centres))

@@ -23,7 +23,7 @@ class FDBD(Scorer):
     min_classes = 2
 
     centre: Tensor
-    separations: Tensor
+    separations: Tensor  # |w_p - w_c| for each pair of classes
 
     def __init__(self) -> None:
         super().__init__("centre", "separations")
@@ -36,5 +36,7 @@ class FDBD(Scorer):
 
     def forward(self, batch: Batch) -> Tensor:
         margins = batch.class_logits.amax(1, keepdim=True) - batch.class_logits
-        mean = (margins / self.separations[batch.predicted]).sum(1) / (len(self.separations) - 1)
-        return -mean / (batch.features - self.centre).square().sum(1).sqrt().clamp(min=1e-8)
+        to_boundaries = margins / self.separations[batch.predicted]
+        mean_distance = to_boundaries.sum(1) / (len(self.separations) - 1)
+        to_centre = (batch.features - self.centre).square().sum(1).sqrt()
+        return -mean_distance / to_centre.clamp(min=1e-8)

@@ -1,9 +1,9 @@
 """`featuresim`."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.neighbours import top_products
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import MAX_BANK_ROWS, Scorer
 
@@ -22,7 +22,7 @@ class FeatureSimilarity(Scorer):
     """
 
     bank: Tensor
-    owners: Tensor
+    owners: Tensor  # the class of each row of the bank
 
     def __init__(self) -> None:
         super().__init__("bank", "owners")
@@ -33,5 +33,5 @@ class FeatureSimilarity(Scorer):
         self.owners = known.targets[rows].to(known.device)
 
     def forward(self, batch: Batch) -> Tensor:
-        elsewhere = batch.predicted[:, None] != self.owners
-        return -(batch.features @ self.bank.T).masked_fill(elsewhere, -torch.inf).amax(1)
+        other_class = batch.predicted[:, None] != self.owners
+        return -top_products(batch.features, self.bank, excluded=other_class)[:, 0]

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.errors import require
+from tau_probe.core.linear_algebra import principal_axes
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import MAX_BANK_ROWS, Scorer
 
@@ -28,7 +29,7 @@ class ReconstructionError(Scorer):
 
     means: Tensor
     axes: Tensor  # every class's principal axes, stacked
-    owners: Tensor
+    owners: Tensor  # the class of each axis
 
     def __init__(self, variance: float = 0.995, max_rank: int | None = None) -> None:
         super().__init__("means", "axes", "owners")
@@ -41,17 +42,16 @@ class ReconstructionError(Scorer):
 
     def fit(self, known: FittingSet) -> None:
         classes = max(known.classes, 1)
+        max_rank = self.max_rank or max(1, MAX_BANK_ROWS // classes)
         means, axes = [], []
         for label in range(classes):
             rows = (known.targets == label).nonzero()[:, 0]
             rows = rows[torch.randperm(len(rows), generator=known.generator())[:MAX_BANK_ROWS]]
             members = self._space(known.features[rows]).double()
             means.append(members.mean(0))
-            _, singular, principal = torch.linalg.svd(members - means[-1], full_matrices=False)
-            variance = singular.square()
-            rank = int((variance.cumsum(0) - variance < self.variance * variance.sum()).sum())
-            axes.append(principal[: min(rank, self.max_rank or max(1, MAX_BANK_ROWS // classes))])
-        self.means, self.axes = torch.stack(means).float(), torch.cat(axes).float()
+            pca = principal_axes(members - means[-1])
+            axes.append(pca.leading(min(pca.rank_for(self.variance), max_rank)).T)
+        self.means, self.axes = torch.stack(means).float(), torch.cat(axes).contiguous()
         ranks = torch.tensor([len(each) for each in axes])
         self.owners = torch.repeat_interleave(ranks).to(known.device)
 

@@ -1,15 +1,17 @@
-"""The pooled features and the inner layers as one vector, in which no layer drowns the others."""
+"""The pooled features and the inner layers as one vector, scaled so that no layer dominates."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.fitted_module import FittedModule
 from tau_probe.detect.batches import Batch
-from .base import FittedModule
 
-_INNER_SHARE = 0.6  # of the variance
-_RUN = 64  # columns that share a scale: layers are multiples of it wide, as a rule
-_EVENNESS = 0.75  # 1 would give every run the same variance
+_INNER_SHARE = 0.6  # the share of the total variance that the inner layers get
+# Inner columns are scaled in blocks. Layers are usually multiples of this wide, so a block seldom
+# spans two of them.
+_BLOCK_WIDTH = 64
+_EQUALISING_POWER = 0.75  # 0 would leave the blocks' variances as they are, and 1 make them equal.
 
 
 def inner_output(batch: Batch) -> str | None:
@@ -17,7 +19,7 @@ def inner_output(batch: Batch) -> str | None:
     return next((name for name in ("layers", "stages") if name in batch), None)
 
 
-class Joined(FittedModule):
+class JoinedFeatures(FittedModule):
     """Unit features, then the output `inner`; centred, and of mean square length 1 when fitted."""
 
     centre: Tensor
@@ -33,12 +35,15 @@ class Joined(FittedModule):
 
     def fit(self, known: Batch, rows: Tensor) -> None:
         variances, self.centre = torch.var_mean(self._unscaled(known, rows), 0, correction=0)
-        own, inner = variances.tensor_split([known.features.shape[1]])
-        self.scale = _with_variance(torch.ones_like(own), own, 1 - _INNER_SHARE * bool(self.inner))
+        pooled, inner = variances.tensor_split([known.features.shape[1]])
+        pooled_share = 1 - _INNER_SHARE if self.inner else 1
+        self.scale = _with_variance(torch.ones_like(pooled), pooled, pooled_share)
         if self.inner:
-            runs = torch.cat([run.mean().expand(len(run)) for run in inner.split(_RUN)])
-            even = (runs + 1e-3 * inner.mean() + 1e-20) ** (-_EVENNESS / 2)
-            self.scale = torch.cat([self.scale, _with_variance(even, inner, _INNER_SHARE)])
+            blocks = inner.split(_BLOCK_WIDTH)
+            block_variances = torch.cat([block.mean().expand(len(block)) for block in blocks])
+            floored = block_variances + 1e-3 * inner.mean() + 1e-20
+            equalising = floored ** (-_EQUALISING_POWER / 2)
+            self.scale = torch.cat([self.scale, _with_variance(equalising, inner, _INNER_SHARE)])
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         return (self._unscaled(batch, rows) - self.centre) * self.scale
@@ -52,5 +57,6 @@ class Joined(FittedModule):
 
 
 def _with_variance(scale: Tensor, variances: Tensor, total: float) -> Tensor:
+    """A multiple of `scale` under which the columns' variances add up to `total`."""
     scale = scale / scale.mean()
     return scale * (total / (scale.square() * variances).sum().clamp(min=1e-8)).sqrt()

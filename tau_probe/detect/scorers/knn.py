@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.errors import require
+from tau_probe.core.neighbours import top_products
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import MAX_BANK_ROWS, Scorer
 
@@ -40,6 +41,5 @@ class KNN(Scorer):
 
     def forward(self, batch: Batch) -> Tensor:
         unit = F.normalize(batch.unit - self.centre) if self.centred else batch.unit
-        similarity = unit @ self.bank.T
-        nearest = similarity.topk(min(self.k, len(self.bank)), dim=1).values
-        return (2 - 2 * nearest).clamp(min=0).sqrt().mean(1)
+        cosines = top_products(unit, self.bank, self.k)
+        return (2 - 2 * cosines).clamp(min=0).sqrt().mean(1)

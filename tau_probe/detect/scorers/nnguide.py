@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.errors import require
+from tau_probe.core.neighbours import top_products
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import MAX_BANK_ROWS, Scorer
 
@@ -38,6 +39,5 @@ class NNGuide(Scorer):
         self.bank = F.normalize(features) * F.linear(features, *known.head).logsumexp(1)[:, None]
 
     def forward(self, batch: Batch) -> Tensor:
-        products = batch.unit @ self.bank.T
-        guidance = products.topk(min(self.k, len(self.bank)), dim=1).values.mean(1)
+        guidance = top_products(batch.unit, self.bank, self.k).mean(1)
         return -guidance * batch.class_logits.logsumexp(1)

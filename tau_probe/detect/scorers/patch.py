@@ -10,26 +10,26 @@ from torch import Tensor
 from tau_probe.core.errors import require
 from tau_probe.core.patches import PATCHES, Patches
 from tau_probe.detect.batches import Batch, FittingSet
-from tau_probe.detect.patches.maps import peaked, strongest
+from tau_probe.detect.patches.maps import top_patch_mean, with_peaks
 from tau_probe.detect.patches.models import PatchBank, PatchSubspace
 from tau_probe.detect.patches.samples import patches_in
 from .base import Scorer
 
-_LARGEST_BANK = 65_536
+_LARGEST_BANK = 65_536  # just above the number of patches that a fit samples to choose from
 
 
-class Locating(Scorer):
+class MapScorer(Scorer):
     """A scorer with a map. It writes `examine`, which sees images of one shape at a time."""
 
     wants: ClassVar[tuple[str, ...]] = (PATCHES,)
     locates = True
 
     def prepared(self, known: FittingSet) -> Scorer:
-        patches_in(known)
+        patches_in(known)  # Fail early if there are none.
         return self
 
     def examine(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """`measure`, and positive distances [N, h, w], from `batch["patches"]` [N, h, w, C]."""
+        """What `measure` gives, and positive distances [N, h, w], from patches [N, h, w, C]."""
         raise NotImplementedError
 
     def measure(self, batch: Batch) -> Tensor:
@@ -40,7 +40,7 @@ class Locating(Scorer):
         for part in _by_shape(batch):
             measures, distances = self.examine(part)
             scores.append(self.combine(measures))
-            maps.append(peaked(distances, scores[-1]))
+            maps.append(with_peaks(distances, scores[-1]))
         patches: Any = batch[PATCHES]
         if not isinstance(patches, Patches):
             return scores[0], maps[0]
@@ -49,7 +49,7 @@ class Locating(Scorer):
 
 
 def _by_shape(batch: Batch) -> Iterator[Batch]:
-    """One image at a time, which also bounds memory. A tensor of patches is one shape already."""
+    """Batches of one grid shape each: a tensor whole, or `Patches` one image at a time."""
     patches: Any = batch[PATCHES]
     if not isinstance(patches, Patches):
         grids = patches if patches.ndim == 4 else patches[:, None, None]
@@ -60,7 +60,7 @@ def _by_shape(batch: Batch) -> Iterator[Batch]:
         yield Batch(outputs | {PATCHES: patches.grid(row)[None]})
 
 
-class Patch(Locating):
+class Patch(MapScorer):
     """`patch`: how far an image's five most unusual patches are from a bank of known ones.
 
     A patch x is centred, made unit length and whitened to z. Its distance is
@@ -86,13 +86,13 @@ class Patch(Locating):
 
     def examine(self, batch: Batch) -> tuple[Tensor, Tensor]:
         distances = self.known(batch[PATCHES])
-        return strongest(distances), distances
+        return top_patch_mean(distances), distances
 
 
-class PatchFRE(Locating):
+class PatchFRE(MapScorer):
     """`patch-fre`: the mean PCA residual of an image's five most unusual patches.
 
-    With z a centred patch at unit length, m the known ones' mean and V their main axes, the
+    With z a centred patch at unit length, m the known ones' mean and V their principal axes, the
     residual is |(z - m) - V V'(z - m)|. It follows "FRE: A Fast Method For Anomaly Detection And
     Segmentation" (https://arxiv.org/abs/2211.12650).
 
@@ -114,4 +114,4 @@ class PatchFRE(Locating):
 
     def examine(self, batch: Batch) -> tuple[Tensor, Tensor]:
         distances = self.known(batch[PATCHES])
-        return strongest(distances), distances
+        return top_patch_mean(distances), distances

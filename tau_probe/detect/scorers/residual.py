@@ -1,16 +1,20 @@
-"""The length of z outside the main axes of all known images. A new class tends to lie there."""
+"""The PCA residual of the unit features, a component of `auto`."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.linear_algebra import principal_axes
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import MAX_BANK_ROWS, Scorer
 
-_AXES, _IMAGES_AN_AXIS = 64, 4
+# The axes must span far less than the images or the width, or no residual is left to measure.
+_MAX_AXES = 64
+_IMAGES_PER_AXIS = 4
 
 
 class Residual(Scorer):
+    """The length of z outside the known images' principal axes, where a new class tends to lie."""
+
     centre: Tensor
     axes: Tensor
 
@@ -20,22 +24,12 @@ class Residual(Scorer):
     def fit(self, known: FittingSet) -> None:
         unit = F.normalize(known.features[known.sample(MAX_BANK_ROWS)])
         self.centre = unit.mean(0)
-        self.axes = principal_axes(unit - self.centre, usual_axes(unit))
+        self.axes = principal_axes((unit - self.centre).double()).leading(default_rank(unit))
 
     def forward(self, batch: Batch) -> Tensor:
         centred = batch.unit - self.centre
         return (centred.square().sum(1) - (centred @ self.axes).square().sum(1)).clamp(min=0).sqrt()
 
 
-def usual_axes(rows: Tensor) -> int:
-    return max(1, min(_AXES, min(rows.shape) // _IMAGES_AN_AXIS))
-
-
-def principal_axes(rows: Tensor, count: int) -> Tensor:
-    """[D, count]: the main axes of the rows about the origin."""
-    rows = rows.double()
-    if len(rows) < rows.shape[1]:  # The smaller of the two Gram matrices is quicker.
-        axes = F.normalize(rows.T @ torch.linalg.eigh(rows @ rows.T)[1][:, -count:], dim=0)
-    else:
-        axes = torch.linalg.eigh(rows.T @ rows)[1][:, -count:]
-    return axes.float().contiguous()
+def default_rank(rows: Tensor) -> int:
+    return max(1, min(_MAX_AXES, min(rows.shape) // _IMAGES_PER_AXIS))

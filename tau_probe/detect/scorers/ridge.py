@@ -1,39 +1,40 @@
-"""One ridge regression from the joined layers to the classes, read four ways."""
+"""One ridge regression from the joined layers to the classes, which gives four component scores."""
 
 import torch
 from torch import Tensor
 
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import Scorer
-from .joined_features import Joined
+from .joined_features import JoinedFeatures
 
-_PENALTY = 0.1
-_MAX_RANK = 512
-_MAX_SCATTER_ROWS = 4096
-_ROWS_AT_ONCE = 4096
+_PENALTY = 0.1  # in units of an image's mean squared length, which JoinedFeatures makes 1
+_MAX_RANK = 512  # a bound on the probe's size, and on the time to score
+_MAX_SCATTER_ROWS = 4096  # a bound on the time to fit
+_ROWS_AT_ONCE = 4096  # a bound on memory
 
 
 class Ridge(Scorer):
     """Regresses one-hot classes on x, with the classes weighted alike. `measure` gives `names`.
 
-    With the predictions r, the within-class scatter W, the total scatter T and the penalty g:
+    With the predictions r, the within-class scatter W, the total scatter T and the penalty g, the
+    components and their stored names are:
 
-    - leverage: log x'(T + g)^-1 x, which is high where known images cannot rebuild x;
-    - claim: minus the largest r;
-    - misfit: the distance from r to the nearest one-hot vector;
-    - cosine: minus the best cosine to a class mean, after whitening by W + g.
+    - the log leverage (`leverage`): log x'(T + g)^-1 x, high where known images do not span x;
+    - the maximum ridge output (`claim`): minus the largest r;
+    - the distance to one-hot (`misfit`): from r to the nearest one-hot vector;
+    - the whitened cosine (`cosine`): minus the best cosine to a class mean, whitened by W + g.
 
     g (W + g)^-1 is kept as I - R'R, where R has a bounded number of rows.
     """
 
-    reduction: Tensor
+    reduction: Tensor  # R
     directions: Tensor  # g (W + g)^-1 times each class mean
-    mean_lengths: Tensor
+    mean_lengths: Tensor  # each class mean's squared length, after whitening
     mixing: Tensor  # from products with `directions` to predictions
 
     def __init__(self, inner: str | None, labelled: bool) -> None:
         super().__init__("reduction", "directions", "mean_lengths", "mixing")
-        self.joined = Joined(inner)
+        self.joined = JoinedFeatures(inner)
         self.names = ["leverage", "claim", "misfit", "cosine"] if labelled else ["leverage"]
 
     @property
@@ -47,7 +48,7 @@ class Ridge(Scorer):
         self.joined.centre = self.joined.centre + means.mean(0) / self.joined.scale
         means = means - means.mean(0)
         residuals = _sketch(self.joined(known, rows) - means[known.targets[rows]], known)
-        # Each row of the sketch stands for several images, so the penalty must keep pace.
+        # Each row of the sketch stands for several images, so the penalty grows to match.
         penalty = _PENALTY * len(rows) / len(residuals)
         gram = (residuals @ residuals.T).double()
         gram.diagonal().add_(penalty)

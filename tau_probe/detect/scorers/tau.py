@@ -9,18 +9,22 @@ from torch import Tensor
 from tau_probe.core.embeddings import VIEWS
 from tau_probe.core.errors import require
 from tau_probe.detect.batches import Batch, FittingSet
-from .auto import starting_point
-from .base import Scorer
-from .components import MIN_HELD_OUT, Evidence
+from .auto import default_components
+from .base import MIN_HELD_OUT, Scorer
+from .components import ComponentScorer
 from .joined_features import inner_output
 from .temperature_head import FLOOR, learn_weights
 
 CERTAINTY = "certainty"  # u and the floor, from an encoder trained with its own temperature head
-_MAX_IMAGES = 1500
-_DAMAGE_DECAY, _MIX_DECAY = 0.01, 0.1
+_MAX_IMAGES = 1500  # to train on: a bound on memory and time
+# Weight decay for the linear head on the features, and for the weights of the components.
+_HEAD_DECAY = 0.01
+_COMPONENT_DECAY = 0.1
 
 
 class EncoderTau(Scorer):
+    """`tau` on an encoder that was trained with a temperature head: -u, as that head gives it."""
+
     def __init__(self, floor: float) -> None:
         super().__init__()
         self.floor = floor
@@ -33,18 +37,19 @@ class EncoderTau(Scorer):
         return -batch[CERTAINTY][:, 0]
 
 
-class Tau(Evidence):
+class Tau(ComponentScorer):
     """`tau`: -u, where the contrastive loss scales an image's cosines by sigmoid(u) / floor.
 
-    A linear head on the features and inner layers learns `damage`: how badly a view matches the
-    other views of its image. Then u = -sum w_i s_i, over `damage` and `auto`'s signs, is learned
-    on held-out images with w >= 0: once with views of one image as positives and, given labels,
-    once more with images of one class. The two add up. Every weight starts at zero. See
+    A linear head on the features and inner layers learns a degradation score: how badly a view
+    matches the other views of its image. Then u = -sum w_i s_i, over that score and the component
+    scores of `auto`, is learned on held-out images with w >= 0: once with views of one image as
+    positives and, given labels, once more with images of one class. The two sets of weights are
+    added. Every weight starts at zero. See
     ["Temperature as Uncertainty in Contrastive Learning"](https://arxiv.org/abs/2110.04403).
 
     Args:
         steps: Training steps for each of these.
-        signs: Set by fitting, as are `inner` and `clusters`.
+        signs: The names of the components. Fitting sets it, and `inner` and `clusters` too.
 
     Examples:
         >>> detector = Detector(scorers.Tau()).fit(features, labels)
@@ -57,7 +62,7 @@ class Tau(Evidence):
     tunes = True
     floor: float = FLOOR
 
-    damage: Tensor
+    damage: Tensor  # the degradation head's weights
     weights: Tensor
 
     def __init__(
@@ -76,16 +81,20 @@ class Tau(Evidence):
     def prepared(self, known: FittingSet) -> Scorer:
         if CERTAINTY in known:
             return EncoderTau(float(known[CERTAINTY][0, 1]))
-        viewed, inner = VIEWS + "features" in known, inner_output(known)
+        has_views = VIEWS + "features" in known
+        inner = inner_output(known)
         require(
-            known.classes > 1 or viewed,
+            known.classes > 1 or has_views,
             "tau needs two or more labelled classes, or augmented views. Fit it on images, or on "
-            "the output of `embed --scorer tau`.",
+            "the output of `tau-probe embed --scorer tau`.",
         )
-        if viewed and f"{VIEWS}{inner}" not in known:
+        if has_views and f"{VIEWS}{inner}" not in known:
             inner = None
-        signs, clusters = starting_point(known)
-        return Tau(self.steps, [*signs, *["damage"] * viewed], inner, clusters)
+        weights, clusters = default_components(known)
+        names = list(weights)
+        if has_views:
+            names.append("damage")
+        return Tau(self.steps, names, inner, clusters)
 
     def fit(self, known: FittingSet) -> None:
         super().fit(known)
@@ -99,11 +108,11 @@ class Tau(Evidence):
                 None,
                 known.generator(),
                 steps=self.steps,
-                decay=_DAMAGE_DECAY,
+                decay=_HEAD_DECAY,
             )
 
-    def by_name(self, batch: Batch) -> dict[str, Tensor]:
-        found = super().by_name(batch)
+    def components(self, batch: Batch) -> dict[str, Tensor]:
+        found = super().components(batch)
         if "damage" in self.signs:
             found["damage"] = self.ridge.joined(batch) @ self.damage
         return found
@@ -120,22 +129,22 @@ class Tau(Evidence):
             learn_weights,
             generator=held_out.generator(),
             steps=self.steps,
-            decay=_MIX_DECAY,
+            decay=_COMPONENT_DECAY,
             lowest=0,
         )
-        signs = self.standardised(measures[rows, None])
-        self.weights = signs.new_zeros(len(self.signs))
+        scores = self.standardised(measures[rows, None])
+        self.weights = scores.new_zeros(len(self.signs))
         if held_out.classes > 1:
-            self.weights += learn(signs, held_out.features[rows, None], held_out.targets[rows])
+            self.weights += learn(scores, held_out.features[rows, None], held_out.targets[rows])
         if view_measures is not None:
-            signs = torch.cat([signs, self.standardised(view_measures[rows])], dim=1)
-            self.weights += learn(signs, _with_views(held_out, "features", rows), None)
+            scores = torch.cat([scores, self.standardised(view_measures[rows])], dim=1)
+            self.weights += learn(scores, _with_views(held_out, "features", rows), None)
 
     def combine(self, measures: Tensor) -> Tensor:
         return (self.standardised(measures) * self.weights).sum(-1)
 
     def summary(self) -> str:
-        return self.described(self.weights, "learned by the contrastive loss")
+        return self.described(self.weights, "weights from the contrastive loss")
 
 
 def _with_views(known: FittingSet, name: str, rows: Tensor) -> Tensor:

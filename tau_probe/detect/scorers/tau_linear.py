@@ -17,7 +17,8 @@ from .base import Scorer
 _STEPS = 400
 _LEARNING_RATE = 1e-2
 _BATCH_IMAGES = 256
-_MAX_IMAGES = 2500
+_MAX_IMAGES = 2500  # a bound on memory: the cosines between all their views are held at once
+_MIN_IMAGES = 4  # Every fold needs negatives to contrast with.
 
 
 class LinearTau(Scorer):
@@ -48,10 +49,10 @@ class LinearTau(Scorer):
 
     def prepared(self, known: FittingSet) -> Scorer:
         source = self.source or ("logits" if "logits" in known else "features")
-        if VIEWS + source not in known or len(known) < 4:
+        if VIEWS + source not in known or len(known) < _MIN_IMAGES:
             raise TauProbeError(
-                "tau-linear needs augmented views of at least 4 images. Fit it on images, or on "
-                "the output of `embed --scorer tau-linear`."
+                f"tau-linear needs augmented views of at least {_MIN_IMAGES} images. Fit it on "
+                "images, or on the output of `tau-probe embed --scorer tau-linear`."
             )
         return LinearTau(source)
 

@@ -5,9 +5,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.errors import require
-from .base import FittedModule
+from tau_probe.core.fitted_module import FittedModule
+from tau_probe.core.linear_algebra import principal_axes_of_blocks
 
-_CHUNK_ROWS = 8192
+_CHUNK_ROWS = 8192  # a bound on memory
+# The default shrinkage stays between these: never a singular covariance, and never none of it.
+_LEAST_SHRINKAGE = 0.1
+_MOST_SHRINKAGE = 0.95
 
 
 class Whitening(FittedModule):
@@ -27,10 +31,10 @@ class Whitening(FittedModule):
         super().__init__("centre", "reduction", "gain", "directions", "mean_lengths")
 
     def fit(self, features: Tensor, targets: Tensor, shrinkage: float | None) -> None:
-        """With no `shrinkage`, it follows how scarce the images are beside the width."""
+        """The default `shrinkage` is width / (width + images): more where images are few."""
         count, width = features.shape
         if shrinkage is None:
-            shrinkage = min(max(width / (width + count), 0.1), 0.95)
+            shrinkage = min(max(width / (width + count), _LEAST_SHRINKAGE), _MOST_SHRINKAGE)
         require(0 < shrinkage <= 1, "The shrinkage must be above 0 and at most 1.")
         targets = targets.to(features.device)
         chunks = list(zip(features.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True))
@@ -39,19 +43,12 @@ class Whitening(FittedModule):
             sums.index_add_(0, labels, F.normalize(part).double())
         means = (sums / targets.bincount()[:, None]).float()
         residuals = (F.normalize(part) - means[labels] for part, labels in chunks)
-        if count < width:
-            stacked = torch.cat(list(residuals)).double()
-            scatter, mixing = torch.linalg.eigh(stacked @ stacked.T)
-            axes = F.normalize(mixing.T @ stacked)
-        else:
-            total = sum((residual.T @ residual).double() for residual in residuals)
-            scatter, axes = torch.linalg.eigh(total)
-            axes = axes.T
-        variances = scatter.clamp(min=0) / count
+        axes, scatter = principal_axes_of_blocks(residuals, count, width)
+        variances = scatter / count
         # One image a class leaves no spread to whiten by: fall back on plain distances.
         floor = torch.where(variances.sum() > 1e-10, shrinkage * variances.sum() / width, 1)
         kept = floor / ((1 - shrinkage) * variances + floor)
-        self.reduction = ((1 - kept).sqrt()[:, None] * axes).float()
+        self.reduction = ((1 - kept).sqrt()[:, None] * axes.T).float().contiguous()
         self.gain = (1 / floor).float()
         self.centre = (sums.sum(0) / count).float()
         centred = means - self.centre

@@ -12,6 +12,7 @@ from tau_probe.core.errors import TauProbeError, brief, require
 from tau_probe.core.files import PathLike
 
 PROMPT = "a photo of a {}."
+# Bounds on the time and memory that a file of words can take.
 MAX_WORDS = 5000
 _MAX_FILE_BYTES = 2**20
 _WORDS_AT_ONCE = 64
@@ -47,7 +48,8 @@ class Vocabulary:
 
 
 def distinct_words(words: Iterable[str]) -> list[str]:
-    kept = list(dict.fromkeys(filter(None, (word.replace("_", " ").strip() for word in words))))
+    cleaned = [word.replace("_", " ").strip() for word in words]
+    kept = list(dict.fromkeys(word for word in cleaned if word))
     require(0 < len(kept) <= MAX_WORDS, f"Give 1 to {MAX_WORDS:,} words, not {len(kept):,}.")
     return kept
 
