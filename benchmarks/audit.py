@@ -1,6 +1,7 @@
 """`audit` against cleanlab on the same features, with planted mistakes."""
 
 import io
+import itertools
 from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -14,7 +15,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from tau_probe import Embeddings, audit, embed
+from tau_probe import Embeddings, Probe, audit, embed
 
 SETS = {"cifar": "cifar/train", "blood_cells": "classes/blood_cells", "trash": "classes/trash"}
 SETS |= {"flowers": "flowers/train"}
@@ -84,6 +85,14 @@ def wrong_labels(arguments):
             row(backbone, name, kind, *np.mean(results, 0))
 
 
+def with_strays(images, others, seed, share=0.03):
+    """Features with a share more from `others` under random labels; the labels; and which those are."""
+    random, count = np.random.default_rng(seed), round(share * len(images))
+    x = torch.cat([images.features, others[random.permutation(300)[:count]].features])
+    labels = [*images.labels, *map(str, random.choice(images.labels, count))]
+    return x, labels, np.arange(len(x)) >= len(images)
+
+
 def strays(arguments):
     """3% more images, of another kind, with random labels: average precision, and the flags."""
     row("backbone", "set", "strays", "audit", "Datalab", "recall", "others flagged, %")
@@ -91,16 +100,30 @@ def strays(arguments):
         for kind in ("cifar/ood/svhn", "flowers/train"):
             others, results = features(arguments.data / kind, backbone), []
             for seed in range(arguments.seeds):
-                random, count = np.random.default_rng(seed), round(0.03 * len(images))
-                x = torch.cat([images.features, others[random.permutation(300)[:count]].features])
-                labels = [*images.labels, *map(str, random.choice(images.labels, count))]
-                planted = np.arange(len(x)) >= len(images)
+                x, labels, planted = with_strays(images, others, seed)
                 ours = severities(audit(Embeddings(x, labels=labels), seed=seed), "stray", len(x))
                 theirs = datalab(normalize(x), labels, "outlier").get_issues("outlier")
                 both = (ours, -theirs["outlier_score"])
                 shares = [(ours[rows] > 0).mean() for rows in (planted, ~planted)]
                 results.append([average_precision_score(planted, s) for s in both] + shares)
             row(backbone, name, kind, *100 * np.mean(results, 0))
+
+
+def strays_of_a_fit(arguments):
+    """The planted strays and the other images that `audit` lists, and that `fit` leaves out."""
+    row("backbone", "set", "strays", "audit: recall", "others, %", "fit: recall", "others, %")
+    cases = (("cifar/ood/svhn", 0.03), ("cifar/ood/cifar100", 0.03), ("cifar/ood/cifar100", 0.005))
+    for (backbone, name, images), (kind, share) in itertools.product(each_set(arguments), cases):
+        others, results = features(arguments.data / kind, backbone), []
+        for seed in range(arguments.seeds):
+            x, labels, planted = with_strays(images, others, seed, share)
+            data = Embeddings(x, labels=labels)
+            listed = severities(audit(data, seed=seed), "stray", len(x)) > 0
+            named = Probe.fit_features(data, seed=seed).info()["strays"]
+            left_out = np.isin([data.name(index) for index in range(len(x))], named)
+            masks = (listed, left_out)
+            results.append([mask[rows].mean() for mask in masks for rows in (planted, ~planted)])
+        row(backbone, name, f"{share:.1%} {kind}", *100 * np.mean(results, 0))
 
 
 def near_copy(path, kind, random):
@@ -164,4 +187,5 @@ def scale(arguments):
 
 if __name__ == "__main__":
     options = {"seeds": 3, "backbones": "dinov2-small", "sets": "cifar,blood_cells,trash"}
-    run_parts(__doc__, wrong_labels, strays, copies, scale, rows="25000,100000", **options)
+    parts = (wrong_labels, strays, strays_of_a_fit, copies, scale)
+    run_parts(__doc__, *parts, rows="25000,100000", **options)

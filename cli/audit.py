@@ -38,12 +38,13 @@ def audit(
     counts = found.counts()
     likely = sum(each.issue == "wrong_label" and each.severity > LIKELY for each in found.findings)
     totals = [
-        f"{likely:,} likely wrong labels (and {counts['wrong_label'] - likely:,} less likely)",
-        f"{counts['stray']:,} strays",
-        f"{counts['copy']:,} copies",
+        _counted(likely, "likely wrong label", "likely wrong labels")
+        + f" (and {counts['wrong_label'] - likely:,} less likely)",
+        _counted(counts["stray"], "stray", "strays"),
+        _counted(counts["copy"], "copy", "copies"),
     ]
     if against:
-        totals.append(f"{counts['leak']:,} leaks")
+        totals.append(_counted(counts["leak"], "leak", "leaks"))
     say(f"Of {found.images:,} images: {', '.join(totals)}.")
     say_counts("Left out", found.left_out)
     if found.overlaps:
@@ -54,3 +55,7 @@ def audit(
     if found.findings:
         command = shlex.join(["tau-probe", "label", *data, "--review", str(out)])
         say(f"To go through them: {command}")
+
+
+def _counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"
