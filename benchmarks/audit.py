@@ -86,7 +86,7 @@ def wrong_labels(arguments):
 
 
 def with_strays(images, others, seed, share=0.03):
-    """Features with a share more from `others` under random labels; the labels; and which those are."""
+    """Add a share of `others` under random labels. Give features, labels and the added rows."""
     random, count = np.random.default_rng(seed), round(share * len(images))
     x = torch.cat([images.features, others[random.permutation(300)[:count]].features])
     labels = [*images.labels, *map(str, random.choice(images.labels, count))]

@@ -39,11 +39,9 @@ class TopRows:
 
 class PoolDigest:
     def __init__(self) -> None:
-        self.highest, self.lowest, self.sample = (
-            TopRows(_HIGHEST),
-            TopRows(_LOWEST),
-            TopRows(_SAMPLE),
-        )
+        self.highest = TopRows(_HIGHEST)
+        self.lowest = TopRows(_LOWEST)
+        self.sample = TopRows(_SAMPLE)
         self.images = self.unreadable = 0
         self.errors: list[tuple[str, str]] = []
         self.heat: dict[str, Heat] = {}  # the maps of the highest, by content hash
