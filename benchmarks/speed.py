@@ -44,7 +44,7 @@ def running(folder, way, photos):
     precision, _, engine = way.partition(":")
     os.environ["TAU_PROBE_ENGINE"] = engine
     probe = Probe.load(folder / ("int8" if precision == "int8" else "probe"), precision=precision)
-    probe.encoder.warm_up()
+    probe.warm_up()
     probe.score(photos[:8])  # A batch opens another session than one image does.
     del os.environ["TAU_PROBE_ENGINE"]
     return probe
@@ -163,7 +163,9 @@ def alike_images(arguments):
                 probe.save(Path("alike", "probe"))
                 first = running(Path("alike"), here, good).score(good)
                 second = running(Path("alike"), there, good).score(good)
-                shift = (second.score - first.score).mean() / probe.detector.calibration[0].std()
+                shift = (second.score - first.score).mean() / probe.detector.calibration.scores[
+                    0
+                ].std()
                 row(
                     *(backbone, task.name, f"{precision}, in {probe.info()['precision']}", there),
                     f"{first.is_ood.sum()} and {second.is_ood.sum()} of {len(good)} flagged",

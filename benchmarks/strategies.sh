@@ -20,3 +20,4 @@ for strategy in ${STRATEGIES:-featuresim fre random entropy coreset learning-los
     --out "$out/$strategy" >/dev/null
 done
 tau-probe compare "$out" --report "$out/report.html"
+python "$(dirname "$0")/scal_tables.py" "$out"

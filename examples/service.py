@@ -4,14 +4,12 @@ import threading
 from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, HTTPException
-from PIL import Image
 
 from tau_probe import Probe
 
 
 def create_app(folder: str = "probe") -> FastAPI:
-    probe = Probe.load(folder)
-    probe.score(Image.new("RGB", (8, 8)))  # Loads the backbone now, not in the first request.
+    probe = Probe.load(folder).warm_up()  # Or the first request would wait for the backbone.
     monitor, monitor_lock = probe.monitor(false_alarm=0.01), threading.Lock()
     app = FastAPI()
 
@@ -22,8 +20,7 @@ def create_app(folder: str = "probe") -> FastAPI:
             raise HTTPException(422, row["error"])
         with monitor_lock:
             drift = monitor.update(row["p_value"])
-        return {key: row[key] for key in ("label", "confidence", "p_value", "is_ood")} | {
-            "drift": drift
-        }
+        answer = {key: row[key] for key in ("label", "confidence", "p_value", "is_ood")}
+        return answer | {"drift": drift}
 
     return app

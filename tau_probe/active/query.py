@@ -10,6 +10,7 @@ from torch import Tensor
 from tau_probe.core.devices import CPU, on_device
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
+from tau_probe.core.neighbours import nearest_distance
 from tau_probe.detect.classifier import AnyClassifier, Classifier, ModelHead, with_logits
 from tau_probe.detect.cross_fit import cross_fit
 from tau_probe.detect.fit_data import FitData
@@ -164,7 +165,7 @@ class Query:
         known = self._covered(pool, None)[0]
         probabilities = self._candidates(pool, known).probabilities
         if self.name == "coreset" or probabilities is None:
-            return torch.cat([torch.cdist(p, known).amin(1) for p in pool.features.split(2048)])
+            return nearest_distance(pool.features, known)
         return torch.special.entr(probabilities).sum(1)
 
     def _predicted(

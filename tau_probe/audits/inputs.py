@@ -21,7 +21,7 @@ from tau_probe.data.decode.images import decode
 from tau_probe.data.fetch import content_hash, fetched_ahead, read_content
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source
-from tau_probe.detect.fitted_images import check_finite
+from tau_probe.detect.row_checks import check_finite
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader

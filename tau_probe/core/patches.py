@@ -26,9 +26,6 @@ def needs_images_message() -> str:
     )
 
 
-NEEDS_IMAGES = needs_images_message()
-
-
 class SpillFile:
     """Holds grids as float16: in memory while they are few, and then in a temporary file."""
 

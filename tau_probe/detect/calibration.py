@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require
+from tau_probe.core.fitted_module import FittedModule
 from .conformal.classifier import DEFAULT_COVERAGE, ConformalClassifier, fewest_to_hold
 from .conformal.p_values import counts_by_class, p_values, p_values_by_class
 from .diagnostics import (
@@ -19,7 +20,6 @@ from .diagnostics import (
 )
 from .model import ROWS_AT_ONCE, Model, Prediction
 from .model_fit import HeldOut
-from .scorers.base import FittedModule
 
 Kind = Literal["out-of-fold", "separate", "none"]
 Values = TypeVar("Values", Tensor, np.ndarray, float)

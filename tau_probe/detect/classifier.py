@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Outputs
+from tau_probe.core.fitted_module import FittedModule
 from .batches import CLASS_LOGITS, PREDICTED, Batch, FittingSet
-from .scorers.base import FittedModule
 
 _INVERSE_PENALTY = 30.0  # scikit-learn's C, on centred features of unit mean square length
 _ITERATIONS = 60  # of L-BFGS: a bound on the time, as every fold pays it

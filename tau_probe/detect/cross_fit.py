@@ -46,7 +46,7 @@ def cross_fit(
         for fitted, left in splits:
             fit_parts(scorers, classifier, _bounded(known, fitted[usable[fitted]]))
             for part in left.split(ROWS_AT_ONCE):
-                for key, value in measure(scorers, classifier, known.take(part)).items():
+                for key, value in component_scores(scorers, classifier, known.take(part)).items():
                     found[key].append(value)
             advance(1)
         fit_parts(scorers, classifier, _bounded(known, usable.nonzero()[:, 0]))
@@ -91,7 +91,7 @@ def fit_parts(
 
 
 @torch.no_grad()
-def measure(
+def component_scores(
     scorers: Mapping[str, Scorer], classifier: AnyClassifier | None, held: FittingSet
 ) -> dict[tuple[str, str], Tensor]:
     """Each scorer's measures, keyed by scorer name and the prefix of the images' variant."""

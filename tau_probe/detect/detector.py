@@ -11,6 +11,7 @@ from torch import Tensor
 from tau_probe.core.devices import on_device
 from tau_probe.core.embeddings import JUNK, Embeddings, Features, Labels, Outputs, as_embeddings
 from tau_probe.core.errors import require
+from tau_probe.core.fitted_module import FittedModule
 from .calibration import Calibration
 from .diagnostics import (
     CalibratedOnSelectedImages,
@@ -23,7 +24,6 @@ from .model import Model
 from .model_fit import HeldOut, fit_model, full_precision_gradients, named_scorers
 from .row_checks import check_finite, distinct_rows
 from .scorers import Scorer, ScorerChoice
-from .scorers.base import FittedModule
 from .scores import Scores, Verdicts, as_scores
 from .settings import DetectorOptions, FitSettings
 from .splits import randomly_sampled

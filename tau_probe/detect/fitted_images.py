@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tau_probe.core.duplicates import duplicates_of_known
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require, some
 from .diagnostics import (
@@ -14,7 +15,6 @@ from .diagnostics import (
     NearDuplicatesLeftOut,
     RefittedOnSample,
 )
-from .duplicates import copies_among
 from .scorers.base import MAX_BANK_ROWS
 
 _MAX_VALUES_KEPT = 1 << 25  # 128 MB of float32, which bounds a probe's size
@@ -95,7 +95,9 @@ class FittedImages:
         if len(self.sample) < 2:
             return images, []
         targets = np.unique([label or "" for label in self.sample.labels], return_inverse=True)[1]
-        repeated = copies_among(images.features, self.sample.features, torch.from_numpy(targets))
+        repeated = duplicates_of_known(
+            images.features, self.sample.features, torch.from_numpy(targets)
+        )
         if not repeated.any():
             return images, []
         paths = [images.name(row) for row in repeated.nonzero()[:, 0].tolist()]

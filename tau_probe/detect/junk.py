@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .batches import Batch, FittingSet
-from .scorers import Scorer
+from .scorers.base import MIN_HELD_OUT, Scorer
 
 # Bounds on the size of the kernel matrix, and of the probe.
 _MAX_KNOWN = 1500
@@ -16,7 +16,6 @@ _PENALTY = 0.1  # the ridge penalty, against a kernel whose diagonal is 1
 # A flag follows the higher of this score and the scorer's. Known images score this many standard
 # deviations lower here, so that junk uses up little of alpha.
 _MARGIN = 0.5
-_MIN_HELD_OUT = 4  # With fewer, a standard deviation means little.
 _STEEP_GAIN = 1000.0  # larger than any scorer's range
 
 
@@ -55,7 +54,7 @@ class JunkLikeness(Scorer):
     def match(self, own: Tensor, scores: Tensor) -> None:
         """Take on a scorer's scale, from its `scores` and our `own` of held-out known images."""
         self._junk = None
-        if len(own) < _MIN_HELD_OUT:
+        if len(own) < MIN_HELD_OUT:
             # Step up at a regression output of 0.5, so that only clear junk raises the score.
             self.gain, self.offset = torch.tensor(_STEEP_GAIN), torch.tensor(-_STEEP_GAIN / 2)
             return

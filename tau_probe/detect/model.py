@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings, Outputs
 from tau_probe.core.errors import TauProbeError, require, some
-from tau_probe.core.patches import NEEDS_IMAGES, PATCHES, joined
+from tau_probe.core.fitted_module import FittedModule
+from tau_probe.core.patches import PATCHES, joined, needs_images_message
 from .classifier import AnyClassifier, with_logits
 from .diagnostics import Diagnostic, StraysLeftOut, UnreliableScorer
 from .fitted_images import FittedImages
 from .junk import JunkLikeness
 from .scorers import Scorer
-from .scorers.base import FittedModule
 
 ROWS_AT_ONCE = 1024  # bounds the [rows, bank] matrices
 _MAX_EXPONENT = 80  # exp of more overflows float32
@@ -161,7 +161,8 @@ class Model(FittedModule):
 
     def check_inputs(self, outputs: Outputs) -> None:
         require(self.widths, "This detector is not fitted yet: call `fit`.")
-        require(PATCHES in outputs or PATCHES not in self.widths, NEEDS_IMAGES)
+        if PATCHES in self.widths and PATCHES not in outputs:
+            raise TauProbeError(needs_images_message())
         for name, width in self.widths.items():
             if name not in outputs:
                 raise TauProbeError(

@@ -26,7 +26,7 @@ from tau_probe.core.neighbours import mean_similarity, nearest
 from tau_probe.core.ranks import rank_within, rows_by_group
 from .batches import FittingSet
 from .classifier import AnyClassifier
-from .cross_fit import fit_parts, measure
+from .cross_fit import component_scores, fit_parts
 from .scorers import Scorer
 
 # A cluster with up to this share of the images can be outliers. A larger one counts as known.
@@ -185,10 +185,10 @@ def _trial_scores(
     scorers = {"trial": scorer}
     fit_parts(scorers, classifier, known.take(fitted))
     held = known.take(held_out)
-    found = measure(scorers, classifier, held)
+    found = component_scores(scorers, classifier, held)
     scorer.tune(held, found["trial", ""], found.get(("trial", VIEWS)))
     of_candidates = [
-        measure(scorers, classifier, known.take(part))["trial", ""]
+        component_scores(scorers, classifier, known.take(part))["trial", ""]
         for part in candidates.split(_ROWS_AT_ONCE)
     ]
     return scorer.combine(found["trial", ""]).cpu(), scorer.combine(torch.cat(of_candidates)).cpu()

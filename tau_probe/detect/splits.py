@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tau_probe.core.duplicates import near_duplicate_groups
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.patches import PATCHES
 from .batches import FittingSet
-from .duplicates import scenes
 
 _RANDOM_PICKS = ("", "random")
 
@@ -59,7 +59,7 @@ def find_groups(known: FittingSet, names: Sequence[str]) -> Groups:
     rows = torch.arange(len(known))
     unnamed = rows[[not name for name in names]]
     features = known.features if len(unnamed) == len(known) else known.features[unnamed]
-    first_duplicate, oversized = scenes(features, known.targets[unnamed])
+    first_duplicate, oversized = near_duplicate_groups(features, known.targets[unnamed])
     leaders = rows.clone()
     leaders[unnamed] = unnamed[first_duplicate]
     distinct = leaders == rows  # The images of a named group all count.

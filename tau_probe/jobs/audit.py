@@ -22,7 +22,8 @@ from tau_probe.data.tables.paths import PathWriter, portable
 from tau_probe.data.tables.reader import read_table
 from tau_probe.data.tables.writer import check_table_output, write_table
 from tau_probe.encode.reader import Reader
-from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 
 MAX_IMAGES = 2_000_000  # a bound on memory, which holds every feature and a small picture of each
 COLUMNS = {
@@ -77,7 +78,7 @@ def audit(
         readers.append(Reader(against, labelled=False, root=root, strict=strict).require_images())
     total = sum(reader.total or 0 for reader in readers)
     require(total <= MAX_IMAGES, f"audit takes {MAX_IMAGES:,} images at most. Split the set.")
-    encoder = choose_encoder(readers[0], **options)
+    encoder = choose_encoder(readers[0], EncoderSettings(**options))
     generator = torch.Generator().manual_seed(seed)
     found = examine(gather(readers, encoder, generator), generator)
     left_out: Counter[str] = Counter()

@@ -45,13 +45,13 @@ def masks_for(
 ) -> dict[str, Masks]:
     """The masks of each set that has them, found before any image is embedded."""
     if folder is None:
-        if not (detector.locates and any(own.values())):
+        if not (detector.model.locates and any(own.values())):
             return {}
         if missing := _missing(own):
             warn(f"The maps are not measured. {missing}")
             return {}
         return {_DEFECTIVE: own}
-    require(detector.locates, no_maps_message())
+    require(detector.model.locates, no_maps_message())
     require(sets, f"{argument('masks')} needs the defective images too, as {argument('ood')}.")
     paths = [item.path for reader in sets.values() for item in reader.items()]
     require(

@@ -22,7 +22,7 @@ class MapWriter:
     """`pool/a/b.jpg` gives `FOLDER/a/b.jpg.png`, so that no two images share a name."""
 
     def __init__(self, folder: PathLike, detector: Detector, pool: object) -> None:
-        require(detector.locates, no_maps_message())
+        require(detector.model.locates, no_maps_message())
         check_writable(folder, folder=True)
         self._folder, self._rows = expanded(folder), 0
         entries = pool if isinstance(pool, list | tuple) else [pool]

@@ -24,7 +24,7 @@ from tau_probe.detect.evaluation import classification_metrics
 from tau_probe.detect.fit_data import FitData
 from tau_probe.detect.model import Model
 from tau_probe.detect.model_fit import fit_model
-from tau_probe.detect.scorers.components import MIN_HELD_OUT
+from tau_probe.detect.scorers.base import MIN_HELD_OUT
 from tau_probe.detect.settings import FitSettings
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.encoder_choice import choose_encoder

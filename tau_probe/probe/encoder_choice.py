@@ -157,7 +157,7 @@ def _with_picture_options(preprocessing: Preprocessing, settings: EncoderSetting
 def _sized_for_patches(settings: EncoderSettings, sample: ImageSample) -> EncoderSettings:
     require(
         settings.resize is None,
-        f"Patch scorers see the whole image in its own shape, so they take no {argument('resize')}.",
+        f"Patch scorers see each image in its own shape, so they take no {argument('resize')}.",
     )
     require(settings.precision != "int8", "Patch scorers do not run in int8. Use bf16.")
     if settings.probe_folder is not None:

@@ -25,7 +25,6 @@ from tau_probe.detect.diagnostics import warn_of
 from tau_probe.detect.scorers import Scorer, ScorerChoice
 from tau_probe.detect.scores import Scores, with_failures
 from tau_probe.detect.settings import DetectorOptions
-from tau_probe.encode.bf16_check import precise_enough
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Request
 from tau_probe.encode.reader import Reader, check_same_backbone
@@ -34,8 +33,7 @@ from . import storage
 from .attached import Attached
 from .description import describe
 from .encoder_choice import choose_encoder
-from .encoder_options import EncoderSettings, LoadSettings
-from .encoder_options import EncoderOptions, LoadOptions,
+from .encoder_options import EncoderOptions, EncoderSettings, LoadOptions, LoadSettings
 from .inspection import with_inspection
 from .own_model import configured_classes, training_diagnostics, with_features_before_head
 from .thumbnails import thumbnails
@@ -102,7 +100,9 @@ class Probe:
         """
         for_detector, for_encoder = _split(options)
         # Without the model's own head to name, `classes` are names to fit from.
-        names = None if for_detector.get("classifier") == "model" else for_detector.pop("classes", None)
+        names = (
+            None if for_detector.get("classifier") == "model" else for_detector.pop("classes", None)
+        )
         detector = Detector(with_inspection(scorer) if inspect else scorer, alpha, **for_detector)
         detector.to(for_encoder.torch_device())
         read = partial(Reader, root=root, strict=strict)

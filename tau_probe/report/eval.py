@@ -29,7 +29,7 @@ def write_evaluation_report(
         chunk = Chunk.of(data.embeddings)
         digest.add(probe.detector.score(data.embeddings), chunk)
     digest.add_errors(unreadable)
-    threshold = probe.detector.threshold()
+    threshold = probe.detector.calibration.threshold()
     charts = [plots.histogram({name: data.scores[:, 0] for name, data in sets.items()}, threshold)]
     charts.append(score.pool_map(probe, digest, probe.alpha))
     labelled = {

@@ -31,10 +31,10 @@ def write_pool_report(
     blocks = []
     if len(digest.sample.score):
         scores = {
-            "known images, held out": probe.detector.calibration[0].cpu().numpy(),
+            "known images, held out": probe.detector.calibration.scores[0].cpu().numpy(),
             "pool": digest.sample.score,
         }
-        threshold = probe.detector.threshold(alpha)
+        threshold = probe.detector.calibration.threshold(alpha)
         charts = [plots.histogram(scores, threshold), pool_map(probe, digest, alpha)]
         blocks = [Block("The pool at a glance", plots=charts), *galleries(probe, digest, alpha)]
     page_on(probe, "Unfamiliar images", figures, blocks + unreadable(digest)).write(path)
@@ -55,7 +55,7 @@ def subtitle(probe: Probe) -> str:
 
 def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     top, known = digest.highest, _known(probe)
-    flagged = np.flatnonzero(probe.detector.flags(top.p_value, alpha))
+    flagged = np.flatnonzero(probe.detector.calibration.flags(top.p_value, alpha))
 
     def paired(row: int, *, large: bool = False) -> Card:
         """The card of a high-scoring image, beside that of its nearest known image."""
@@ -104,13 +104,15 @@ def pool_map(probe: Probe, digest: PoolDigest, alpha: float) -> bytes:
     known, sample = _known(probe), digest.sample
     known = known[np.random.default_rng(0).permutation(len(known))[:_KNOWN_ON_MAP]]
     groups = [f"known {label or ''}" for label in known.labels] + ["pool"] * len(sample.score)
-    marked = np.r_[np.zeros(len(known), bool), probe.detector.flags(sample.p_value, alpha)]
+    marked = np.r_[
+        np.zeros(len(known), bool), probe.detector.calibration.flags(sample.p_value, alpha)
+    ]
     features = torch.cat([known.features, sample.images.features])
     return plots.feature_map(features, groups, marked, "flagged")
 
 
 def _known(probe: Probe) -> Embeddings:
-    sample = probe.detector.fitted_images.sample
+    sample = probe.detector.model.fitted_images.sample
     known = sample[[row for row, label in enumerate(sample.labels) if label != JUNK]]
     known.features = F.normalize(known.features)
     return known

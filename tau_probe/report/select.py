@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tau_probe.active.query import Query, Selection
+from tau_probe.active.query import ChosenBatch, Query
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.files import PathLike
@@ -15,7 +15,11 @@ _SHOWN_CLASSES = 100
 
 
 def write_batch_report(
-    path: PathLike, query: Query, batch: Selection, pool: Embeddings, reading: Preprocessing | None
+    path: PathLike,
+    query: Query,
+    batch: ChosenBatch,
+    pool: Embeddings,
+    reading: Preprocessing | None,
 ) -> None:
     picks = batch.picks
     cards = [

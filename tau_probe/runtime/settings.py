@@ -7,7 +7,6 @@ import torch
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief
-from .torch_runner import TorchRunner as TorchRunner
 
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # Default batch sizes, for images of `_REFERENCE_PIXELS`. The CPU's is small because activations

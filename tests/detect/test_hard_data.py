@@ -98,8 +98,8 @@ def test_confidence_with_two_images_a_class():
 def test_near_copies_of_fitted_images_are_no_test(feature_probe):
     copies = clusters(50, seed=0)
     copies.features += 0.02 * clusters(50, seed=7).features
-    with pytest.raises(TauProbeError, match="near-copies of fitted ones"):
+    with pytest.raises(TauProbeError, match="near-duplicates of fitted ones"):
         evaluate(feature_probe, copies)
-    with pytest.warns(TauProbeWarning, match="5 of the test images are near-copies"):
+    with pytest.warns(TauProbeWarning, match="5 of the test images are near-duplicates"):
         found = evaluate(feature_probe, Embeddings.concatenate([copies[:5], clusters(20, seed=1)]))
     assert found["id_images"] == 60

@@ -146,7 +146,7 @@ def test_a_large_fit_keeps_a_bounded_share_of_patches_and_some_of_every_class(mo
     assert present[-3:].all()
     assert flat(kept[-2:]) == pytest.approx(flat(images[-2:]), abs=2e-3)
     detector = Detector("inspect:bank=64").fit(kept)
-    assert detector.calibration_size == present.sum()
+    assert detector.calibration.size == present.sum()
     assert detector.score(parts(3, 1, "spot")).is_ood.all()
 
 

@@ -123,12 +123,12 @@ def test_classifier_and_its_scores(case):
     assert found.scores["energy"] == pytest.approx(-logsumexp(logits, 1), abs=0.02)
     assert found.scores["msp"] == pytest.approx(-np.log(softmax(logits, 1).max(1)), abs=0.01)
     assert found.scores["entropy"] == pytest.approx(entropy(softmax(logits, 1), axis=1), abs=0.01)
-    heat = float(probe.detector.classifier.temperature)
+    heat = float(probe.detector.model.classifier.temperature)
     assert found.confidence == pytest.approx(softmax(logits / heat, 1).max(1), abs=0.02)
 
 
 def head(probe):
-    classifier = probe.detector.classifier
+    classifier = probe.detector.model.classifier
     return classifier.weight.double().numpy(), classifier.bias.double().numpy()
 
 

@@ -85,7 +85,7 @@ def test_cache_and_zoo(cli, data, probe_folder):
     cli("score --no-cache --probe", probe_folder, data.test)
     assert not Path(".cache").exists()
     cli("score --probe", probe_folder, data.test)
-    assert " 90 " in cli("cache").out  # the features, stages and layers of 30 images
+    assert " 60 " in cli("cache").out  # the features and layers of 30 images
     cli("cache clear")
     assert not list(Path(".cache").iterdir())
     assert {"dinov2-small", "scal-small", "tau-moco-cifar10"} <= set(cli("zoo").out.split())

@@ -15,7 +15,7 @@ from tau_probe import Probe, merge_labels, run_scal, score_pool, train
 from tau_probe.encode import cache
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import scored_chunks
-from tau_probe.runtime.settings import TorchRunner
+from tau_probe.runtime.torch_runner import TorchRunner
 
 # Runs a command, and kills it just before the nth file or folder takes its final name.
 KILLED_AT_RENAME = """
@@ -50,7 +50,7 @@ def many(tmp_path_factory):
 
 
 def cached_images():
-    return sum(file.entries for file in cache.describe(Path(".cache"))) // 3  # outputs an image
+    return sum(file.entries for file in cache.describe(Path(".cache"))) // 2  # outputs an image
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])

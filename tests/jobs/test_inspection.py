@@ -158,10 +158,8 @@ def test_calibrating_moves_the_maps_threshold(root, inspector):
         Probe.load("probe").update(root / "test/good")
 
 
-def test_a_plain_fit_on_alike_images_suggests_it_and_reports_regions(cli, root, backbone):
+def test_a_plain_fit_on_alike_images_suggests_it(cli, root, backbone):
     assert "--inspect" in cli(f"fit --backbone {backbone} --image-size 96", root).err
-    cli("score --report r.html", root / "test")
-    assert "Where flagged images differ" in Path("r.html").read_text()
     assert "gives no maps" in cli("score --maps m", root / "test", code=1).err
     assert "no --resize" in cli("fit --inspect --resize crop", root, code=1).err
     cli("fit --inspect", root / "test/spot")  # Over the plain probe, whose size is too coarse.

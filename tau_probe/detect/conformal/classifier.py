@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tau_probe.detect.scorers.base import FittedModule
+from tau_probe.core.fitted_module import FittedModule
 
 DEFAULT_COVERAGE = 0.9
 _TAIL = 0.025  # The error's bound is the upper end of a 95% interval.

@@ -64,7 +64,7 @@ class Auto(ComponentScorer):
         True
     """
 
-    wants = ("layers", "stages")
+    wants = ("layers",)
     tunes = True
 
     weights: Tensor

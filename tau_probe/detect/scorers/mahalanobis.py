@@ -1,6 +1,5 @@
-"""`mahalanobis`, and its form for an earlier stage."""
+"""`mahalanobis`."""
 
-import torch
 from torch import Tensor
 
 from tau_probe.detect.batches import Batch, FittingSet
@@ -34,19 +33,3 @@ class Mahalanobis(Scorer):
     def forward(self, batch: Batch) -> Tensor:
         lengths, products = self.whitening(batch.features)
         return (lengths - 2 * products + self.whitening.mean_lengths).amin(1).clamp(min=0).sqrt()
-
-
-class StageDistance(Scorer):
-    """The log distance from all known images in an earlier stage, which sees texture and style."""
-
-    wants = ("stages",)
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.whitening = Whitening()
-
-    def fit(self, known: FittingSet) -> None:
-        self.whitening.fit(known["stages"], torch.zeros_like(known.targets), shrinkage=0.1)
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.whitening(batch["stages"])[0][:, 0].clamp(min=1e-6).log() / 2

@@ -57,7 +57,7 @@ class Tau(ComponentScorer):
         True
     """
 
-    wants = ("layers", "stages", CERTAINTY)
+    wants = ("layers", CERTAINTY)
     wants_views = True
     tunes = True
     floor: float = FLOOR
