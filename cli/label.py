@@ -9,7 +9,7 @@ import typer
 
 from tau_probe.core.errors import import_extra
 from . import options as o
-from .select import probe_at_hand
+from .select import load_probe_if_any
 from .terminal import say
 
 
@@ -53,7 +53,7 @@ def label(
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
     with server.listening(port) as listener:
-        table, loaded = LabelTable(out, options["root"]), probe_at_hand(probe, options)
+        table, loaded = LabelTable(out, options["root"]), load_probe_if_any(probe, options)
         questions: Questions
         if review is None:
             questions = startup.open_loop(

@@ -10,7 +10,7 @@ import tau_probe
 from . import options as o
 from .terminal import say, say_counts
 
-_LISTED = 50
+_MAX_CLASSES_LISTED = 50  # so that the summary fits a screen
 _LABELS = Path("labels.csv")
 
 
@@ -62,7 +62,8 @@ def select(
     **options: Any,
 ) -> None:
     """Choose the images to label next."""
-    if (loaded := probe_at_hand(probe, options)) is None:
+    loaded = load_probe_if_any(probe, options)
+    if loaded is None:
         say("Starting cold, with no probe.")
     labels = labels or _labels_here(options["root"])
     out = out or Path("selected.csv" if format == "csv" else "selected")
@@ -88,7 +89,7 @@ def select(
     )
     say_counts("Left out", selection.left_out)
     balance = Counter(pick.predicted for pick in selection.picks if pick.predicted)
-    say_counts("By suggested label", dict(balance.most_common(_LISTED)))
+    say_counts("By suggested label", dict(balance.most_common(_MAX_CLASSES_LISTED)))
     if format == "label-studio":
         say(
             f"In Label Studio, set {out.absolute().parent} as the local files document root, add "
@@ -98,7 +99,7 @@ def select(
         say(f"Wrote {report}.")
 
 
-def probe_at_hand(folder: Path | None, options: dict[str, Any]) -> "tau_probe.Probe | None":
+def load_probe_if_any(folder: Path | None, options: dict[str, Any]) -> "tau_probe.Probe | None":
     """The probe named, or else ./probe. It takes the options that it uses out of `options`."""
     if folder is not None and options["backbone"] is not None:
         raise typer.BadParameter("Give --probe or --backbone, not both.")
@@ -109,7 +110,7 @@ def probe_at_hand(folder: Path | None, options: dict[str, Any]) -> "tau_probe.Pr
 
 
 def _labels_here(root: Path | None) -> Path | None:
-    """Another program's labels.csv may lie here, which is no reason to stop."""
+    """./labels.csv, if it holds labels. One that cannot be read may be another program's."""
     from tau_probe.labels.table import LabelTable
 
     try:

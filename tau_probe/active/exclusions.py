@@ -1,4 +1,4 @@
-"""The images that `--exclude` lists: by content where that is known, else by path."""
+"""The images that `select` must not offer: by content where that is known, else by path."""
 
 import os
 from collections.abc import Iterable
@@ -7,23 +7,24 @@ from dataclasses import dataclass, field
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike
+from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source, entries, is_table
+from tau_probe.data.tables.items import recorded_hash
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import read_table
-from tau_probe.labels.records import recorded_hash
-from tau_probe.labels.table import Row
 
 
 @dataclass
 class Exclusions:
-    """Each key maps to the junk label, or to None."""
+    """Each dict maps an excluded image to the junk label if it has that, and otherwise to None."""
 
     paths: dict[str, str | None] = field(default_factory=dict)
     hashes: dict[str, str | None] = field(default_factory=dict)
-    names: dict[str, str | None] = field(default_factory=dict)  # for a pool that has no hashes
+    # The paths of rows that have a hash. They count only in a pool that has no hashes.
+    hashed_paths: dict[str, str | None] = field(default_factory=dict)
     unidentified: set[str] = field(default_factory=set)  # paths whose content is unknown
 
     @classmethod
@@ -34,7 +35,7 @@ class Exclusions:
                 found.add(_rows(entry, os.path.dirname(entry) if root is None else root))
             else:
                 for item in Source(entry, labelled=False, root=root):
-                    found._note(absolute(item.path), hash_or_empty(item), None)
+                    found._exclude(absolute(item.path), hash_or_empty(item), None)
         return found
 
     def add(self, rows: Iterable[Row]) -> None:
@@ -44,17 +45,19 @@ class Exclusions:
             label = JUNK if row.label == JUNK else None
             if row.hash:
                 self.hashes[row.hash] = self.hashes.get(row.hash) or label
-                self.names[row.path] = self.names.get(row.path) or label
+                self.hashed_paths[row.path] = self.hashed_paths.get(row.path) or label
             else:
                 unhashed[row.path] = unhashed.get(row.path) or label
-        for item in Source(map(Item, unhashed), labelled=False):
-            self._note(item.path, hash_or_empty(item), unhashed.get(item.path))
+        for item in Source([Item(path) for path in unhashed], labelled=False):
+            self._exclude(item.path, hash_or_empty(item), unhashed.get(item.path))
 
     def match(self, path: str, identity: str, *, hashed: bool) -> tuple[bool, str | None]:
         """Whether the image is excluded, and its label if it is junk."""
-        path = absolute(path) if self.paths or self.names else ""
+        path = absolute(path) if self.paths or self.hashed_paths else ""
         self.unidentified.discard(path)
-        keys = [(self.hashes, identity), (self.paths, path), ({} if hashed else self.names, path)]
+        keys = [(self.hashes, identity), (self.paths, path)]
+        if not hashed:
+            keys.append((self.hashed_paths, path))
         labels = [table[key] for table, key in keys if key and key in table]
         return bool(labels), JUNK if JUNK in labels else None
 
@@ -65,7 +68,7 @@ class Exclusions:
                 f"renamed copy could be offered: {some(sorted(self.unidentified))}."
             )
 
-    def _note(self, path: str, content: str, label: str | None) -> None:
+    def _exclude(self, path: str, content: str, label: str | None) -> None:
         for table, key in ((self.paths, path), (self.hashes, content)):
             if key:
                 table[key] = table.get(key) or label

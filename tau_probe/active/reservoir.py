@@ -6,9 +6,14 @@ import numpy as np
 
 from tau_probe.core.embeddings import Embeddings
 
+_SLACK = 1.25  # how far past its limit it grows before compacting, which copies every row
+
 
 class Reservoir:
-    """Keeps the rows with the smallest keys. A key follows from content, so copies share one."""
+    """Bottom-k sampling: it keeps the rows whose salted content hashes are the smallest.
+
+    Copies of an image share a hash, so they count once.
+    """
 
     def __init__(self, limit: int, seed: int) -> None:
         self._limit, self._salt = limit, f"{seed}/".encode()
@@ -18,7 +23,7 @@ class Reservoir:
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
         self._rows = 0
         self.copies = 0  # among the rows that were kept
-        self.sampled = False
+        self.sampled = False  # whether any distinct image has been dropped
 
     def add(self, images: Embeddings, identities: list[str], places: np.ndarray) -> None:
         digests = (hashlib.sha256(self._salt + key.encode()).digest()[:8] for key in identities)
@@ -29,7 +34,7 @@ class Reservoir:
         self._parts.append(images)
         self._waiting.append((keys, places))
         self._rows += len(images)
-        if self._rows > 1.25 * self._limit:
+        if self._rows > _SLACK * self._limit:
             self._compact()
 
     def result(self) -> tuple[Embeddings, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch import Tensor
 
 from .errors import TauProbeError
 from .patches import PATCHES, Patches, joined
+from .rows import PLURALS, RowIndex, Rows, row_numbers
 
-JUNK = "_junk"
+JUNK = "_junk"  # the label of an image that is outside every class
 VIEWS = "view_"  # prefix of an output computed on augmented views, shaped [N, views, width]
 SCRAMBLED = "scrambled_"  # prefix of an output computed on the image with its tiles shuffled
 
 Outputs = Mapping[str, Tensor]
-_COLUMNS = ("paths", "labels", "hashes", "picked", "groups")
 
 
 @dataclass(eq=False)
@@ -47,6 +47,8 @@ class Embeddings:
     extras: dict[str, Tensor] = field(default_factory=dict)
     backbone: dict[str, Any] | None = None
     groups: list[str] = field(default_factory=list)
+    # The columns of `Row` that have no field above. Read them through `rows`.
+    other_columns: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features, "features")
@@ -58,15 +60,27 @@ class Embeddings:
             for name, value in self.extras.items()
         }
         count = len(self)
-        self.paths = list(self.paths) or [""] * count
-        self.labels = [label_text(label) for label in _listed(self.labels)] or [None] * count
-        self.hashes = list(self.hashes) or [""] * count
-        self.picked = list(self.picked) or [""] * count
-        self.groups = [label_text(group) or "" for group in _listed(self.groups)] or [""] * count
-        columns = {name: getattr(self, name) for name in _COLUMNS} | self.extras
-        for name, column in columns.items():
-            if len(column) != count:
-                raise TauProbeError(f"There are {count:,} feature rows but {len(column):,} {name}.")
+        for name, value in _as_fields(Rows.from_columns(count, self.rows.columns)).items():
+            setattr(self, name, value)
+        for name, output in self.extras.items():
+            if len(output) != count:
+                raise TauProbeError(f"There are {count:,} feature rows but {len(output):,} {name}.")
+
+    @classmethod
+    def of(
+        cls,
+        features: Any,
+        rows: Rows,
+        extras: Mapping[str, Any] | None = None,
+        backbone: dict[str, Any] | None = None,
+    ) -> "Embeddings":
+        return cls(features, extras=dict(extras or {}), backbone=backbone, **_as_fields(rows))
+
+    @property
+    def rows(self) -> Rows:
+        """Every column as one table. It shares these lists, so it costs nothing to take."""
+        own = {name: getattr(self, plural) for name, plural in _COLUMN_FIELDS.items()}
+        return Rows(own | self.other_columns)
 
     def __len__(self) -> int:
         return len(self.features)
@@ -74,14 +88,10 @@ class Embeddings:
     def __repr__(self) -> str:
         return f"Embeddings({list(self.features.shape)}, extras={sorted(self.extras)})"
 
-    def __getitem__(self, rows: Sequence[int] | np.ndarray | Tensor | slice) -> "Embeddings":
-        index = np.arange(len(self))[rows.numpy() if isinstance(rows, Tensor) else rows]
-        return Embeddings(
-            self.features[index],
-            **{name: [getattr(self, name)[i] for i in index] for name in _COLUMNS},
-            extras={name: value[index] for name, value in self.extras.items()},
-            backbone=self.backbone,
-        )
+    def __getitem__(self, rows: RowIndex) -> "Embeddings":
+        index = row_numbers(rows, len(self))
+        extras = {name: value[index] for name, value in self.extras.items()}
+        return Embeddings.of(self.features[index], self.rows[index], extras, self.backbone)
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -100,10 +110,7 @@ class Embeddings:
         ]
 
     def labelled(self, labels: Iterable[object]) -> "Embeddings":
-        listed = _listed(labels)
-        if len(listed) != len(self):
-            raise TauProbeError(f"There are {len(self):,} images but {len(listed):,} labels.")
-        return replace(self, labels=listed)
+        return replace(self, labels=self.rows.labelled(labels).labels)
 
     def non_finite(self) -> Tensor:
         """Which rows hold a NaN or an infinity in any output."""
@@ -114,7 +121,7 @@ class Embeddings:
         return ~torch.stack(totals).isfinite().all(0)
 
     def name(self, row: int) -> str:
-        return self.paths[row] or f"row {row}"
+        return self.rows.name(row)
 
     @staticmethod
     def concatenate(parts: Iterable["Embeddings"]) -> "Embeddings":
@@ -125,12 +132,24 @@ class Embeddings:
         if any(part.features.shape[1] != first.features.shape[1] for part in filled):
             raise TauProbeError("These features differ in width: they come from two backbones.")
         shared = [name for name in first.extras if all(name in part.extras for part in filled)]
-        return Embeddings(
+        return Embeddings.of(
             torch.cat([part.features for part in filled]),
-            **{name: [v for part in filled for v in getattr(part, name)] for name in _COLUMNS},
-            extras={name: joined(part.extras[name] for part in filled) for name in shared},
-            backbone=first.backbone,
+            Rows.concatenate([part.rows for part in filled]),
+            {name: joined(part.extras[name] for part in filled) for name in shared},
+            first.backbone,
         )
+
+
+# The columns that Embeddings has a field for, and that field's name.
+_COLUMN_FIELDS = {
+    name: plural for name, plural in PLURALS.items() if plural in Embeddings.__dataclass_fields__
+}
+
+
+def _as_fields(rows: Rows) -> dict[str, Any]:
+    others = dict(rows.columns)
+    own = {plural: others.pop(name) for name, plural in _COLUMN_FIELDS.items()}
+    return {**own, "other_columns": others}
 
 
 Features = Embeddings | Tensor | ArrayLike
@@ -144,22 +163,6 @@ def as_embeddings(features: Features, labels: Labels | None = None) -> Embedding
         values = _as_floats(features, "features")
         features = Embeddings(values[None] if values.ndim == 1 else values)
     return features if labels is None else features.labelled(labels)
-
-
-def label_text(label: Any) -> str | None:
-    """A label of any type as text; None, NaN, pandas' NA and "" mean unlabelled."""
-    label = label.item() if isinstance(label, Tensor | np.generic) else label
-    if label is None or (label == label) is not True:  # NA equals nothing, not even False.
-        return None
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    return str(label) or None
-
-
-def _listed(values: Any) -> list[Any]:
-    if getattr(values, "shape", ())[1:] == (1,):  # a column
-        values = np.asarray(values)[:, 0]
-    return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
 def _as_floats(values: Any, name: str) -> Tensor:

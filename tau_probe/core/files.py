@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all."""
+"""Atomic writes, and checks that an output path is safe to write."""
 
 import hashlib
 import os
@@ -11,13 +11,16 @@ from pathlib import Path
 
 import platformdirs
 
+from .arguments import argument
 from .errors import TauProbeError, brief
 
 PathLike = str | os.PathLike[str]
 
+_HTML_HEAD_BYTES = 256  # enough for the first tag, after any blank lines
+
 
 def expanded(path: PathLike) -> Path:
-    """With a leading `~` as the home folder, which no shell has done for a Python caller."""
+    """Expand a leading `~`, as a shell would have done for a command."""
     return Path(os.path.expanduser(path))
 
 
@@ -35,7 +38,8 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
     path = expanded(path).absolute()
     if path.exists() and path.is_dir() != folder:
         raise TauProbeError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}.")
-    nearest = next(p for p in (path, *path.parents)[0 if folder else 1 :] if p.exists())
+    folders = [path, *path.parents] if folder else path.parents
+    nearest = next(each for each in folders if each.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
@@ -43,13 +47,13 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
 
 
 def check_report_output(path: PathLike | None) -> None:
-    """A report replaces an earlier page, and nothing else: another file may hold labels."""
+    """Refuse to replace any file but an HTML page with a report: it may hold labels."""
     if path is None:
         return
     check_writable(path)
     if expanded(path).is_file():
         with open(expanded(path), "rb") as file:
-            start = file.read(256).lstrip().lower()
+            start = file.read(_HTML_HEAD_BYTES).lstrip().lower()
         if start and not start.startswith((b"<!doctype html", b"<html")):
             raise TauProbeError(
                 f"{path} is not a report and may hold labels, so it is kept. Choose another."
@@ -58,7 +62,7 @@ def check_report_output(path: PathLike | None) -> None:
 
 def check_apart(out: PathLike | None, report: PathLike | None) -> None:
     if out and report and expanded(out).resolve() == expanded(report).resolve():
-        raise TauProbeError(f"The report would replace {out}. Choose another --report.")
+        raise TauProbeError(f"The report would replace {out}. Choose another {argument('report')}.")
 
 
 def check_not_an_input(out: PathLike, inputs: object) -> None:
@@ -66,7 +70,9 @@ def check_not_an_input(out: PathLike, inputs: object) -> None:
         for entry in inputs:
             check_not_an_input(out, entry)
     elif isinstance(inputs, str | Path) and expanded(inputs).resolve() == expanded(out).resolve():
-        raise TauProbeError(f"{out} is an input too, so it is kept. Choose another --out.")
+        raise TauProbeError(
+            f"{out} is an input too, so it is kept. Choose another {argument('out')}."
+        )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Label mistakes that would otherwise give a wrong answer in silence."""
+"""Checks on the spelling of labels, since a misspelled label would become a class of its own."""
 
 import re
 import unicodedata
@@ -11,7 +11,10 @@ _SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!"}
 
 
 class Spellings:
-    """Passes labels through, and stops at two that differ only in case or outer spaces."""
+    """Call it on each label to normalise it. Two that differ only in case or padding are an error.
+
+    `where` names the label's place, for messages. A blank label gives None.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[str, str]] = {JUNK: (JUNK, "the reserved label")}
@@ -37,5 +40,5 @@ class Spellings:
 
 
 def is_text(cell: str) -> bool:
-    """False if the cell held bytes that are not UTF-8, which only a file name may."""
+    """False if the cell held bytes that are not UTF-8, which Python reads as lone surrogates."""
     return cell.isascii() or not re.search("[\udc80-\udcff]", cell)

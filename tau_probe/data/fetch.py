@@ -1,7 +1,7 @@
 """Reading the stored bytes of an image that is known by its path."""
 
 import hashlib
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -9,96 +9,138 @@ from dataclasses import replace
 from PIL import Image
 
 from tau_probe.core.errors import ImageError
-from .containers.archives import read_archive
-from .items import Item, is_url, split_member
+from tau_probe.core.image_ref import SEPARATOR, ImageRef, is_url
+from .containers.base import Cursor
+from .containers.registry import container_of
+from .items import Item
 from .remote import MAX_READS_AT_ONCE, read_bytes
 
 CHANGED = (
     "not the image that was labelled: its content no longer matches the table's `hash`. If the "
     "picture is the same, empty that cell"
 )
+# Reading ahead starts with a few requests, and adds some whenever the consumer had to wait.
+# These are round numbers, not tuned.
 _FIRST_READS_AT_ONCE = 8
-_BYTES_AHEAD = 256 << 20
+_READS_ADDED_PER_WAIT = 4
+_MAX_BYTES_AHEAD = 256 << 20  # a bound on memory
 
 
 def read_content(item: Item) -> bytes | Image.Image:
+    """The image of a file, URL or archive member, still encoded. Any failure is an ImageError."""
     if item.error:
         raise ImageError(item.error)
-    content = read_bytes(item.path) if item.content is None else item.content
-    if item.hash and content_hash(content) != item.hash:
+    ref = item.ref
+    if ref.region:
+        part = "a box" if ref.box is not None else "a frame or page"
+        raise ImageError(f"the path names {part}, and only whole images can be read")
+    content = _read(ref) if item.content is None else item.content
+    if item.hash and content_hash(content, ref) != item.hash:
         raise ImageError(CHANGED)
     return content
 
 
-def content_hash(content: bytes | Image.Image) -> str:
+def content_hash(content: bytes | Image.Image, ref: ImageRef | None = None) -> str:
+    """The SHA-256 of a file's bytes. A frame or box of it, if `ref` names one, has its own."""
     if isinstance(content, Image.Image):
-        deep = content.mode.startswith(("I", "F"))  # RGB would clip these at 255.
-        content = (
-            f"{content.size}".encode() + (content if deep else content.convert("RGB")).tobytes()
-        )
-    return hashlib.sha256(content).hexdigest()
+        is_deep = content.mode.startswith(("I", "F"))  # RGB would clip these at 255.
+        pixels = content if is_deep else content.convert("RGB")
+        content = f"{content.size}".encode() + pixels.tobytes()
+    whole = hashlib.sha256(content).hexdigest()
+    if ref is None or not ref.region:
+        return whole
+    return hashlib.sha256((whole + ref.region).encode()).hexdigest()
+
+
+def hash_or_empty(item: Item) -> str:
+    """The hash of what is at the item's path now. It is empty if that cannot be read."""
+    if item.error:
+        return ""
+    ref = item.ref
+    try:
+        return content_hash(_read(ref) if item.content is None else item.content, ref)
+    except ImageError:
+        return ""
+
+
+def _read(ref: ImageRef) -> bytes:
+    return container_of(ref).read(ref) if ref.member else read_bytes(ref)
+
+
+def _with_content(item: Item) -> Item:
+    try:
+        return replace(item, content=_read(item.ref))
+    except ImageError as error:
+        return replace(item, error=str(error))
 
 
 def fetched_ahead(items: Iterable[Item]) -> Iterator[Item]:
     """The same items, with the remote ones read already, as many at once as latency needs."""
     pending: deque[Future[Item] | Item] = deque()
-    depth, mean_size = _FIRST_READS_AT_ONCE, 1.0
+    depth, typical_size = _FIRST_READS_AT_ONCE, 1.0
     pool = ThreadPoolExecutor(MAX_READS_AT_ONCE, "tau-probe-read")  # Threads start when needed.
     try:
         for item in items:
-            is_remote = item.content is None and not item.error and is_url(item.path)
-            pending.append(pool.submit(_fetched, item) if is_remote else item)
+            is_remote = item.is_unread and is_url(item.path) and not item.ref.region
+            pending.append(pool.submit(_with_content, item) if is_remote else item)
             while pending and (len(pending) >= depth or isinstance(pending[0], Item)):
                 first = pending.popleft()
                 if isinstance(first, Future):
-                    waited, first = not first.done(), first.result()
+                    if not first.done():
+                        depth += _READS_ADDED_PER_WAIT
+                    first = first.result()
                     size = len(first.content) if isinstance(first.content, bytes) else 0
-                    mean_size = max(0.9 * mean_size + 0.1 * size, size / 2, 1)
-                    affordable = max(2, int(_BYTES_AHEAD / mean_size))
-                    depth = min(depth + 4 * waited, MAX_READS_AT_ONCE, affordable)
+                    # A moving average, which jumps at once when a large file arrives.
+                    typical_size = max(0.9 * typical_size + 0.1 * size, size / 2, 1)
+                    affordable = max(2, int(_MAX_BYTES_AHEAD / typical_size))
+                    depth = min(depth, MAX_READS_AT_ONCE, affordable)
                 yield first
-        yield from (each.result() if isinstance(each, Future) else each for each in pending)
+        for each in pending:
+            yield each.result() if isinstance(each, Future) else each
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _fetched(item: Item) -> Item:
-    try:
-        return replace(item, content=read_bytes(item.path))
-    except ImageError as error:
-        return replace(item, error=str(error))
+def is_unread_member(item: Item) -> bool:
+    return item.is_unread and SEPARATOR in item.path and bool(item.ref.member)
+
+
+class MemberReader:
+    """Reads batches of archive members, for one thread.
+
+    `read_content` streams an archive that cannot seek from its start, for each member. This passes
+    over it once for a whole batch, and the next batch goes on from where that one stopped.
+    """
+
+    def __init__(self) -> None:
+        self._cursor: Cursor | None = None
+
+    def fill(self, items: Iterable[Item]) -> list[Item]:
+        """The same items. Each that names a member has its content, or an error."""
+        filled = list(items)
+        by_archive: dict[ImageRef, dict[int, str]] = defaultdict(dict)
+        for place, item in enumerate(filled):
+            if is_unread_member(item):
+                ref = item.ref
+                by_archive[ref.whole_file()][place] = ref.member
+        for archive, members in by_archive.items():
+            found = self._find(archive, set(members.values()))
+            for place, member in members.items():
+                read = found[member]
+                filled[place] = replace(filled[place], content=read.content, error=read.error)
+        return filled
+
+    def _find(self, archive: ImageRef, members: set[str]) -> dict[str, Item]:
+        container = container_of(archive)
+        if container.can_seek():
+            # This puts Parquet's row numbers in order, so that each row group is read once.
+            ordered = sorted(members, key=lambda member: (len(member), member))
+            return {m: _with_content(Item.at(archive.of_member(m))) for m in ordered}
+        if self._cursor is None or self._cursor.container.archive != container.archive:
+            self._cursor = Cursor(container)
+        return self._cursor.find(members)
 
 
 def with_members(items: Iterable[Item]) -> list[Item]:
-    """Fill in the items that point into archives, passing over each archive once."""
-    items = list(items)
-    wanted: dict[str, set[str]] = defaultdict(set)
-    for item in items:
-        file, member = split_member(item.path)
-        if member and item.content is None and not item.error:
-            wanted[file].add(item.path)
-    found: dict[str, Item] = {}
-    for file, paths in wanted.items():
-        why = "not in the archive"
-        for stored in read_archive(file, Counter()):
-            if stored.path in paths:
-                paths.remove(stored.path)
-                found[stored.path] = stored
-            elif stored.path == file:
-                why = stored.error
-            if not paths:
-                break
-        found |= {path: Item(path, error=why) for path in paths}
-    return [
-        replace(item, content=found[item.path].content, error=found[item.path].error)
-        if item.path in found
-        else item
-        for item in items
-    ]
-
-
-def hash_or_empty(item: Item) -> str:
-    try:
-        return content_hash(read_content(replace(item, hash="")))
-    except ImageError:
-        return ""
+    """One batch of `MemberReader`."""
+    return MemberReader().fill(items)

@@ -11,40 +11,45 @@ from braceexpand import braceexpand
 
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
+from tau_probe.core.image_ref import ImageRef
 from tau_probe.core.spellings import Spellings
 from .folders import has_image_suffix, walk
-from .items import Item, is_archive, is_url, split_member
-from .layouts import UNLABELLED_FOLDERS, Layout
+from .items import Item
+from .layouts import UNLABELLED_FOLDERS, FolderLayout
 from .remote import is_one_web_file, walk_url
 from .tables.items import is_table, table_items
 from .tables.reader import TABLE_SUFFIXES, read_table
-from .urls import concealed, full_url
+from .urls import parse_given, request_url
 
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_METADATA_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
-_MAX_SHARDS = 1_000_000
+_MAX_SHARDS = 1_000_000  # a bound on memory, against a mistyped range
 
 
-class Files:
+class FileLister:
     """Lists images and unopened archives. With `labelled`, mistakes in their labels are errors."""
 
     def __init__(self, labelled: bool, root: PathLike | None) -> None:
         self._labelled, self._root = labelled, root
         self.passed_over: Counter[str] = Counter()
 
-    def of(self, path: str, *, alone: bool) -> Iterator[Item]:
-        """A missing image is an error if it is `alone`, and in a list a row like any other."""
-        file, member = split_member(path)
-        if is_archive(path) and _BRACES.search(path) and not os.path.lexists(path):
-            return (item for shard in _shards(path) for item in self.of(shard, alone=True))
-        if is_url(path):
-            if member or is_one_web_file(path):
-                return iter([Item(path)])
-            return self._checked(path, walk_url(path, self.passed_over))
+    def of(self, ref: ImageRef, *, alone: bool) -> Iterator[Item]:
+        """A missing image is an error if it is `alone`. In a list, it is a row with an error."""
+        path = str(ref)
+        if ref.is_archive and _BRACES.search(path) and not os.path.lexists(path):
+            return (item for shard in _shards(ref) for item in self.of(shard, alone=True))
+        is_part_of_file = bool(ref.member or ref.region)
+        if ref.is_remote:
+            if is_part_of_file or is_one_web_file(ref):
+                return iter([Item.at(ref)])
+            return self._with_labels(path, walk_url(path, self.passed_over))
         if os.path.isdir(path):
             return self._of_folder(path)
-        if not os.path.lexists(file) and (alone or not has_image_suffix(path)):
+        looks_like_image = has_image_suffix(ref.member or ref.file)
+        if not os.path.lexists(ref.file) and (alone or not looks_like_image):
             raise TauProbeError(f"{path} does not exist.")
+        if is_part_of_file:
+            return iter([Item.at(ref)])
         if is_table(path):
             return table_items(path, labelled=self._labelled, root=self._root)
         if path.lower().endswith((".xls", ".ods", ".numbers", ".json")):
@@ -56,35 +61,40 @@ class Files:
         if self._labelled and (metadata := _labelling_metadata(folder)):
             return _labelled_by(metadata, items)
         start = len(os.path.join(folder, ""))
-        return self._checked(folder, ((i, i.path[start:].replace(os.sep, "/")) for i in items))
+        found = ((item, item.path[start:].replace(os.sep, "/")) for item in items)
+        return self._with_labels(folder, found)
 
-    def _checked(self, root: str, found: Iterable[tuple[Item, str]]) -> Iterator[Item]:
+    def _with_labels(self, root: str, found: Iterable[tuple[Item, str]]) -> Iterator[Item]:
+        """Check or drop the labels that folders gave. Each item comes with its path in `root`."""
         if not self._labelled:
             yield from (replace(item, label=None) for item, _ in found)
             return
-        spell, layout = Spellings(), Layout(root.partition("*")[0])
+        spell, layout = Spellings(), FolderLayout(root.partition("*")[0])
         for item, relative in found:
-            (layout.add_archive if is_archive(item.path) else layout.add_image)(relative)
+            if item.is_archive:
+                layout.add_archive(relative)
+            else:
+                layout.add_image(relative)
             label = None if item.label in UNLABELLED_FOLDERS else item.label
             yield replace(item, label=spell(label, os.path.dirname(item.path)))
         layout.check()
 
 
-def _shards(pattern: str) -> list[str]:
+def _shards(pattern: ImageRef) -> list[ImageRef]:
     try:
-        paths = list(islice(braceexpand(full_url(pattern), escape=False), _MAX_SHARDS + 1))
+        paths = list(islice(braceexpand(request_url(pattern), escape=False), _MAX_SHARDS + 1))
     except ValueError as error:
         raise TauProbeError(f"{pattern} does not exist, and its braces do not pair up.") from error
     if len(paths) > _MAX_SHARDS:
         raise TauProbeError(f"{pattern} is over the limit of {_MAX_SHARDS:,} shards.")
-    if paths == [full_url(pattern)]:
+    if paths == [request_url(pattern)]:
         raise TauProbeError(f"{pattern} does not exist.")
-    return list(map(concealed, paths))
+    return list(map(parse_given, paths))
 
 
 def _labelling_metadata(folder: str) -> str | None:
     """Hugging Face's table of an image folder, if it has one and that holds labels."""
-    for table in filter(os.path.isfile, (os.path.join(folder, name) for name in _METADATA)):
+    for table in filter(os.path.isfile, (os.path.join(folder, name) for name in _METADATA_TABLES)):
         try:
             if any(row.get("label", "").strip() for _, row in read_table(table, ("file_name",))):
                 return table

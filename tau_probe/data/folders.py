@@ -5,14 +5,21 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tau_probe.core.errors import brief
+from tau_probe.core.image_ref import is_archive
 from .decode.images import SUFFIX, looks_like_image
-from .items import Item, is_archive
+from .items import Item
 
 HIDDEN = "hidden or system file"
 NOT_AN_IMAGE = "not an image"
 REVISITED = "link to a folder listed already"
 _SYSTEM_NAMES = {
-    *("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "dicomdir")
+    "__macosx",
+    "thumbs.db",
+    "desktop.ini",
+    "@eadir",
+    "$recycle.bin",
+    "__pycache__",
+    "dicomdir",
 }
 
 
@@ -38,7 +45,7 @@ def walk(root: str, passed_over: Counter[str]) -> Iterator[Item]:
 
     def is_new(folder: str) -> bool:
         real = os.path.realpath(folder)
-        # A link into the tree yields to the real folder; one to a parent would escape the tree.
+        # A link into the tree would list a folder twice, and one to a parent would leave the tree.
         leads_back = os.path.islink(folder) and (
             _is_listed_under(real, real_root) or _is_listed_under(real_root, real)
         )
@@ -52,7 +59,7 @@ def walk(root: str, passed_over: Counter[str]) -> Iterator[Item]:
         try:
             with os.scandir(folder) as entries:
                 # A folder sorts as its path does, so the rows come out sorted by path.
-                names = sorted(entry.name + "/" * _is_folder(entry) for entry in entries)
+                names = sorted(f"{e.name}/" if _is_folder(e) else e.name for e in entries)
         except OSError as error:
             yield Item(folder, label, error=f"cannot list the folder: {brief(error)}")
             return

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.files import PathLike
-from .urls import concealed
+from .urls import public_url
 
 
 class DataFrame(Protocol):
@@ -40,7 +40,8 @@ def named_sets(sets: ImageSets | None) -> dict[str, Any]:
     listed: Any = sets if isinstance(sets, list | tuple) else [sets]
     if not all(isinstance(entry, str | os.PathLike) for entry in listed):
         return {"data": sets}
-    paths = [concealed(os.fspath(entry)) for entry in listed]
+    paths = [public_url(os.fspath(entry)) for entry in listed]
     names = [os.path.basename(os.path.abspath(path)) for path in paths]
-    clash = len({*names, "id"}) <= len(names)
-    return dict(zip(map(str, paths) if clash else names, listed, strict=True))
+    # `id` is the name of the known images in an evaluation.
+    names_clash = len(set(names)) < len(names) or "id" in names
+    return dict(zip(paths if names_clash else names, listed, strict=True))

@@ -15,13 +15,14 @@ from .fetch import fetched_ahead, read_content
 from .items import Item
 from .sources import Source
 
-_IMAGES_SAMPLED = 64
-_SMALLEST_DEEP_SHARE = 0.1
+_IMAGES_SAMPLED = 64  # a round number, not tuned
+_MIN_DEEP_SHARE = 0.1  # Fewer deep images than this are strays in an 8-bit data set.
 _ALWAYS_8_BITS = re.compile(r"\.(jpe?g|webp|gif|bmp)$", re.IGNORECASE)
-_PIXELS_AN_IMAGE = 1 << 18
-_PIXEL_TAIL = 0.002  # hot and dead pixels
-_IMAGE_TAIL = 0.05  # stray frames
-_FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)
+_MAX_PIXELS_PER_IMAGE = 1 << 18  # a bound on the time to sort them
+_PIXEL_TAIL = 0.002  # the share of pixels left out at each end, for hot and dead pixels
+_IMAGE_TAIL = 0.05  # the share of images left out at each end, for stray frames
+_FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)  # floats, and 8, 10, 12, 14 and 16 bits
+_OVERSHOOT = 0.05  # the share of a full scale by which values may lie outside it
 
 
 class _Range(NamedTuple):
@@ -31,11 +32,11 @@ class _Range(NamedTuple):
 
 
 def deep_sample(sources: Iterable[Source]) -> list[Item]:
-    """Those of a sample of each source that may have more than 8 bits, unless they are strays."""
+    """The images with more than 8 bits in a sample of each source; none if they are rare."""
     sample = [item for source in sources for item in source.sample(_IMAGES_SAMPLED, _may_be_deep)]
     undecided = (item for item in sample if not _ALWAYS_8_BITS.search(item.path))
     deep = list(filter(_may_be_deep, fetched_ahead(undecided)))
-    return deep if len(deep) >= _SMALLEST_DEEP_SHARE * len(sample) else []
+    return deep if len(deep) >= _MIN_DEEP_SHARE * len(sample) else []
 
 
 def _may_be_deep(item: Item) -> bool:
@@ -60,7 +61,7 @@ def learn_window(items: Iterable[Item], bands: Bands | None) -> Window | None:
 
 def _range(raster: Raster, bands: Bands | None) -> _Range | None:
     values = raster.chosen(bands)
-    step = math.ceil(math.sqrt(values[..., 0].size / _PIXELS_AN_IMAGE))
+    step = math.ceil(math.sqrt(values[..., 0].size / _MAX_PIXELS_PER_IMAGE))
     values = values[::step, ::step]
     known = np.sort(values[raster.measured(values)].astype(np.float64), axis=None)
     if not len(known):
@@ -80,11 +81,17 @@ def _ends(ordered: np.ndarray) -> Window:
 
 
 def _rounded(low: float, high: float) -> Window:
-    """With room at both ends, and coarse, so that two samples of one source tend to agree."""
+    """Widen and round a range, so that two samples of one source tend to give the same window."""
     for scale in _FULL_SCALES:
-        if low >= -0.05 * scale and high <= 1.05 * scale and high - low > scale / 2:
+        fits = low >= -_OVERSHOOT * scale and high <= (1 + _OVERSHOOT) * scale
+        if fits and high - low > scale / 2:
             return 0.0, float(scale)
-    margin = ((high - low) or abs(high) or 1) / 8
+    width = high - low
+    if not width:  # Every pixel has one value.
+        width = abs(high) or 1
+    margin = width / 8
     grid = 2.0 ** math.floor(math.log2(margin))
     bottom = math.floor((low - margin) / grid) * grid
-    return max(bottom, 0.0) if low >= 0 else bottom, math.ceil((high + margin) / grid) * grid
+    if low >= 0:
+        bottom = max(bottom, 0.0)
+    return bottom, math.ceil((high + margin) / grid) * grid

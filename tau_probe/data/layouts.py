@@ -13,29 +13,31 @@ _SPLIT = re.compile(
 )
 _IMAGES = re.compile(r"(jpeg|png)?(images?|imgs?)")
 _MASKS = re.compile(r"masks?|labels?|annotations?|ann|gt|ground_?truth|seg(mentation.*|s)?")
-_DEEPEST_LEVEL, _MOST_FOLDERS = 5, 50_000
+# Bounds on memory. A layout shows in its top folders.
+_MAX_DEPTH = 5
+_MAX_FOLDERS = 50_000
 
 Parts = tuple[str, ...]
 
 
-class Layout:
-    """Collects where the images of one folder, prefix or archive lie, and then judges that.
+class FolderLayout:
+    """Collects the folders of one data set, and refuses those whose folders are not classes.
 
-    `joint` goes between `root` and a folder below it, in advice. It is None where such a folder
-    cannot be passed, as in an archive.
+    In a message, `separator` joins `root` to a folder below it. It is None where a user cannot
+    pass such a folder, as in an archive.
     """
 
-    def __init__(self, root: str, joint: str | None = "/") -> None:
-        self._root, self._joint = root.rstrip("/") or root, joint
+    def __init__(self, root: str, separator: str | None = "/") -> None:
+        self._root, self._separator = root.rstrip("/") or root, separator
         self._children: dict[Parts, set[str]] = defaultdict(set)
         self._shard_names: dict[Parts, set[str]] = defaultdict(set)
-        self._seen = 0
-        self._loose: str | None = None
+        self._folders_seen = 0
+        self._loose_image: str | None = None
 
     def add_image(self, relative: str) -> None:
         folders = self._add(relative)
         if not folders:
-            self._loose = self._loose or relative
+            self._loose_image = self._loose_image or relative
 
     def add_archive(self, relative: str) -> None:
         """A hub names its shards after their split, as in `train-00000-of-00002.parquet`."""
@@ -46,11 +48,11 @@ class Layout:
         self.check_splits()
         self._check_masks()
         top = self._children[()]
-        if top and self._loose and not by_last_folder:
+        if top and self._loose_image and not by_last_folder:
             raise TauProbeError(
                 f"{self._root} has loose images beside its class folders, such as "
-                f"{self._root}/{self._loose}. Move them into a class, or list the images in a "
-                "table, where a label may be empty."
+                f"{self._root}/{self._loose_image}. Move them into a class, or list the images in "
+                "a table, where a label may be empty."
             )
         nested = [name for name in sorted(top) if len(self._children.get((name,), ())) > 1]
         if nested and (len(top) > 1 or not by_last_folder):
@@ -75,15 +77,16 @@ class Layout:
                 raise TauProbeError(
                     f"{self._root} looks like a data set root: "
                     f"{' and '.join('/'.join((*parent, name)) for name in splits)} are its splits, "
-                    f"not classes. {self._advice(parent, splits)} {self._otherwise(parent)}"
+                    f"not classes. {self._advice(parent, splits)} {self._advice_if_classes(parent)}"
                 )
 
     def _add(self, relative: str) -> Parts:
-        folders = tuple(p for p in relative.split("/")[:-1] if p not in ("", "."))[:_DEEPEST_LEVEL]
+        names = [name for name in relative.split("/")[:-1] if name not in ("", ".")]
+        folders = tuple(names[:_MAX_DEPTH])
         for depth, name in enumerate(folders):
-            if self._seen < _MOST_FOLDERS and name not in self._children[folders[:depth]]:
+            if self._folders_seen < _MAX_FOLDERS and name not in self._children[folders[:depth]]:
                 self._children[folders[:depth]].add(name)
-                self._seen += 1
+                self._folders_seen += 1
         return folders
 
     def _advice(self, parent: Parts, splits: list[str]) -> str:
@@ -91,12 +94,14 @@ class Layout:
         if train is None:
             return "Pass one of them. None is for training, so keep any test images out of a fit."
         below: Parts = (*parent, train)
-        while len(inner := self._children.get(below, set())) == 1 or _pictures_folder(inner):
-            name = _pictures_folder(inner) or min(inner)
-            if not (_IMAGES.fullmatch(name.lower()) or name == below[-1]):
+        # Go down through wrappers, as in `train/images` or `seg_train/seg_train`.
+        while True:
+            inner = self._children.get(below, set())
+            name = min(inner) if len(inner) == 1 else _images_folder(inner)
+            if name is None or not (_IMAGES.fullmatch(name.lower()) or name == below[-1]):
                 break
             below = (*below, name)
-        if self._joint is None:
+        if self._separator is None:
             return f"Unpack it, and fit on its folder {'/'.join(below)}."
         return f"Fit on {self._path(below)}, and keep the others for `eval`."
 
@@ -104,22 +109,22 @@ class Layout:
         for parent, names in sorted(self._children.items()):
             on_disk = not parent and os.path.isdir(self._root)  # YOLO's labels/ holds only text.
             beside = {*names, *os.listdir(self._root)} if on_disk else names
-            if pictures := _pictures_folder(beside):
+            if images := _images_folder(beside):
                 masks = min(name for name in beside if _MASKS.fullmatch(name.lower()))
                 raise TauProbeError(
-                    f"{self._path(parent)} has {pictures}/ beside {masks}/, which are not classes. "
-                    f"{'Pass' if self._joint else 'Unpack it, and pass'} "
-                    f"{self._path((*parent, pictures))}. {self._otherwise(parent)}"
+                    f"{self._path(parent)} has {images}/ beside {masks}/, which are not classes. "
+                    f"{'Pass' if self._separator else 'Unpack it, and pass'} "
+                    f"{self._path((*parent, images))}. {self._advice_if_classes(parent)}"
                 )
 
-    def _otherwise(self, parent: Parts) -> str:
+    def _advice_if_classes(self, parent: Parts) -> str:
         siblings = sorted(self._children[parent[:-1]]) if parent else []
         if len(siblings) > 1:
             return f"If {some(siblings)} are classes, list the images to fit on in a table."
         return "If they are classes, list the images in a table."
 
     def _path(self, parts: Parts) -> str:
-        return (self._joint or "::").join(filter(None, [self._root, "/".join(parts)]))
+        return (self._separator or "::").join(filter(None, [self._root, "/".join(parts)]))
 
 
 def _splits(names: Iterable[str]) -> list[str]:
@@ -129,12 +134,14 @@ def _splits(names: Iterable[str]) -> list[str]:
     """
     alike: dict[str, dict[str, str]] = defaultdict(dict)
     for name in sorted(names):
-        if found := _SPLIT.search(lower := name.lower()):
-            alike[lower.replace(found[0], "", 1)].setdefault(found[found.lastindex or 0], name)
+        if found := _SPLIT.search(name.lower()):
+            rest_of_name = name.lower().replace(found[0], "", 1)
+            split = found[found.lastindex or 0]  # `val` for `validation`, and so on
+            alike[rest_of_name].setdefault(split, name)
     return next((list(roles.values()) for roles in alike.values() if len(roles) > 1), [])
 
 
-def _pictures_folder(names: set[str]) -> str | None:
+def _images_folder(names: set[str]) -> str | None:
     """`images`, if `masks` or its like is beside it."""
     if not any(_MASKS.fullmatch(name.lower()) for name in names):
         return None

@@ -14,24 +14,27 @@ from typing import Any
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.image_ref import ImageRef, is_url
 from tau_probe.core.spellings import Spellings
-from .containers.archives import read_archive
+from .containers.registry import count_images, new_container
 from .datasets import public_sets
 from .datasets.collections import held_collection, is_collection
-from .datasets.memory import IN_MEMORY, Held, held_images
+from .datasets.memory import IN_MEMORY, HeldImages, held_images
 from .decode.images import has_more_pages
-from .fetch import fetched_ahead, with_members
-from .file_list import Listing
-from .files import Files
-from .items import Item, is_archive, is_url, split_member
-from .layouts import UNLABELLED_FOLDERS, Layout
+from .fetch import MemberReader, fetched_ahead, is_unread_member, with_members
+from .file_list import FileList
+from .files import FileLister
+from .items import Item
+from .layouts import UNLABELLED_FOLDERS, FolderLayout
 from .remote import open_file
 from .tables.items import is_table as is_table
 from .tables.items import table_items as table_items
-from .urls import concealed
+from .urls import parse_given
 
-_ROWS_PER_ARCHIVE_PASS = 1024
-_ITEMS_SAMPLED_FROM = 5000  # where each must be read to be passed
+_MEMBERS_PER_BATCH = 1024  # a bound on memory, as a batch's bytes are held
+_MAX_ARCHIVES_COUNTED = 32  # Opening more would hold up a large job's start.
+_MAX_ITEMS_SAMPLED_FROM = 5000  # a bound on time, where skipping an item means reading it
+_NAMES_IN_WARNING = 3
 _HAS_ONE_PAGE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|avif|heic)$", re.IGNORECASE)
 
 
@@ -45,9 +48,9 @@ class Source:
     def __init__(self, data: Any, *, labelled: bool, root: PathLike | None = None) -> None:
         self._data, self._labelled = data, labelled
         self._root = None if root is None else expanded(root)
-        self._files = Files(labelled, self._root)
+        self._files = FileLister(labelled, self._root)
         self._in_archives: Counter[str] = Counter()
-        self._begun: Iterator[Item] | None = None  # a pass that `sample` has looked into
+        self._begun: Iterator[Item] | None = None  # a pass whose first items `sample` has taken
         self.is_rereadable = not isinstance(data, Iterator)
 
     @property
@@ -60,123 +63,145 @@ class Source:
 
     def stream(self) -> Iterator[Item]:
         """The items for one pass that decodes them: read ahead, and with skipped pages reported."""
-        stacks, count = list[str](), 0
+        examples: list[str] = []
+        multi_page = 0
         for item in fetched_ahead(self):
             if _has_more_pages(item):
-                count += 1
-                stacks += [item.path or "one in memory"] * (count <= 3)
+                multi_page += 1
+                if len(examples) < _NAMES_IN_WARNING:
+                    examples.append(item.path or "one in memory")
             yield item
-        if stacks:
+        if multi_page:
             warn(
-                f"Pages or frames after the first were skipped in {count:,} of the files, such as "
-                f"{some(stacks)}. To read them, save each as its own file."
+                f"Pages or frames after the first were skipped in {multi_page:,} of the files, "
+                f"such as {some(examples)}. To read them, save each as its own file."
             )
 
     def count(self) -> int | None:
-        """How many items there are, if that is cheap to learn. It also finds mistakes early."""
+        """How many items there are, if that is cheap to learn. Listing also finds mistakes."""
         if not self.is_rereadable:
             return None
-        counts = [
-            part.count if isinstance(part, Held) else None if part.has_archives else part.files
-            for part in self._parts
-        ]
-        return None if None in counts else sum(count or 0 for count in counts)
+        total, archives = 0, 0
+        for part in self._parts:
+            if isinstance(part, FileList):
+                total += part.files - part.archives
+                archives += part.archives
+            elif part.count is None:
+                return None
+            else:
+                total += part.count
+        if not archives:
+            return total
+        if archives > _MAX_ARCHIVES_COUNTED:
+            return None
+        inside = count_images([item.ref for item in self.files() if item.is_archive])
+        return None if inside is None else total + inside
 
     def files(self) -> Iterator[Item]:
         """The images and unopened archives, where `data` is paths."""
-        return (item for part in self._parts if isinstance(part, Listing) for item in part)
+        return (item for part in self._parts if isinstance(part, FileList) for item in part)
 
     def sample(self, size: int, matters: Callable[[Item], bool]) -> list[Item]:
         """About `size` items from all over the source. No later pass misses any.
 
-        Where passing over an item means reading it, they are the first ones, unless one of those
-        `matters`.
+        Archives and images in memory must be read to be skipped. Their sample is therefore the
+        first items, unless `matters` is true of one of those.
         """
-        count = self.count()
-        if count is not None and all(isinstance(part, Listing) for part in self._parts):
-            return with_members(islice(self.files(), 0, None, max(1, count // size)))
+        lists = [part for part in self._parts if isinstance(part, FileList) and not part.archives]
+        if self.is_rereadable and len(lists) == len(self._parts):
+            step = max(1, sum(part.files for part in lists) // size)
+            return with_members(islice(self.files(), 0, None, step))
         items = iter(self)
         head = list(islice(items, size))
         self._begun = chain(head, items)
         if len(head) < size or not any(map(matters, head)) or not self._can_restart():
             return head
-        self._begun, kept, step = None, [], 1
-        for number, item in enumerate(islice(chain(head, items), _ITEMS_SAMPLED_FROM)):
-            kept += [item] * (number % step == 0)
-            if len(kept) == 2 * size:
-                kept, step = kept[::2], 2 * step
-        return kept
+        self._begun = None
+        return _evenly_spaced(islice(chain(head, items), _MAX_ITEMS_SAMPLED_FROM), size)
 
     def _can_restart(self) -> bool:
-        unsized = (isinstance(part, Held) and part.count is None for part in self._parts)
+        unsized = (isinstance(part, HeldImages) and part.count is None for part in self._parts)
         return self.is_rereadable and not any(unsized)
 
     @cached_property
-    def _parts(self) -> list[Listing | Held]:
+    def _parts(self) -> list[FileList | HeldImages]:
         if not self.is_rereadable:
             return []
-        alone = isinstance(self._data, str | os.PathLike)
-        parts: list[Listing | Held] = []
-        for are_paths, group in groupby(entries(self._data), lambda entry: isinstance(entry, str)):
+        alone = isinstance(self._data, str | os.PathLike | ImageRef)
+        parts: list[FileList | HeldImages] = []
+        for are_paths, group in groupby(entries(self._data), is_path):
             if are_paths:
-                parts.append(
-                    Listing(i for path in group for i in self._files.of(path, alone=alone))
-                )
+                parts.append(FileList(item for path in group for item in self._list(path, alone)))
             else:
                 parts += map(self._held, group)
         return parts
 
-    def _held(self, entry: Any) -> Held:
+    def _list(self, path: str | ImageRef, alone: bool) -> Iterator[Item]:
+        return self._files.of(parse_given(path) if isinstance(path, str) else path, alone=alone)
+
+    def _held(self, entry: Any) -> HeldImages:
         if isinstance(entry, Item):
-            return Held(None if is_archive(entry.path) else 1, lambda: iter([entry]))
+            return HeldImages(None if entry.is_archive else 1, lambda: iter([entry]))
         if is_collection(entry):
             return held_collection(entry, labelled=self._labelled, root=self._root)
         return held_images(entry)
 
     def _items(self) -> Iterator[Item]:
         self._in_archives = Counter()
+        members = MemberReader()
+        parts: Iterable[Iterable[Item]]
         if self.is_rereadable:
-            found = self._opened(chain.from_iterable(self._parts))
-        else:  # Nothing is asked of a live stream before its last item has been passed on.
+            parts = [chain.from_iterable(self._parts)]
+        else:  # One entry at a time, so that a live stream is never asked for more than is needed.
             parts = (
-                self._files.of(entry, alone=False) if isinstance(entry, str) else self._held(entry)
+                self._list(entry, alone=False) if is_path(entry) else self._held(entry)
                 for entry in entries(self._data)
             )
-            found = chain.from_iterable(map(self._opened, parts))
-        for item in found:
-            yield item if self._labelled or item.label is None else replace(item, label=None)
+        for part in parts:
+            for item in self._with_archives_read(part, members):
+                yield item if self._labelled or item.label is None else replace(item, label=None)
 
-    def _opened(self, files: Iterable[Item]) -> Iterator[Item]:
-        for are_members, group in groupby(files, _points_into_archive):
-            while are_members and (members := list(islice(group, _ROWS_PER_ARCHIVE_PASS))):
-                yield from with_members(members)
+    def _with_archives_read(self, files: Iterable[Item], members: MemberReader) -> Iterator[Item]:
+        for are_members, group in groupby(files, is_unread_member):
+            if are_members:
+                while batch := list(islice(group, _MEMBERS_PER_BATCH)):
+                    yield from members.fill(batch)
+                continue
             for item in group:
-                if item.content is None and is_archive(item.path):
-                    yield from self._members(item)
+                if item.is_archive:
+                    yield from self._images_in(item)
                 else:
                     yield item
 
-    def _members(self, archive: Item) -> Iterator[Item]:
-        inside = read_archive(archive.path, self._in_archives, labelled=self._labelled)
-        spell, layout = Spellings(), Layout(archive.path, joint=None)
+    def _images_in(self, archive: Item) -> Iterator[Item]:
+        inside = new_container(archive.ref).stream(self._in_archives, labelled=self._labelled)
+        spell, layout = Spellings(), FolderLayout(archive.path, separator=None)
         for item in inside:
             label = None
-            if self._labelled and not (item.error and item.path == archive.path):
-                layout.add_image(split_member(item.path)[1])
+            if self._labelled and item.path != archive.path:  # That one reports damage.
+                layout.add_image(item.ref.member)
                 label = archive.label if item.label is None else item.label
                 label = None if label in UNLABELLED_FOLDERS else spell(label, archive.path)
-            yield replace(item, label=label, group=item.group or archive.group)
+            yield replace(item, label=label).with_metadata_from(archive)
         layout.check(by_last_folder=True)
 
 
+def is_path(entry: Any) -> bool:
+    return isinstance(entry, str | ImageRef)
+
+
 def entries(data: Any) -> Iterator[Any]:
-    """Flatten one or many inputs. Paths come out as strings."""
+    """Flatten one or many inputs. A path comes out as a string, and a signed URL as an ImageRef."""
     if isinstance(data, str) and data.startswith(public_sets.SCHEME):
         yield public_sets.local_copy(data)
     elif isinstance(data, str | os.PathLike):
         path = os.fspath(data)
-        yield concealed(path) if is_url(path) else os.path.expanduser(path)
-    elif isinstance(data, (Item, Embeddings)) or is_collection(data):
+        if is_url(path):
+            ref = parse_given(path)
+            yield path if str(ref) == path else ref
+        else:
+            yield os.path.expanduser(path)
+    elif isinstance(data, Item | ImageRef | Embeddings) or is_collection(data):
         yield data
     elif getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O"):  # an array of paths
         yield from entries(list(data))
@@ -194,14 +219,26 @@ def entries(data: Any) -> Iterator[Any]:
         )
 
 
-def _points_into_archive(item: Item) -> bool:
-    return item.content is None and not item.error and bool(split_member(item.path)[1])
+def _evenly_spaced(items: Iterable[Item], size: int) -> list[Item]:
+    """Between `size` and twice as many, from a stream whose length is not known."""
+    kept: list[Item] = []
+    step = 1
+    for number, item in enumerate(items):
+        if number % step == 0:
+            kept.append(item)
+        if len(kept) == 2 * size:
+            kept, step = kept[::2], 2 * step
+    return kept
 
 
 def _has_more_pages(item: Item) -> bool:
+    if _HAS_ONE_PAGE.search(item.path) and item.content is None:
+        return False
+    if item.error or item.ref.region:
+        return False
     if isinstance(item.content, bytes):
         return has_more_pages(io.BytesIO(item.content))
-    if item.content is None and not item.error and not _HAS_ONE_PAGE.search(item.path):
-        with suppress(OSError, TauProbeError), open_file(item.path) as file:
+    if item.content is None:
+        with suppress(OSError, TauProbeError), open_file(item.ref) as file:
             return has_more_pages(file)
     return False

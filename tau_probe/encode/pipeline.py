@@ -2,34 +2,52 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
+from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
 from tau_probe.core.patches import PATCHES, Patches, Size
+from tau_probe.core.rows import Rows
 from tau_probe.data.decode.images import DECODER_VERSION
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.items import Item
-from tau_probe.runtime.runner import Pending
+from tau_probe.runtime.runner import Pending, Runner
+from tau_probe.runtime.settings import Runtime
 from .cache import FeatureCache, entry_key
 from .threads import batched, one_behind, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
 
-if TYPE_CHECKING:
-    from .encoder import Encoder
+VIEW_COUNT = 3  # augmented views of each image; each costs one more pass through the network
+# Bounds on the memory of a chunk.
+_ROWS_PER_CHUNK = 256
+_ROWS_PER_CHUNK_WITH_PATCHES = 16
 
-VIEW_COUNT = 3
-_ROWS_A_CHUNK, _ROWS_WITH_PATCHES = 256, 16
+
+class EncoderLike(Protocol):
+    """What a pipeline needs of an `Encoder`."""
+
+    @property
+    def spec(self) -> BackboneSpec: ...
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    @property
+    def cache_folder(self) -> Path | None: ...
+
+    def runner(self) -> Runner: ...
 
 
 @dataclass(frozen=True)
 class Request:
-    """The outputs wanted beside `features`, and whether altered views of them are too.
+    """The outputs wanted beside `features`, and whether those of augmented views are too.
 
     With `sampled`, a reader that holds every row may keep the patches of only some.
     """
@@ -58,9 +76,10 @@ class Chunk:
 
 
 @dataclass
-class _Row:
+class _Image:
+    """One item on its way through. Once it has been read, `item.hash` is that of its content."""
+
     item: Item
-    content: str = ""
     error: str = ""
     vectors: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)  # by view and output
     patches: torch.Tensor | None = None
@@ -68,17 +87,17 @@ class _Row:
 
 
 @dataclass
-class _Stack:
-    """Pictures of one shape."""
+class _Batch:
+    """Views of one shape that the cache lacks, as the network takes them."""
 
-    missing: list[tuple[_Row, str]]  # the row and view of each entry of `pixels`
+    views: list[tuple[_Image, str]]  # the image and view of each entry of `pixels`
     pixels: torch.Tensor
 
 
 class Pipeline:
     """One pass over some items."""
 
-    def __init__(self, encoder: "Encoder", request: Request) -> None:
+    def __init__(self, encoder: EncoderLike, request: Request) -> None:
         self._encoder = encoder
         widths = encoder.spec.widths
         self._outputs = ["features", *sorted(request.outputs & widths.keys() - {"features"})]
@@ -100,20 +119,21 @@ class Pipeline:
                 f"{spec.fingerprint}/{precision}/{DECODER_VERSION}/{Image.__version__}",
                 f"{spec.title}, {spec.preprocessing.size[0]} px, {precision}",
             )
-        rows: list[_Row] = []
+        chunk_size = _ROWS_PER_CHUNK_WITH_PATCHES if self._with_patches else _ROWS_PER_CHUNK
+        rows: list[_Image] = []
         groups = batched(items, max(1, self._batch_size // len(self._views)))
         try:
             started = (
-                (prepared, [(stack, self._start(stack)) for stack in stacks])
-                for prepared, stacks in ordered_map(self._prepare, groups)
+                (prepared, [(batch, self._start(batch)) for batch in batches])
+                for prepared, batches in ordered_map(self._prepare, groups)
             )
-            # A graph's cores take up the next batch while this one is finished, cached and scored.
-            for prepared, batches in one_behind(started):
-                for stack, pending in batches:
-                    self._record(stack, pending())
+            # The next batch is started first, so it runs while this one is cached and scored.
+            for prepared, running in one_behind(started):
+                for batch, pending in running:
+                    self._record(batch, pending())
                 advance(len(prepared))
                 rows += prepared
-                if len(rows) >= (_ROWS_WITH_PATCHES if self._with_patches else _ROWS_A_CHUNK):
+                if len(rows) >= chunk_size:
                     yield self._chunk(rows)
                     rows = []
             if rows:
@@ -125,44 +145,46 @@ class Pipeline:
     def empty_chunk(self) -> Chunk:
         return self._chunk([])
 
-    def _prepare(self, items: list[Item]) -> tuple[list[_Row], list[_Stack]]:
+    def _prepare(self, items: list[Item]) -> tuple[list[_Image], list[_Batch]]:
         rows = []
-        by_shape: dict[tuple[int, ...], list[tuple[_Row, str, np.ndarray]]] = {}
+        by_shape: dict[tuple[int, ...], list[tuple[_Image, str, np.ndarray]]] = {}
         for item in items:
-            row = _Row(replace(item, content=None) if item.content is not None else item)
-            rows.append(row)
             try:
                 content = read_content(item)
-                row.content = content_hash(content)
+            except ImageError as error:
+                rows.append(_Image(replace(item, content=None), error=str(error)))
+                continue
+            row = _Image(replace(item, content=None, hash=content_hash(content, item.ref)))
+            rows.append(row)
+            try:
                 if views := self._fill_from_cache(row):
                     for view, pixels in zip(views, self._render(content, row, views), strict=True):
                         by_shape.setdefault(tuple(pixels.shape), []).append((row, view, pixels))
             except ImageError as error:
                 row.error = str(error)
-        return rows, [self._stack(alike) for alike in by_shape.values()]
+        return rows, [self._batch(each) for each in by_shape.values()]
 
-    def _stack(self, alike: list[tuple[_Row, str, np.ndarray]]) -> _Stack:
-        pictures = [each for _, _, each in alike]
-        missing = [(row, view) for row, view, _ in alike]
-        return _Stack(missing, torch.from_numpy(np.stack(pictures)))
+    def _batch(self, same_shape: list[tuple[_Image, str, np.ndarray]]) -> _Batch:
+        views = [(row, view) for row, view, _ in same_shape]
+        return _Batch(views, torch.from_numpy(np.stack([pixels for _, _, pixels in same_shape])))
 
-    def _fill_from_cache(self, row: _Row) -> list[str]:
+    def _fill_from_cache(self, row: _Image) -> list[str]:
         """Return the views that must still be computed."""
         if self._cache is None:
             return self._views
-        keys = {entry_key(row.content, v, o): (v, o) for v in self._views for o in self._outputs}
+        keys = {entry_key(row.item.hash, v, o): (v, o) for v in self._views for o in self._outputs}
         found = self._cache.get(list(keys))
         row.vectors = {keys[key]: vector for key, vector in found.items()}
         return list(dict.fromkeys(view for key, (view, _) in keys.items() if key not in found))
 
     def _render(
-        self, content: bytes | Image.Image, row: _Row, views: list[str]
+        self, content: bytes | Image.Image, row: _Image, views: list[str]
     ) -> list[np.ndarray]:
         preprocessing = self._encoder.spec.preprocessing
 
         def rendered(image: Image.Image) -> list[np.ndarray]:
             row.size = image.height, image.width
-            return [render(image, view, row.content, preprocessing) for view in views]
+            return [render(image, view, row.item.hash, preprocessing) for view in views]
 
         # A map is in the image's own pixels, so its true size must be seen.
         side = None if self._with_patches else max(preprocessing.resize)
@@ -172,26 +194,28 @@ class Pipeline:
     def _computed(self) -> list[str]:
         return self._outputs if self._cache is None else self._cached
 
-    def _start(self, stack: _Stack) -> Pending:
-        wanted = {*self._computed, *[PATCHES] * self._with_patches}
-        return self._encoder.runner().start(stack.pixels, wanted)
+    def _start(self, batch: _Batch) -> Pending:
+        wanted = set(self._computed)
+        if self._with_patches:
+            wanted.add(PATCHES)
+        return self._encoder.runner().start(batch.pixels, wanted)
 
-    def _record(self, stack: _Stack, found: dict[str, torch.Tensor]) -> None:
+    def _record(self, batch: _Batch, found: dict[str, torch.Tensor]) -> None:
         outputs = {name: found[name].numpy() for name in self._computed}
-        for index, (row, view) in enumerate(stack.missing):
+        for index, (row, view) in enumerate(batch.views):
             row.vectors |= {(view, name): outputs[name][index] for name in self._outputs}
             if self._with_patches and view == PLAIN:
                 row.patches = found[PATCHES][index].half()
         if self._cache is not None:
             self._cache.put(
                 {
-                    entry_key(row.content, view, name): outputs[name][index]
-                    for index, (row, view) in enumerate(stack.missing)
+                    entry_key(row.item.hash, view, name): outputs[name][index]
+                    for index, (row, view) in enumerate(batch.views)
                     for name in self._cached
                 }
             )
 
-    def _chunk(self, rows: list[_Row]) -> Chunk:
+    def _chunk(self, rows: list[_Image]) -> Chunk:
         good = [row for row in rows if not row.error]
 
         def stacked(view: str, name: str) -> torch.Tensor:
@@ -200,21 +224,16 @@ class Pipeline:
             return torch.from_numpy(np.stack([row.vectors[view, name] for row in good]))
 
         outputs = {name: stacked(PLAIN, name) for name in self._outputs}
-        for name in self._outputs if self._augmented else []:
-            outputs[VIEWS + name] = torch.stack([stacked(v, name) for v in self._augmented], dim=1)
-            outputs[SCRAMBLED_PREFIX + name] = stacked(SCRAMBLED, name)
+        if self._augmented:
+            for name in self._outputs:
+                views = [stacked(view, name) for view in self._augmented]
+                outputs[VIEWS + name] = torch.stack(views, dim=1)
+                outputs[SCRAMBLED_PREFIX + name] = stacked(SCRAMBLED, name)
         if self._with_patches and good:
             grids, sizes = [row.patches for row in good], [row.size for row in good]
             outputs[PATCHES] = Patches.of(grids, sizes).as_output()
-        embeddings = Embeddings(
-            outputs.pop("features"),
-            paths=[row.item.path for row in good],
-            labels=[row.item.label for row in good],
-            hashes=[row.content for row in good],
-            picked=[row.item.picked for row in good],
-            groups=[row.item.group for row in good],
-            extras=outputs,
-            backbone=self._description,
-        )
+        features = outputs.pop("features")
+        about = Rows.of([row.item for row in good])
+        embeddings = Embeddings.of(features, about, outputs, self._description)
         paths, errors = [row.item.path for row in rows], [row.error for row in rows]
         return Chunk(paths, errors, embeddings, from_images=True)

@@ -14,6 +14,7 @@ from tau_probe.active.exclusions import Exclusions
 from tau_probe.active.query import Query
 from tau_probe.active.reservoir import Reservoir
 from tau_probe.active.strategies import STRATEGIES, StrategyChoice
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.files import (
@@ -36,7 +37,11 @@ from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, devi
 from tau_probe.probe.probe import Probe
 
 MAX_BUDGET = 50_000
-_MAX_CANDIDATES, _MAX_VALUES, _MAX_EXCLUDED = 200_000, 1 << 27, 20_000
+# Bounds on memory. A larger pool is sampled.
+_MAX_CANDIDATES = 200_000
+_MAX_VALUES = 1 << 27  # floats held for all the candidates together
+_MAX_EXCLUDED = 20_000
+_NAMES_IN_WARNING = 3
 
 
 @dataclass
@@ -99,7 +104,9 @@ def select(
     if not 1 <= budget <= MAX_BUDGET:
         raise TauProbeError(f"The budget must be between 1 and {MAX_BUDGET:,}, not {budget}.")
     if not (0 <= (explore or 0) <= 1 and 0 <= random_share <= 1):
-        raise TauProbeError("The shares to explore and to draw at random lie between 0 and 1.")
+        raise TauProbeError(
+            f"{argument('explore')} and {argument('random_share')} must be between 0 and 1."
+        )
     if probe is not None and shaping(options):
         raise TauProbeError("A probe brings its own backbone. Give one or the other.")
     if out is not None:
@@ -123,38 +130,40 @@ def select(
     else:
         encoder = encoder_for(probe.encoder, probe.detector, query.strategy)
 
-    gathered = _Gathered(query, probe, exclusions, budget, seed)
-    noisy = query.strategy.output == "bald"
-    with seeded(encoder.runtime.torch_device(), seed) if noisy and encoder else nullcontext():
-        gathered.read(reader, encoder)
-    candidates, places = gathered.candidates.result()
+    scan = _PoolScan(query, probe, exclusions, budget, seed)
+    uses_dropout = query.strategy.output == "bald"
+    with (
+        seeded(encoder.runtime.torch_device(), seed) if uses_dropout and encoder else nullcontext()
+    ):
+        scan.read(reader, encoder)
+    candidates, places = scan.candidates.result()
     require(len(candidates), "Every image in the pool is fitted on or excluded: none is left.")
     batch = query.choose(
         candidates,
         budget,
         torch.Generator().manual_seed(seed),
         random=round(random_share * budget),
-        excluded=gathered.excluded.result()[0],
+        excluded=scan.excluded.result()[0],
     )
     picks = [replace(pick, index=int(places[pick.index])) for pick in batch.picks]
     if len(picks) < budget:
         warn(f"The budget is {budget:,}, but the pool has only {len(picks):,} images to offer.")
-    classes, reading = (
-        probe.classes if probe else [],
-        encoder.spec.preprocessing if encoder else None,
-    )
+    classes = probe.classes if probe else []
+    preprocessing = encoder.spec.preprocessing if encoder else None
     if out is not None:
-        write_batch(picks, classes, out, format, suggest=suggest, root=root, reading=reading)
+        write_batch(
+            picks, classes, out, format, suggest=suggest, root=root, preprocessing=preprocessing
+        )
     if report is not None:
         from tau_probe.report.select import write_batch_report
 
-        write_batch_report(report, query, batch, candidates, reading)
-    counts = {"copy of another image": gathered.candidates.copies, "like junk": batch.like_junk}
-    left_out = gathered.left_out + Counter(counts) + Counter(reader.left_out())
-    return Selection(picks, gathered.images, len(candidates), dict(left_out))
+        write_batch_report(report, query, batch, candidates, preprocessing)
+    counts = {"copy of another image": scan.candidates.copies, "like junk": batch.like_junk}
+    left_out = scan.left_out + Counter(counts) + Counter(reader.left_out())
+    return Selection(picks, scan.images, len(candidates), dict(left_out))
 
 
-class _Gathered:
+class _PoolScan:
     """One pass over the pool, which keeps bounded samples of the candidates and the excluded."""
 
     def __init__(
@@ -179,7 +188,7 @@ class _Gathered:
                     errors[place] = NOT_FINITE
                 part, places = part[np.flatnonzero(~broken)], places[~broken]
             reader.check_errors(chunk.paths, errors)
-            if len(unreadable) < 3:
+            if len(unreadable) < _NAMES_IN_WARNING:
                 unreadable += [f"{p} ({e})" for p, e in zip(chunk.paths, errors, strict=True) if e]
             if len(part):
                 if not readable:
@@ -190,7 +199,7 @@ class _Gathered:
             raise reader.nothing_found()
         if unreadable:
             self.left_out["unreadable"] = self.images - readable
-            warn(f"Unreadable images are left out, such as {some(unreadable[:3])}.")
+            warn(f"Unreadable images are left out, such as {some(unreadable[:_NAMES_IN_WARNING])}.")
         self._exclusions.warn_of_unmatched()
 
     def _start(self, first: Embeddings) -> None:

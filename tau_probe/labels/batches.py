@@ -9,9 +9,11 @@ from pathlib import Path
 from PIL import Image
 
 from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.core.files import PathLike, check_writable, expanded, replacing
+from tau_probe.core.rows import metadata_columns
 from tau_probe.data.decode.images import decode, may_be_deep, open_image
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.folders import has_image_suffix
@@ -20,33 +22,24 @@ from tau_probe.data.tables.writer import check_table_output, write_table
 from .records import Copy, Selected, ToolBatch
 from .tools import cvat, fiftyone, imagefolder, label_studio
 
-COLUMNS = {
-    "path": str,
-    "label": str,
-    "rank": int,
-    "predicted": str,
-    "reason": str,
-    "picked": str,
-    "hash": str,
-}
-_COPIES_AT_ONCE = 256
+_COPIES_AT_ONCE = 256  # a bound on memory, as their bytes are held
 _VIEWABLE = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF")
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _ToolFormat:
     images: str  # the sub-folder for the copies
     describe: Callable[[Path, ToolBatch], None] | None = None
 
 
-_LAYOUTS = {
-    "folder": _Layout("."),
-    "label-studio": _Layout("images", label_studio.write),
-    "cvat": _Layout("images", cvat.write),
-    "fiftyone": _Layout("data", fiftyone.write),
-    "imagefolder": _Layout(".", imagefolder.write),
+_TOOL_FORMATS = {
+    "folder": _ToolFormat("."),
+    "label-studio": _ToolFormat("images", label_studio.write),
+    "cvat": _ToolFormat("images", cvat.write),
+    "fiftyone": _ToolFormat("data", fiftyone.write),
+    "imagefolder": _ToolFormat(".", imagefolder.write),
 }
-FORMATS = ("csv", *_LAYOUTS)
+FORMATS = ("csv", *_TOOL_FORMATS)
 
 
 def check_format(format: str) -> None:
@@ -61,7 +54,9 @@ def check_batch_output(out: PathLike, format: str) -> None:
         return
     check_writable(out, folder=True)
     if expanded(out).exists() and any(expanded(out).iterdir()):
-        raise TauProbeError(f"{out} is not empty and may hold labels. Choose another --out.")
+        raise TauProbeError(
+            f"{out} is not empty and may hold labels. Choose another {argument('out')}."
+        )
 
 
 def write_batch(
@@ -72,40 +67,49 @@ def write_batch(
     *,
     suggest: bool,
     root: PathLike | None,
-    reading: Preprocessing | None = None,
+    preprocessing: Preprocessing | None = None,
 ) -> None:
     check_batch_output(out, format)
     if format == "csv":
-        # Bare features have no path, so only their place in the pool says which row is meant.
-        columns = COLUMNS if all(pick.path for pick in picks) else COLUMNS | {"index": int}
-        write_table(out, columns, map(asdict, picks), root)
+        write_table(out, _columns(picks), map(asdict, picks), root)
         return
-    layout = _LAYOUTS[format]
+    tool = _TOOL_FORMATS[format]
     with replacing(out) as scratch:
-        (images := scratch / layout.images).mkdir(parents=True)
+        images = scratch / tool.images
+        images.mkdir(parents=True)
         copies = [
             copy
             for start in range(0, len(picks), _COPIES_AT_ONCE)
-            for copy in _copy(picks[start : start + _COPIES_AT_ONCE], images, reading)
+            for copy in _copy(picks[start : start + _COPIES_AT_ONCE], images, preprocessing)
         ]
-        if layout.describe is not None:
+        if tool.describe is not None:
             name = expanded(out).absolute().name
-            layout.describe(scratch, ToolBatch(name, copies, [*classes, JUNK], suggest))
+            tool.describe(scratch, ToolBatch(name, copies, [*classes, JUNK], suggest))
 
 
 def write_answered_batch(picks: list[Selected], labels: list[str | None], out: PathLike) -> None:
     """A batch as a table, with the labels that are known already."""
     rows = ({**asdict(pick), "label": label} for pick, label in zip(picks, labels, strict=True))
-    write_table(out, COLUMNS, rows)
+    write_table(out, _columns(picks), rows)
 
 
-def _copy(picks: list[Selected], folder: Path, reading: Preprocessing | None) -> list[Copy]:
+def _columns(picks: list[Selected]) -> dict[str, type]:
+    columns: dict[str, type] = {"path": str, "label": str, "rank": int}
+    for name in ("predicted", "reason", "picked", "hash", *metadata_columns(picks)):
+        columns[name] = str
+    # Bare features have no path, so only their place in the pool says which row is meant.
+    if not all(pick.path for pick in picks):
+        columns["index"] = int
+    return columns
+
+
+def _copy(picks: list[Selected], folder: Path, preprocessing: Preprocessing | None) -> list[Copy]:
     copies = []
     for pick, item in zip(picks, with_members(Item(pick.path) for pick in picks), strict=True):
         try:
             content = read_content(item)
             assert isinstance(content, bytes)
-            shown, kind, size = _viewable(content, reading)
+            shown, kind, size = _viewable(content, preprocessing)
         except ImageError as error:
             raise TauProbeError(f"Cannot copy {pick.path or 'an image'}: {error}.") from error
         is_named = shown is content and has_image_suffix(pick.path)
@@ -116,12 +120,16 @@ def _copy(picks: list[Selected], folder: Path, reading: Preprocessing | None) ->
     return copies
 
 
-def _viewable(content: bytes, reading: Preprocessing | None) -> tuple[bytes, str, tuple[int, int]]:
+def _viewable(
+    content: bytes, preprocessing: Preprocessing | None
+) -> tuple[bytes, str, tuple[int, int]]:
     """The file itself if a browser shows it as the backbone saw it, and a PNG if not."""
     with suppress(ImageError):
         image = open_image(content)
-        if image.format in _VIEWABLE and not (may_be_deep(content) or (reading and reading.bands)):
+        looks_different = may_be_deep(content) or (preprocessing and preprocessing.bands)
+        if image.format in _VIEWABLE and not looks_different:
             return content, image.format, image.size
-    image = (reading.decode if reading else decode)(content, Image.Image.copy)
-    image.save(buffer := io.BytesIO(), "PNG")
+    decoder = preprocessing.decode if preprocessing else decode
+    image, buffer = decoder(content, Image.Image.copy), io.BytesIO()
+    image.save(buffer, "PNG")
     return buffer.getvalue(), "PNG", image.size

@@ -9,27 +9,29 @@ from xml.etree.ElementTree import ParseError
 
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.rows import Row, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8
 from tau_probe.data.folders import reason_to_pass_over, walk
+from tau_probe.data.layouts import UNLABELLED_FOLDERS
+from tau_probe.data.tables.items import recorded_hash
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import TABLE_SUFFIXES, read_table
 from tau_probe.data.tables.writer import holds_predictions
-from .records import Answer, recorded_hash
+from .records import Annotation
 from .tools import cvat, fiftyone, imagefolder, label_studio
 
-MAX_EXPORT_BYTES = 1 << 30
-_UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
+MAX_EXPORT_BYTES = 1 << 30  # a bound on memory, as an export is parsed whole
 
 
-def read_export(path: PathLike, root: PathLike | None = None) -> list[Answer]:
+def read_export(path: PathLike, root: PathLike | None = None) -> list[Annotation]:
     path = expanded(path)
     if not path.exists():
         raise TauProbeError(f"{path} does not exist.")
     if path.is_dir():
-        names = (fiftyone.LABELS, cvat.ANNOTATIONS, cvat.SYNSETS, *imagefolder.METADATA)
+        names = (fiftyone.LABELS, cvat.ANNOTATIONS, cvat.SYNSETS, *imagefolder.TABLES)
         path = next((path / name for name in names if (path / name).is_file()), path)
     try:
-        return list(_answers(path, root))
+        return list(_annotations(path, root))
     except UnicodeDecodeError as error:
         raise TauProbeError(f"{path} {SAVE_AS_UTF8}.") from error
     except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -40,7 +42,7 @@ def read_export(path: PathLike, root: PathLike | None = None) -> list[Answer]:
         raise TauProbeError(f"Cannot read {path}: {brief(error)}.") from error
 
 
-def _answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
+def _annotations(path: Path, root: PathLike | None) -> Iterator[Annotation]:
     suffix = path.suffix.lower()
     if path.is_dir():
         for item in walk(str(path), Counter()):
@@ -49,11 +51,11 @@ def _answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
     elif suffix == ".txt" and path.with_name(cvat.SYNSETS).is_file():
         files = sorted(path.parent.glob("*.txt"))
         _check_size(path, sum(file.stat().st_size for file in files))
-        yield from _imagenet_answers({file.name: file.read_bytes() for file in files})
+        yield from _imagenet_annotations({file.name: file.read_bytes() for file in files})
     elif suffix in TABLE_SUFFIXES:
-        yield from _table_answers(path, root)
+        yield from _table_annotations(path, root)
     elif suffix == ".zip":
-        yield from _zip_answers(path)
+        yield from _zip_annotations(path)
     elif suffix == ".xml":
         _check_size(path, path.stat().st_size)
         with open(path, "rb") as file:
@@ -71,17 +73,17 @@ def _check_size(path: Path, size: int) -> None:
         raise TauProbeError(f"{path} is over the limit of {MAX_EXPORT_BYTES >> 30} GiB an export.")
 
 
-def _in_class_folder(label: str | None, name: str, path: str = "") -> Answer:
-    labels = (label,) if label and label not in _UNLABELLED_FOLDERS else ()
-    return Answer(name, labels, path=path, in_class_folder=True)
+def _in_class_folder(label: str | None, name: str, path: str = "") -> Annotation:
+    labels = (label,) if label and label not in UNLABELLED_FOLDERS else ()
+    return Annotation(name, labels, Row(path), in_class_folder=True)
 
 
-def _imagenet_answers(files: dict[str, bytes]) -> Iterator[Answer]:
+def _imagenet_annotations(files: dict[str, bytes]) -> Iterator[Annotation]:
     texts = {name: content.decode("utf-8-sig") for name, content in files.items()}
     return cvat.read_imagenet(texts.pop(cvat.SYNSETS), texts.values())
 
 
-def _zip_answers(path: Path) -> Iterator[Answer]:
+def _zip_annotations(path: Path) -> Iterator[Annotation]:
     with zipfile.ZipFile(path) as archive:
         if cvat.ANNOTATIONS in archive.namelist():
             _check_size(path, archive.getinfo(cvat.ANNOTATIONS).file_size)
@@ -91,7 +93,7 @@ def _zip_answers(path: Path) -> Iterator[Answer]:
         if cvat.SYNSETS in archive.namelist():
             texts = [file for file in archive.infolist() if file.filename.endswith(".txt")]
             _check_size(path, sum(file.file_size for file in texts))
-            yield from _imagenet_answers({file.filename: archive.read(file) for file in texts})
+            yield from _imagenet_annotations({file.filename: archive.read(file) for file in texts})
             return
         images = [name.split("/") for name in archive.namelist() if not reason_to_pass_over(name)]
     # Zipping a folder puts its own name above the classes.
@@ -107,17 +109,22 @@ def _zip_answers(path: Path) -> Iterator[Answer]:
         yield _in_class_folder(parts[0] if parts[1:] else None, "/".join(parts[1:] or parts))
 
 
-def _table_answers(path: Path, root: PathLike | None) -> Iterator[Answer]:
+def _table_annotations(path: Path, root: PathLike | None) -> Iterator[Annotation]:
     for line, row in read_table(path, ("path", "file_name", "image")):
         if holds_predictions(row):
             raise TauProbeError(f"{path} is a table of scores: its labels are only predictions.")
         name = row.get("path", row.get("file_name"))
         if name is None:
-            yield label_studio.flat_answer(row)
+            yield label_studio.flat_annotation(row)
             continue
         if "label" not in row:
             raise TauProbeError(f"{path}, line {line}: there is no `label` column.")
         labels = (row["label"],) if row["label"].strip() else ()
         located = locate(name, path.parent if root is None else root)
-        picked, content = row.get("picked", "").strip(), recorded_hash(row.get("hash", ""))
-        yield Answer(name, labels, picked, content, located)
+        recorded = Row(
+            located,
+            picked=row.get("picked", "").strip(),
+            hash=recorded_hash(row.get("hash", "")),
+            **metadata_in(row),
+        )
+        yield Annotation(name, labels, recorded)

@@ -1,118 +1,136 @@
-"""Finding the pool image that each of a tool's answers is about."""
+"""Finding the pool image that each of a tool's annotations is about."""
 
-import operator
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
+from tau_probe.core.image_ref import ImageRef
+from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty
-from tau_probe.data.items import absolute, split_member
+from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source
-from .records import HASH_DIGITS, Answer, parse_copy_name, plain_stem
+from .records import HASH_DIGITS, Annotation, parse_copy_name, plain_stem
 from .tools.label_studio import as_uploaded, names_before_upload
-
-Found = tuple[str, str]  # a path in the pool, and its content hash
 
 
 @dataclass(frozen=True)
 class Match:
-    answer: Answer
-    paths: list[str]  # one, unless the answer is unmatched or ambiguous
-    hash: str = ""
-    path_changed: bool = False  # the answer's own path now holds another image
+    annotation: Annotation
+    images: list[Row]  # of the pool: one, unless the annotation is unmatched or ambiguous
+    path_changed: bool = False  # the annotation's own path now holds another image
 
 
-def match(answers: list[Answer], pool: Source) -> list[Match]:
-    """By content where the answer records it, else by path, else by the end of its name."""
-    answers = [_with_copy_name(answer) for answer in answers]
-    stems = [_stems(answer) for answer in answers]
+def match(annotations: list[Annotation], pool: Source) -> list[Match]:
+    """By content where the annotation records it, else by path, else by the end of its name."""
+    annotations = [_with_copy_name(annotation) for annotation in annotations]
+    stems = [_stems(annotation) for annotation in annotations]
     wanted = set().union(*stems)
-    by_stem: dict[str, list[Found]] = defaultdict(list)
+    by_stem: dict[str, list[Row]] = defaultdict(list)
     for item in pool:
         name = _parts(item.path)[0]
         if shared := {plain_stem(name), plain_stem(as_uploaded(name))} & wanted:
-            found = absolute(item.path), hash_or_empty(item)
+            image = _pool_image(item)
             for stem in shared:
-                by_stem[stem].append(found)
-    matches = [
-        _among(answer, sorted({found for stem in own for found in by_stem[stem]}))
-        for answer, own in zip(answers, stems, strict=True)
-    ]
-    renamed = by_content(pool, {m.answer.hash for m in matches if not m.paths and m.answer.hash})
-    return [
-        replace(m, paths=[now[0]], hash=now[1])
-        if not m.paths and (now := renamed.get(m.answer.hash))
-        else m
-        for m in matches
-    ]
+                by_stem[stem].append(image)
+    matches = []
+    for annotation, own_stems in zip(annotations, stems, strict=True):
+        by_path = {image.path: image for stem in sorted(own_stems) for image in by_stem[stem]}
+        matches.append(_best_match(annotation, [by_path[path] for path in sorted(by_path)]))
+    # An image that was renamed can still be found by its content.
+    unmatched = {each.annotation.row.hash for each in matches if not each.images}
+    renamed = by_content(pool, unmatched - {""})
+    for place, each in enumerate(matches):
+        if not each.images and each.annotation.row.hash in renamed:
+            matches[place] = replace(each, images=[renamed[each.annotation.row.hash]])
+    return matches
 
 
-def by_content(pool: Source, hashes: Collection[str]) -> dict[str, Found]:
-    """Where each hash, or start of one, is now. This may read the whole pool."""
-    found: dict[str, Found] = {}
-    for item in pool if hashes else []:
-        content = hash_or_empty(item)
-        for key in (content, content[:HASH_DIGITS]):
+def by_content(pool: Source, hashes: Collection[str]) -> dict[str, Row]:
+    """The pool's image for each hash, or start of one. This may read the whole pool."""
+    found: dict[str, Row] = {}
+    if not hashes:
+        return found
+    for item in pool:
+        image = _pool_image(item)
+        for key in (image.hash, image.hash[:HASH_DIGITS]):
             if key in hashes:
-                found.setdefault(key, (absolute(item.path), content))
+                found.setdefault(key, image)
         if len(found) == len(hashes):
             break
     return found
 
 
-def _with_copy_name(answer: Answer) -> Answer:
-    if parsed := parse_copy_name(answer.name):
-        return replace(answer, picked=answer.picked or parsed[0], hash=answer.hash or parsed[1])
-    return answer
+def _pool_image(item: Item) -> Row:
+    return Row(absolute(item.path), hash=hash_or_empty(item), **item.metadata())
+
+
+def _with_copy_name(annotation: Annotation) -> Annotation:
+    """Fill in what the name of one of our copies records."""
+    parsed = parse_copy_name(annotation.name)
+    if parsed is None:
+        return annotation
+    row, (picked, hash_start, _) = annotation.row, parsed
+    row = replace(row, picked=row.picked or picked, hash=row.hash or hash_start)
+    return replace(annotation, row=row)
 
 
 def _parts(name: str) -> list[str]:
-    """The file's name, then its folders from the inside out."""
-    joined = "/".join(filter(None, split_member(name.strip().replace("\\", "/"))))
-    return unicodedata.normalize("NFC", joined).split("/")[::-1]
+    """The file's name, then its folders from the inside out. An archive counts as a folder."""
+    ref = ImageRef.parse(name.strip().replace("\\", "/"))
+    joined = f"{ref.file}/{ref.member}" if ref.member else ref.file
+    return unicodedata.normalize("NFC", joined + ref.region).split("/")[::-1]
 
 
-def _spellings(answer: Answer) -> list[list[str]]:
+def _spellings(annotation: Annotation) -> list[list[str]]:
     """What the image may have been called before a tool renamed it, likeliest first."""
-    parts = _parts(answer.name)
+    parts = _parts(annotation.name)
     if uploaded := names_before_upload("/".join(parts[::-1])):
         return [[name] for name in uploaded]
     # CVAT's ImageNet export may put the label before the name.
-    bare = [re.sub(f"^{re.escape(label)}_", "", parts[0]) for label in answer.labels]
-    return [parts, *([name, *parts[1:]] for name in bare if answer.in_class_folder)]
+    bare = [re.sub(f"^{re.escape(label)}_", "", parts[0]) for label in annotation.labels]
+    return [parts, *([name, *parts[1:]] for name in bare if annotation.in_class_folder)]
 
 
-def _stems(answer: Answer) -> set[str]:
-    if parsed := parse_copy_name(answer.name):
-        return {parsed[2], plain_stem(answer.name)}
+def _stems(annotation: Annotation) -> set[str]:
+    if parsed := parse_copy_name(annotation.name):
+        return {parsed[2], plain_stem(annotation.name)}
     # FiftyOne's keys have no extension, so a dot in one is part of the stem.
-    return {plain_stem(parts[0] + end) for parts in _spellings(answer) for end in ("", ".jpg")}
+    return {plain_stem(parts[0] + end) for parts in _spellings(annotation) for end in ("", ".jpg")}
 
 
-def _among(answer: Answer, similar: list[Found]) -> Match:
-    found = [pair for pair in similar if answer.path and pair[0] == absolute(answer.path)]
-    changed = False
-    if answer.hash:
-        changed = bool(found) and not found[0][1].startswith(answer.hash)
-        found = [pair for pair in (*found, *similar) if pair[1].startswith(answer.hash)][:1]
-    else:
-        for parts in _spellings(answer):
-            found = found or _by_name(parts, similar)
-    return Match(answer, [path for path, _ in found], found[0][1] if found else "", changed)
+def _best_match(annotation: Annotation, similar: list[Row]) -> Match:
+    """`similar` holds the pool's images whose names resemble the annotation's."""
+    recorded = annotation.row
+    at_path = [image for image in similar if image.path and image.path == absolute(recorded.path)]
+    if recorded.hash:
+        path_changed = bool(at_path) and not at_path[0].hash.startswith(recorded.hash)
+        same = [image for image in (*at_path, *similar) if image.hash.startswith(recorded.hash)]
+        return Match(annotation, same[:1], path_changed)
+    if at_path:
+        return Match(annotation, at_path)
+    for parts in _spellings(annotation):
+        if found := _by_name(parts, similar):
+            return Match(annotation, found)
+    return Match(annotation, [])
 
 
-def _by_name(theirs: list[str], similar: list[Found]) -> list[Found]:
-    shared = [(_shared_parts(theirs, _parts(pair[0])), pair) for pair in similar]
+def _by_name(theirs: list[str], similar: list[Row]) -> list[Row]:
+    """The images whose paths end most like `theirs`; only one, if they are all copies."""
+    shared = [(_shared_parts(theirs, _parts(image.path)), image) for image in similar]
     most = max((count for count, _ in shared), default=0)
-    found = [pair for count, pair in shared if count == most > 0]
-    return found[:1] if len({content for _, content in found}) == 1 else found
+    found = [image for count, image in shared if count == most and count > 0]
+    return found[:1] if len({image.hash for image in found}) == 1 else found
 
 
 def _shared_parts(theirs: list[str], ours: list[str]) -> int:
     if theirs[0] not in (ours[0], os.path.splitext(ours[0])[0], as_uploaded(ours[0])):
         return 0
-    return 1 + sum(takewhile(bool, map(operator.eq, ours[1:], theirs[1:])))
+    shared = 1
+    for our_folder, their_folder in zip(ours[1:], theirs[1:], strict=False):
+        if our_folder != their_folder:
+            break
+        shared += 1
+    return shared

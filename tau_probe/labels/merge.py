@@ -1,20 +1,20 @@
 """Merging a tool's labels into the label table. No earlier label is dropped or changed unasked."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
+from tau_probe.core.rows import METADATA, Row
 from tau_probe.core.spellings import Spellings
-from tau_probe.data.fetch import hash_or_empty, with_members
+from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
-from tau_probe.data.items import Item
+from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source
 from .exports import read_export
 from .matcher import Match, by_content, match
-from .table import LabelTable, Row, row_of
-
-_ROWS_AT_ONCE = 1024
+from .table import LabelRow, LabelTable, find_row
 
 
 @dataclass
@@ -52,6 +52,8 @@ def merge_labels(
 ) -> Merge:
     """Add the labels in a tool's export to a label table, with each image's path in the pool.
 
+    An image's `group` comes from the pool, or else from the export.
+
     Args:
         export: A filled-in table, a labelling tool's export, or class folders.
         pool: The images that the export is about.
@@ -68,88 +70,119 @@ def merge_labels(
     """
     table = LabelTable(out, root)
     table.check_writable()
-    answers = read_export(export, root)
-    if not answers:
+    annotations = read_export(export, root)
+    if not annotations:
         raise TauProbeError(f"{export} names no images.")
     source = Source(pool, labelled=False, root=root)
-    matches = match(answers, source)
-    if not any(found.paths for found in matches):
+    matches = match(annotations, source)
+    if not any(found.images for found in matches):
         names = some([_why_unmatched(found) for found in matches])
         raise TauProbeError(f"None of the images in {export} is in the pool: {names}.")
     spell = Spellings()
     with table.editing(spell) as rows:
         merge = Merge(changed=follow_content(rows, source))
-        _take(_labels_given(matches, spell, str(export), merge), rows, overwrite, merge)
+        if any(image.metadata() for found in matches for image in found.images):
+            fill_metadata(rows, source)
+        _add_labels(_labels_given(matches, spell, str(export), merge), rows, overwrite, merge)
         merge.total = sum(bool(row.label) for row in rows)
     return merge
 
 
-def follow_content(rows: list[Row], pool: Source) -> list[str]:
+def follow_content(rows: list[LabelRow], pool: Source) -> list[str]:
     """Give each row a hash, and the path where that content is now. Say which paths changed."""
-    now: list[str] = []
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        items = with_members(Item(row.path) for row in rows[start : start + _ROWS_AT_ONCE])
-        now += map(hash_or_empty, items)
-    for row, content in zip(rows, now, strict=True):
-        row.hash = row.hash or content
-    stale = [(row, new) for row, new in zip(rows, now, strict=True) if row.hash != new]
-    moved = by_content(pool, {row.hash for row, _ in stale})
+    at_paths = Source([Item(row.path) for row in rows], labelled=False)
+    hashes_now = {item.path: hash_or_empty(item) for item in at_paths}
+    stale = []
+    for place, row in enumerate(rows):
+        now = hashes_now.get(row.path, "")
+        if not row.hash:
+            rows[place] = replace(row, hash=now)
+        elif row.hash != now:
+            stale.append(place)
+    moved = by_content(pool, {rows[place].hash for place in stale})
     lines = []
-    for row, content in stale:
+    for place in stale:
+        row = rows[place]
         if row.hash in moved:
-            lines.append(f"{row.path}: its row now names {moved[row.hash][0]}")
-            row.path = moved[row.hash][0]
-        elif content:
+            lines.append(f"{row.path}: its row now names {moved[row.hash].path}")
+            rows[place] = replace(row, path=moved[row.hash].path)
+        elif hashes_now.get(row.path):
             lines.append(f"{row.path}: the image that was labelled is no longer in the pool")
     return lines
 
 
+def fill_metadata(rows: list[LabelRow], pool: Iterable[Row]) -> None:
+    """Fill in missing groups from the pool, so that earlier labels are grouped as new ones are."""
+    lacking: dict[str, list[int]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        if len(row.metadata()) < len(METADATA):
+            lacking[row.path].append(place)
+    if not lacking:
+        return
+    for image in pool:
+        if image.metadata():
+            for place in lacking.get(absolute(image.path), []):
+                rows[place] = rows[place].with_metadata_from(image)
+
+
 def _why_unmatched(found: Match) -> str:
+    name = found.annotation.name
     if found.path_changed:
-        return f"{found.answer.name} (its content has changed)"
-    return found.answer.name + (f" (could be {some(found.paths)})" if found.paths else "")
+        return f"{name} (its content has changed)"
+    if found.images:
+        return f"{name} (could be {some([image.path for image in found.images])})"
+    return name
 
 
 def _labels_given(
     matches: list[Match], spell: Spellings, export: str, merge: Merge
-) -> list[tuple[Match, list[str]]]:
-    given: dict[str, tuple[Match, list[str]]] = {}
+) -> list[tuple[Row, list[str]]]:
+    """Each image that the export labels, with every label that it gives that image."""
+    given: dict[str, tuple[Row, list[str]]] = {}
     for found in matches:
-        labels = list(filter(None, (spell(label, export) for label in found.answer.labels)))
+        annotation = found.annotation
+        labels = list(filter(None, (spell(label, export) for label in annotation.labels)))
         if not labels:
-            merge.skipped.append(found.answer.name)
-        elif len(found.paths) != 1:
+            merge.skipped.append(annotation.name)
+        elif len(found.images) != 1:
             merge.unmatched.append(_why_unmatched(found))
         else:
+            image = replace(found.images[0], picked=annotation.row.picked)
+            image = image.with_metadata_from(annotation.row)
             if found.path_changed:
-                merge.changed.append(f"{found.answer.name}: its label went to {found.paths[0]}")
-            given.setdefault(found.hash or found.paths[0], (found, []))[1].extend(labels)
+                merge.changed.append(f"{annotation.name}: its label went to {image.path}")
+            _, so_far = given.setdefault(image.hash or image.path, (image, []))
+            so_far.extend(labels)
     return list(given.values())
 
 
-def _take(
-    given: list[tuple[Match, list[str]]], rows: list[Row], overwrite: bool, merge: Merge
+def _add_labels(
+    given: list[tuple[Row, list[str]]], rows: list[LabelRow], overwrite: bool, merge: Merge
 ) -> None:
-    earlier: dict[str, list[Row]] = defaultdict(list)
-    for each in rows:
-        for key in filter(None, (each.path, each.hash)):
-            earlier[key].append(each)
-    for found, labels in given:
-        path, label = found.paths[0], labels[0]
-        row = row_of(earlier[path] + earlier[found.hash], path, found.hash)
+    earlier: dict[str, list[int]] = defaultdict(list)  # places in `rows`, by path and by hash
+    for number, row in enumerate(rows):
+        for key in filter(None, (row.path, row.hash)):
+            earlier[key].append(number)
+    for image, labels in given:
+        path, label = image.path, labels[0]
         if len(set(labels)) > 1:
             merge.conflicts.append(f"{path}: the export says {' and '.join(sorted(set(labels)))}")
-        elif row is None:
-            rows.append(Row(path, label, found.answer.picked, found.hash))
+            continue
+        place = find_row(rows, earlier[path] + earlier[image.hash], image)
+        if place is None:
+            rows.append(LabelRow(**replace(image, label=label).values()))
             merge.added += 1
-        elif not row.label:
-            row.label, row.picked = label, row.picked or found.answer.picked
+            continue
+        row = rows[place] = rows[place].with_metadata_from(image)
+        if not row.label:
+            rows[place] = replace(row, label=label, picked=row.picked or image.picked)
             merge.added += 1
         elif row.label == label:
             merge.unchanged += 1
         elif overwrite:
             merge.corrected.append(f"{path}: {row.label} is now {label}")
-            for copy in (row, *earlier[found.hash]):
-                copy.label = copy.label and label
+            for copy in (place, *earlier[image.hash]):
+                if rows[copy].label:
+                    rows[copy] = replace(rows[copy], label=label)
         else:
             merge.conflicts.append(f"{path}: kept {row.label}; the export says {label}")

@@ -1,37 +1,39 @@
 """The label table: its rows, read and changed under a lock."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, expanded, replacing
+from tau_probe.core.rows import METADATA, Row, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.items import absolute
+from tau_probe.data.tables.items import recorded_hash
 from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.data.tables.reader import read_table
 from tau_probe.data.tables.writer import check_table_output, holds_predictions, write_table
-from .records import recorded_hash
-from .table_edits import Cells, Patch, patcher_for
+from .table_edits import Cells, TableEdit, editor_for
 
-_COLUMNS = ("path", "label", "picked", "hash")
+# A table gains one of these columns only when a row has a value for it.
+_OPTIONAL = (*METADATA, "reviewed")
 
 
-@dataclass(eq=False)
-class Row:
-    path: str  # absolute
-    label: str = ""
-    picked: str = ""
-    hash: str = ""
+@dataclass(frozen=True, kw_only=True)
+class LabelRow(Row):
+    """A row of the label table. Its `path` is absolute."""
+
     reviewed: str = ""  # the kinds of audit finding that someone has settled
     line: int | None = field(default=None, repr=False)  # None until it is saved
 
     def cells(self) -> Cells:
-        return {name: getattr(self, name) for name in (*_COLUMNS, "reviewed")}
+        values = self.values() | {"reviewed": self.reviewed}
+        return {name: value or "" for name, value in values.items()}
 
 
 class LabelTable:
-    """Columns that a `Row` lacks are the user's, and stay as they are."""
+    """Columns that a `LabelRow` lacks are the user's, and stay as they are."""
 
     def __init__(self, path: PathLike, root: PathLike | None = None) -> None:
         self.path = expanded(path)
@@ -40,27 +42,34 @@ class LabelTable:
     def check_writable(self) -> None:
         check_table_output(self.path, may_hold_labels=True)
 
-    def rows(self, spell: Spellings | None = None) -> list[Row]:
+    def rows(self, spell: Spellings | None = None) -> list[LabelRow]:
         spell, rows = spell or Spellings(), []
         for line, cells in read_table(self.path) if self._exists() else []:
             where = f"{self.path}, line {line}"
             if holds_predictions(cells) or {"issue", "severity"} <= cells.keys():
                 raise TauProbeError(
-                    f"{self.path} is a table of scores or issues, not labels. Choose another --out."
+                    f"{self.path} is a table of scores or issues, not labels. Choose another "
+                    f"{argument('out')}."
                 )
             if not all(is_text(cell) for name, cell in cells.items() if name != "path"):
                 raise TauProbeError(f"{where} {SAVE_AS_UTF8}.")
             if not cells["path"].strip():
                 raise TauProbeError(f"{where}: the path is empty.")
-            path = absolute(locate(cells["path"], self._folder))
-            label, picked = spell(cells.get("label"), where) or "", cells.get("picked", "").strip()
-            content = recorded_hash(cells.get("hash", ""))
-            rows.append(Row(path, label, picked, content, cells.get("reviewed", ""), line))
+            row = LabelRow(
+                absolute(locate(cells["path"], self._folder)),
+                label=spell(cells.get("label"), where),
+                picked=cells.get("picked", "").strip(),
+                hash=recorded_hash(cells.get("hash", "")),
+                **metadata_in(cells),
+                reviewed=cells.get("reviewed", ""),
+                line=line,
+            )
+            rows.append(row)
         return rows
 
     @contextmanager
-    def editing(self, spell: Spellings | None = None) -> Iterator[list[Row]]:
-        """Change, add or remove rows. They are on disk, all or none, when the block ends."""
+    def editing(self, spell: Spellings | None = None) -> Iterator[list[LabelRow]]:
+        """Replace, add or remove rows in the list. It is saved atomically when the block ends."""
         from filelock import FileLock
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,30 +83,46 @@ class LabelTable:
     def _exists(self) -> bool:
         return self.path.exists() and self.path.stat().st_size > 0
 
-    def _save(self, rows: list[Row], before: dict[int, Cells]) -> None:
+    def _save(self, rows: list[LabelRow], before: dict[int, Cells]) -> None:
+        """`before` holds the cells that were read, by line. Only those that differ are written."""
         if not self._exists():
             if rows:
-                columns = dict.fromkeys(
-                    _COLUMNS + ("reviewed",) * any(r.reviewed for r in rows), str
-                )
-                write_table(self.path, columns, map(asdict, rows), self._folder)
+                self._create([row.cells() for row in rows])
             return
         relative = PathWriter(self._folder)
 
-        def differing(row: Row, earlier: Cells) -> Cells:
+        def differing(row: LabelRow, earlier: Cells) -> Cells:
             cells = {k: v for k, v in row.cells().items() if v != earlier.get(k)}
-            return cells | {"path": relative(row.path)} if "path" in cells else cells
+            if "path" in cells:
+                cells["path"] = relative(row.path)
+            return cells
 
-        changed: dict[int, Cells | None] = dict.fromkeys(before)
-        changed |= {r.line: differing(r, before[r.line]) for r in rows if r.line is not None}
-        changed = {line: cells for line, cells in changed.items() if cells != {}}
-        added = [differing(row, {"reviewed": ""}) for row in rows if row.line is None]
+        removed = before.keys() - {row.line for row in rows}
+        changed: dict[int, Cells | None] = dict.fromkeys(removed, None)
+        added = []
+        for row in rows:
+            if row.line is None:
+                added.append(differing(row, dict.fromkeys(_OPTIONAL, "")))
+            elif cells := differing(row, before[row.line]):
+                changed[row.line] = cells
         if changed or added:
             with replacing(self.path) as scratch:
-                patcher_for(self.path)(self.path, Patch(changed, added), scratch)
+                editor_for(self.path)(self.path, TableEdit(changed, added), scratch)
+
+    def _create(self, records: list[Cells]) -> None:
+        unused = [name for name in _OPTIONAL if not any(cells[name] for cells in records)]
+        columns = {name: str for name in records[0] if name not in unused}
+        write_table(self.path, columns, records, self._folder)
 
 
-def row_of(rows: list[Row], path: str, content: str) -> Row | None:
-    """The row about this image, a labelled one first. Where both have a hash, that decides."""
-    about = [r for r in rows if (r.hash == content if r.hash and content else r.path == path)]
-    return min(about, key=lambda row: (not row.label, row.path != path), default=None)
+def find_row(rows: list[LabelRow], candidates: Iterable[int], image: Row) -> int | None:
+    """The place of the row about `image`, among `candidates`; a labelled one is preferred.
+
+    Where both have a hash, the hash decides. Otherwise the path does.
+    """
+
+    def is_about_image(row: LabelRow) -> bool:
+        return row.hash == image.hash if row.hash and image.hash else row.path == image.path
+
+    found = [place for place in candidates if is_about_image(rows[place])]
+    return min(found, key=lambda p: (not rows[p].label, rows[p].path != image.path), default=None)

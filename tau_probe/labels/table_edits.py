@@ -10,13 +10,13 @@ from pathlib import Path
 
 from tau_probe.data.tables.paths import portable
 from tau_probe.data.tables.reader import find_header
-from tau_probe.data.tables.writer import text_cell
+from tau_probe.data.tables.writer import needs_quotes, text_cell
 
 Cells = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Patch:
+class TableEdit:
     """`changed` is keyed by the table reader's line numbers, and None removes a row."""
 
     changed: dict[int, Cells | None]
@@ -27,8 +27,8 @@ class Patch:
         return list(dict.fromkeys(name for cells in rows for name in cells))
 
 
-def patcher_for(table: Path) -> Callable[[Path, Patch, Path], None]:
-    """A function that reads a table, and writes it with a patch to another path."""
+def editor_for(table: Path) -> Callable[[Path, TableEdit, Path], None]:
+    """A function that reads a table, and writes it with an edit to another path."""
     return {".parquet": _parquet, ".jsonl": _json_lines}.get(table.suffix.lower(), _text)
 
 
@@ -37,7 +37,7 @@ def _lines(table: Path) -> list[str]:
         return list(file)
 
 
-def _text(table: Path, patch: Patch, out: Path) -> None:
+def _text(table: Path, edit: TableEdit, out: Path) -> None:
     lines = _lines(table)
     above, delimiter = find_header(lines, ("path",))
     ending = "\r\n" if lines[above].endswith("\r\n") else "\n"
@@ -45,70 +45,70 @@ def _text(table: Path, patch: Patch, out: Path) -> None:
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True)
     header = next(reader)
     names = [name.strip().lower() for name in header]
-    new = [name for name in patch.columns() if name not in names]
+    new = [name for name in edit.columns() if name not in names]
 
     def line(cells: list[str], values: Cells) -> str:
-        cells = (cells + [""] * len(names))[: len(names)] + [""] * len(new)
+        cells = cells[: len(names)]
+        cells += [""] * (len(names) + len(new) - len(cells))
         for name, value in values.items():
             cells[[*names, *new].index(name)] = text_cell(value)
-        # Unquoted, a spreadsheet set to semicolons would start a cell, or a formula, at one.
-        risky = any(cell[:1] == " " or ";" in cell or "\r" in cell for cell in cells)
         text = io.StringIO()
         csv.writer(
             text,
             delimiter=delimiter,
             lineterminator=ending,
-            quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL,
+            quoting=csv.QUOTE_ALL if needs_quotes(cells) else csv.QUOTE_MINIMAL,
         ).writerow(cells)
         return text.getvalue()
 
     start, headings = above + reader.line_num, {name: name for name in new}
     written = [*lines[:above], line(header, headings)] if new else lines[:start]
     for cells in reader:
-        end, values = above + reader.line_num, patch.changed.get(start + 1, {})
+        end, values = above + reader.line_num, edit.changed.get(start + 1, {})
         if cells == header:  # Joining two tables end to end repeats it.
             values = headings
-        if values is not None:
-            written += [line(cells, values)] if values or (new and cells) else lines[start:end]
+        if values is not None:  # None removes the row.
+            is_changed = values or (new and cells)
+            written += [line(cells, values)] if is_changed else lines[start:end]
         start = end
-    written += [line([], values) for values in patch.added]
+    written += [line([], values) for values in edit.added]
     with open(table, "rb") as file:
         mark = codecs.BOM_UTF8 if file.read(3) == codecs.BOM_UTF8 else b""
     out.write_bytes(mark + "".join(written).encode(errors="surrogateescape"))
 
 
-def _json_lines(table: Path, patch: Patch, out: Path) -> None:
+def _json_lines(table: Path, edit: TableEdit, out: Path) -> None:
     written = []
     for number, line in enumerate(_lines(table), 1):
-        values = patch.changed.get(number, {})
+        values = edit.changed.get(number, {})
         if values:
             record = json.loads(line)
             spelled = {name.strip().lower(): name for name in record}
             line = json.dumps(record | {spelled.get(k, k): v for k, v in values.items()})
         if values is not None:
             written.append(line.rstrip("\r\n"))
-    written += map(json.dumps, patch.added)
+    written += map(json.dumps, edit.added)
     out.write_bytes("".join(f"{line}\n" for line in written).encode(errors="surrogateescape"))
 
 
-def _parquet(table: Path, patch: Patch, out: Path) -> None:
+def _parquet(table: Path, edit: TableEdit, out: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(table) as file:
         stored = file.read()
-    kept = [row for row in range(len(stored)) if patch.changed.get(row + 1, {}) is not None]
-    values = [patch.changed.get(row + 1) or {} for row in kept] + patch.added
-    rows = pa.array(kept + [None] * len(patch.added), pa.int64())
+    kept = [row for row in range(len(stored)) if edit.changed.get(row + 1, {}) is not None]
+    values = [edit.changed.get(row + 1) or {} for row in kept] + edit.added
+    rows = pa.array(kept + [None] * len(edit.added), pa.int64())
     columns, names = [column.take(rows) for column in stored.columns], stored.column_names
     metadata = stored.schema.metadata
-    for name in patch.columns():
+    for name in edit.columns():
         if name not in (heading.strip().lower() for heading in names):
             columns, names = [*columns, pa.nulls(len(rows), pa.string())], [*names, name]
         place = [heading.strip().lower() for heading in names].index(name)
         before = columns[place].cast(pa.string()).to_pylist()
         texts = [
-            portable(cells[name]) or None if name in cells else old
+            (portable(cells[name]) or None) if name in cells else old
             for cells, old in zip(values, before, strict=True)
         ]
         column = pa.array(texts, pa.string())

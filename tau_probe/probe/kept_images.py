@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.data.tables.paths import PathWriter, locate
+from tau_probe.core.rows import PLURALS, Rows
+from tau_probe.data.tables.paths import PathWriter, locate_all
 from tau_probe.detect.fitted_images import FittedImages
-
-_COLUMNS = ("labels", "hashes", "picked", "groups")
 
 
 def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -18,8 +17,8 @@ def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[
     tensors, texts = {"fitted.digests": images.digests}, {}
     for role, each in (("fitted", images.sample), ("withheld", images.calibration)):
         tensors |= {f"{role}.{name}": value for name, value in each.outputs.items()}
-        texts[role] = {name: getattr(each, name) for name in _COLUMNS}
-        texts[role]["paths"] = list(map(relative, each.paths))
+        rows = each.rows.replace(path=map(relative, each.paths))
+        texts[role] = {PLURALS[name]: column for name, column in rows.columns.items()}
     return tensors, texts
 
 
@@ -28,10 +27,10 @@ def restored(tensors: dict[str, Tensor], texts: dict[str, Any], folder: Path) ->
 
     def images(role: str) -> Embeddings:
         outputs = {k.partition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{role}.")}
-        columns = dict(texts.get(role, {}))
-        columns["paths"] = [
-            p and locate(p, folder, as_typed=False) for p in columns.get("paths", [])
-        ]
-        return Embeddings(outputs.pop("features", torch.empty(0, 0)), extras=outputs, **columns)
+        features = outputs.pop("features", torch.empty(0, 0))
+        saved = texts.get(role, {})
+        columns = {name: saved.get(plural, []) for name, plural in PLURALS.items()}
+        columns["path"] = locate_all(columns["path"], folder)
+        return Embeddings.of(features, Rows.from_columns(len(features), columns), outputs)
 
     return FittedImages(digests, images("fitted"), images("withheld"))

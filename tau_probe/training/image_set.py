@@ -13,12 +13,14 @@ from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import ImageError, TauProbeError, some, warn
-from tau_probe.data.fetch import content_hash, read_content
+from tau_probe.core.rows import Rows
+from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.items import Item
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.threads import batched, ordered_map
 
-_MAX_RESIDENT_BYTES = 2 << 30
+_MAX_RESIDENT_BYTES = 2 << 30  # a bound on memory; a larger set goes in a temporary file
+_IMAGES_PER_JOB = 64  # for a decoding thread; a round number, not tuned
 
 
 def allocate(shape: tuple[int, ...]) -> np.ndarray:
@@ -34,26 +36,32 @@ class ImageSet:
 
     store: np.ndarray
     rows: np.ndarray
-    about: Embeddings  # paths, labels and hashes; its features are a placeholder
+    about: Rows
+
+    def __post_init__(self) -> None:
+        if isinstance(self.about, Embeddings):
+            object.__setattr__(self, "about", self.about.rows)
 
     @classmethod
     def load(
         cls, items: Sequence[Item], preprocessing: Preprocessing, *, strict: bool = False
     ) -> "ImageSet":
+        items = with_members(items)
         store = allocate((len(items), *preprocessing.size, 3))
 
         def read(row: int) -> tuple[str, str]:
+            """Decode one image into the store. Return its hash, or else what went wrong."""
             try:
                 content = read_content(items[row])
                 store[row] = preprocessing.pixels(content)
-                return content_hash(content), ""
+                return content_hash(content, items[row].ref), ""
             except ImageError as error:
                 return "", f"{items[row].path} ({error})"
 
         results: list[tuple[str, str]] = []
         with progress.task("Loading", len(items)) as advance:
             for part in ordered_map(
-                lambda rows: list(map(read, rows)), batched(range(len(items)), 64)
+                lambda rows: list(map(read, rows)), batched(range(len(items)), _IMAGES_PER_JOB)
             ):
                 results += part
                 advance(len(part))
@@ -62,14 +70,7 @@ class ImageSet:
                 raise TauProbeError(f"Cannot use {failures[0]}.")
             warn(f"{len(failures):,} unreadable images are left out: {some(failures)}.")
         rows = [row for row, (content, _) in enumerate(results) if content]
-        about = Embeddings(
-            torch.zeros(len(rows), 1),
-            paths=[items[row].path for row in rows],
-            labels=[items[row].label for row in rows],
-            hashes=[results[row][0] for row in rows],
-            picked=[items[row].picked for row in rows],
-            groups=[items[row].group for row in rows],
-        )
+        about = Rows.of([replace(items[row], hash=results[row][0]) for row in rows])
         return cls(store, np.array(rows, np.int64), about)
 
     def __len__(self) -> int:
@@ -88,9 +89,7 @@ class ImageSet:
         ]
         outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         features = outputs.pop("features")
-        return replace(
-            self.about, features=features, extras=outputs, backbone=encoder.spec.to_json()
-        )
+        return Embeddings.of(features, self.about, outputs, encoder.spec.to_json())
 
 
 class Feeder:
@@ -120,7 +119,7 @@ class Feeder:
 
 
 def check_calibration(images: ImageSet, calibration: ImageSet) -> None:
-    """The same checks follow training; these spare the wait."""
+    """Fail before training on mistakes that fitting the probe would only find after it."""
     if shared := len(set(images.about.hashes) & set(calibration.about.hashes)):
         raise TauProbeError(f"{shared:,} calibration images are also training images. Remove them.")
     if strangers := set(calibration.about.labels) - {*images.about.labels, None, JUNK}:

@@ -182,6 +182,26 @@ def test_a_users_own_npz():
         Probe.fit("f.npz")
 
 
+def test_an_npz_in_any_order_is_read_and_a_pickle_never_is():
+    features = np.asfortranarray(np.arange(6.0).reshape(3, 2))
+    np.savez_compressed("f.npz", features=features, groups=[b"a", b"a", b"b"])
+    found = Reader("f.npz", labelled=True).read(None, Request())
+    assert (found.features.tolist(), found.groups) == (features.tolist(), ["a", "a", "b"])
+    np.savez("pickled.npz", features=features, labels=np.array(["a", None, 1], dtype=object))
+    np.savez("uneven.npz", features=features, labels=["a"])
+    np.savez("scalar.npz", features=1.0)
+    Path("cut.npz").write_bytes(Path("f.npz").read_bytes()[:100])
+    problems = {
+        "pickled": "is pickled",
+        "uneven": "differ in",
+        "cut": "cut off",
+        "scalar": "Cannot",
+    }
+    for name, message in problems.items():
+        with pytest.raises(TauProbeError, match=message):
+            Reader(f"{name}.npz", labelled=True).read(None, Request())
+
+
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     write("home/set/cat/0.png")

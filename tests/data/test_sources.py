@@ -18,8 +18,9 @@ from samples import files, fill_in, rows
 from servers import seaweed_s3, wait_for
 
 from tau_probe import Probe, embed_pool, score_pool, select
+from tau_probe.data.items import Item
 from tau_probe.data.sources import Source
-from tau_probe.data.urls import full_url
+from tau_probe.data.urls import request_url
 
 
 def webdataset(folder):
@@ -135,6 +136,7 @@ def check_presigned_urls(s3, probe, data):
     assert float(table[0]["score"]) == pytest.approx(float(table[1]["score"]), abs=1e-3)
     assert [bool(row["error"]) for row in table] == [False] * 31 + [True] * 2
     assert len(files("out/batch")) == 2
+    assert {type(path) for path in probe.embed(urls[:2]).paths} == {str}
     written = [path.read_bytes() for path in Path("out").rglob("*.*")]
     written += [str(dict(np.load("out/features.npz"))).encode()]
     assert not any(b"Signature" in content or b"Expires" in content for content in written)
@@ -151,7 +153,18 @@ def check_presigned_urls(s3, probe, data):
 )
 def test_what_an_output_holds_of_a_url(url, public):
     (item,) = Source(url, labelled=False)
-    assert (item.path, full_url(item.path)) == (public, url)
+    assert (item.path, item.ref.url) == (public, url)
+    assert type(item.path) is str
+    assert "=x" not in f"{item!r} {item.ref!r} {item.ref}"
+
+
+def test_a_secret_is_remembered_for_results_but_not_lent_to_other_inputs():
+    signed = "https://h/kept.tar?sig=x"
+    (item,) = Source("https://h/kept.tar::a.jpg?sig=x", labelled=False).files()
+    assert (item.path, request_url(item.ref)) == ("https://h/kept.tar::a.jpg", signed)
+    assert request_url(Item("https://h/kept.tar::b.jpg").ref) == signed
+    (unsigned,) = Source("https://h/kept.tar", labelled=False).files()
+    assert request_url(unsigned.ref) == "https://h/kept.tar"
 
 
 class Unreliable(MemoryFileSystem):

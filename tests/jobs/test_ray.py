@@ -9,10 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from samples import TINY, files, write_classes
+from samples import TINY, files, write_classes, write_rows
 from servers import failing_once, wait_for
 
 from tau_probe import Probe, TauProbeError, embed_pool, score_pool, select, train
+from tau_probe.core.rows import METADATA
 from tau_probe.jobs.ray_cluster import shards
 
 
@@ -87,6 +88,13 @@ def test_a_failed_read_is_retried_and_select_takes_the_embeddings(address, encod
             [p.hash for p in select(each, 5, probe=probe).picks] for each in ("features", pool)
         ]
     assert picks[0] == picks[1]
+
+
+def test_every_column_reaches_the_parts(address, encoder, data):
+    columns = {"label": "a", "picked": "random"} | {name: f"my {name}" for name in METADATA}
+    write_rows("pool.csv", [{"path": files(data.test)[0], **columns}])
+    embed_pool("pool.csv", "features", backbone=encoder, precision="fp32", ray=address)
+    assert pq.read_table("features", columns=list(columns)).to_pylist() == [columns]
 
 
 @pytest.mark.parametrize(("error", "kept"), [("empty file", True), ("cannot read the file", False)])

@@ -108,8 +108,36 @@ def test_the_server_answers_only_its_own_page(probe):
 
 
 def test_a_port_in_use():
-    with listening(0) as taken, pytest.raises(TauProbeError, match="another --port"):
+    with listening(0) as taken, pytest.raises(TauProbeError, match="Cannot use port"):
         listening(taken.getsockname()[1])
+
+
+def test_groups_reach_the_label_table(probe, data):
+    groups = {str(path): f"subject {n // 3}" for n, path in enumerate(files(data.test))}
+    write_rows("pool.csv", [{"path": path, "group": group} for path, group in groups.items()])
+    earlier, regrouped = list(groups)[:2]
+    Path("labels.csv").write_text(f"path,label,group\n{earlier},blue,\n{regrouped},blue,mine\n")
+    session = started("pool.csv", probe=probe)
+    answered(session, "red", session.look_alikes(session.state()["question"]["image"])[:2])
+    found = {row.path: row.group for row in LabelTable("labels.csv").rows()}
+    assert len(found) == 5
+    assert found == {path: groups[path] for path in found} | {regrouped: "mine"}
+    session.undo()
+    assert len(saved()) == 2
+
+
+@pytest.mark.parametrize("table_exists", [False, True])
+def test_groups_survive_a_review(table_exists, data):
+    first, second, third = files(data.test)[:3]
+    groups = {first: "p1", second: "p2", third: "p3"}
+    write_rows("train.csv", [{"path": p, "label": "blue", "group": g} for p, g in groups.items()])
+    write_rows("audit.csv", [{"path": first, "label": "blue", "issue": "wrong_label"}])
+    if table_exists:
+        write_rows("labels.csv", [{"path": p, "label": "blue"} for p in (second, third)])
+    table = LabelTable("labels.csv")
+    answered(Session(open_review("audit.csv", "train.csv", table)[0], table, []), "red")
+    found = sorted((row["group"], row["label"]) for row in rows("labels.csv"))
+    assert found == [("p1", "red"), ("p2", "blue"), ("p3", "blue")]
 
 
 def test_a_review_corrects_a_copy_of_the_labels_and_resumes(data):

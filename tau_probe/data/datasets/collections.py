@@ -10,16 +10,16 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from tau_probe.core.embeddings import label_text
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
-from tau_probe.data.containers.hub import LabelColumn
-from tau_probe.data.file_list import Listing
+from tau_probe.core.rows import label_text, metadata_in
+from tau_probe.data.file_list import FileList
+from tau_probe.data.hub_columns import LabelColumn
 from tau_probe.data.items import Item
 from tau_probe.data.tables.items import PATH_COLUMNS, row_items
-from tau_probe.data.tables.paths import locate
+from tau_probe.data.tables.paths import locate_ref
 from tau_probe.data.tables.reader import cells_as_text
-from .memory import IN_MEMORY, Held, array_content, channels_last, contents
+from .memory import IN_MEMORY, OVERSHOOT, HeldImages, array_content, channels_last, contents
 
 _IMAGE_KEYS = ("image", "img", "pixel_values", "jpg", "png")
 _LABEL_KEYS = ("label", "labels", "target", "cls")
@@ -33,7 +33,7 @@ def is_collection(data: Any) -> bool:
     )
 
 
-def held_collection(data: Any, *, labelled: bool, root: PathLike | None) -> Held:
+def held_collection(data: Any, *, labelled: bool, root: PathLike | None) -> HeldImages:
     if _is_a(data, "pandas", "DataFrame"):
         return _of_frame(data, labelled, root or "")
     if _is_a(data, "datasets", "Dataset", "IterableDataset"):
@@ -42,11 +42,11 @@ def held_collection(data: Any, *, labelled: bool, root: PathLike | None) -> Held
 
 
 def _is_a(data: Any, module: str, *names: str) -> bool:
-    """Without importing the module: whoever holds such an object has done that."""
+    """`isinstance` without an import: if the module is not loaded, it made no such object."""
     return any(isinstance(data, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
-def _of_frame(frame: Any, labelled: bool, root: PathLike) -> Held:
+def _of_frame(frame: Any, labelled: bool, root: PathLike) -> HeldImages:
     headings = {str(name).strip().lower(): str(name).strip() for name in frame.columns}
     if len(headings) < len(frame.columns):
         raise TauProbeError("Two columns of the DataFrame have the same name. Rename one.")
@@ -56,7 +56,9 @@ def _of_frame(frame: Any, labelled: bool, root: PathLike) -> Held:
     if pictures and "path" not in headings:
         column = next((name for name in _IMAGE_KEYS if name in pictures), pictures[0])
         labels = LabelColumn.find("The DataFrame", list(headings), {}) if labelled else None
-        return Held(len(records), lambda: (_of_row(row, column, labels, root) for row in records))
+        return HeldImages(
+            len(records), lambda: (_of_row(row, column, labels, root) for row in records)
+        )
     if not headings.keys() & set(PATH_COLUMNS):
         raise TauProbeError(
             f"The DataFrame needs a column `path` or `image`. It has {some(list(headings), 6)}. "
@@ -67,11 +69,11 @@ def _of_frame(frame: Any, labelled: bool, root: PathLike) -> Held:
         for number, record in enumerate(records):
             yield number, cells_as_text(f"The DataFrame, row {number}", record.items())
 
-    listing = Listing(row_items("The DataFrame", rows, headings, root, labelled, "row"))
-    return Held(None if listing.has_archives else listing.files, lambda: iter(listing))
+    files = FileList(row_items("The DataFrame", rows, headings, root, labelled, "row"))
+    return HeldImages(None if files.archives else files.files, lambda: iter(files))
 
 
-def _of_hub_dataset(dataset: Any, labelled: bool, root: PathLike) -> Held:
+def _of_hub_dataset(dataset: Any, labelled: bool, root: PathLike) -> HeldImages:
     dataset = dataset.with_format(None)
     features = dataset.features.to_dict() if dataset.features else {}
     columns = list(features or next(iter(dataset), {}))
@@ -82,7 +84,7 @@ def _of_hub_dataset(dataset: Any, labelled: bool, root: PathLike) -> Held:
     for name in images:  # Their bytes go through the one image reader, as a file's do.
         dataset = dataset.cast_column(name, sys.modules["datasets"].Image(decode=False))
     labels = LabelColumn.find("The Dataset", columns, features) if labelled else None
-    return Held(
+    return HeldImages(
         len(dataset) if isinstance(dataset, Sized) else None,
         lambda: (_of_row(row, candidates[0], labels, root) for row in dataset),
     )
@@ -102,7 +104,7 @@ def _of_row(
     row: Mapping[str, Any], column: str, labels: LabelColumn | None, root: PathLike
 ) -> Item:
     label = (labels.of(row) or None) if labels else None
-    return replace(_item(row[column], root), label=label, group=label_text(row.get("group")) or "")
+    return replace(_item(row[column], root), label=label, **metadata_in(row))
 
 
 def _item(image: Any, root: PathLike) -> Item:
@@ -111,13 +113,13 @@ def _item(image: Any, root: PathLike) -> Item:
     if image is None:
         return Item("", error="the row holds no image")
     if isinstance(image, str | os.PathLike):
-        return Item(locate(os.fspath(image), root))
+        return Item.at(locate_ref(os.fspath(image), root))
     if not isinstance(image, IN_MEMORY) or getattr(image, "ndim", 0) > 3:
         raise TauProbeError(f"Each row must hold one image, not this {type(image).__name__}.")
     return Item("", content=next(contents(image)))
 
 
-def _of_torch(data: Any, labelled: bool, root: PathLike) -> Held:
+def _of_torch(data: Any, labelled: bool, root: PathLike) -> HeldImages:
     dataset = data.dataset if isinstance(data, torch_data.DataLoader) else data
     base = dataset
     while isinstance(base, torch_data.Subset):
@@ -132,18 +134,18 @@ def _of_torch(data: Any, labelled: bool, root: PathLike) -> Held:
         return replace(_item(image, root), label=_class_name(target, classes) if labelled else None)
 
     if dataset is not data and not _takes_every_sample(data):
-        return Held(
+        return HeldImages(
             None, lambda: (item(each) for batch in data for each in _unbatched(data, batch))
         )
     if isinstance(dataset, torch_data.IterableDataset):
-        return Held(None, lambda: map(item, dataset))
+        return HeldImages(None, lambda: map(item, dataset))
     files = _files_of(dataset)
     samples: Any = dataset if files is None else files
-    return Held(len(samples), lambda: (item(samples[row]) for row in range(len(samples))))
+    return HeldImages(len(samples), lambda: (item(samples[row]) for row in range(len(samples))))
 
 
 def _takes_every_sample(loader: Any) -> bool:
-    """Then its data set is read instead: in order, and with no last batch dropped."""
+    """If it does, its data set is read in its place: in order, and with no last batch dropped."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     is_whole = isinstance(sampler, torch_data.SequentialSampler | torch_data.RandomSampler)
     is_plain = loader.collate_fn in (torch_data.default_collate, torch_data.default_convert)
@@ -154,7 +156,7 @@ def _files_of(dataset: Any) -> list[tuple[str, int]] | None:
     """An ImageFolder that alters nothing is read by its paths, so that the rows have names."""
     if isinstance(dataset, torch_data.Subset):
         files = _files_of(dataset.dataset)
-        return files and [files[row] for row in dataset.indices]
+        return None if files is None else [files[row] for row in dataset.indices]
     library = sys.modules.get("torchvision.datasets.folder")
     if library is None or type(dataset) is not library.ImageFolder:
         return None
@@ -192,8 +194,9 @@ def _class_name(target: Any, classes: list[str] | None) -> str | None:
         )
     if target == -1:
         return None
-    is_named = classes is not None and isinstance(target, int) and 0 <= target < len(classes)
-    return label_text(classes[target] if is_named else target)  # type: ignore[index]
+    if classes is not None and isinstance(target, int) and 0 <= target < len(classes):
+        return label_text(classes[target])
+    return label_text(target)
 
 
 def _normalisation(transform: Any) -> Any:
@@ -203,10 +206,10 @@ def _normalisation(transform: Any) -> Any:
 
 
 def _pixels(image: Tensor, normalised: Any) -> Any:
-    """What ToTensor and Normalize were given."""
+    """Undo Normalize and ToTensor."""
     pixels = channels_last(image)[0]
     if normalised is not None:
         pixels = pixels * np.ravel(normalised.std) + np.ravel(normalised.mean)
-    if pixels.min() >= -0.05 and pixels.max() <= 1.05:
+    if pixels.min() >= -OVERSHOOT and pixels.max() <= 1 + OVERSHOOT:
         pixels = (pixels * 255).round().clip(0, 255).astype(np.uint8)
     return array_content(pixels)

@@ -15,7 +15,7 @@ _TESTED_ONE_IN = 10  # VisA's own share of good images, where its table of split
 
 @dataclass(frozen=True)
 class InspectionSet:
-    """Image paths. `masks` has each defective image's masks, of which any marks a fault."""
+    """Image paths. `masks` lists each defective image's masks; their union marks its faults."""
 
     train: list[str]
     good: list[str]

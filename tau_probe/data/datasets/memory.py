@@ -15,11 +15,12 @@ from tau_probe.data.items import Item
 
 _CHANNELS = (1, 3, 4)
 _LARGEST_NORMALISED = 8  # No usual mean and deviation take a pixel further from 0.
+OVERSHOOT = 0.05  # how far resizing or rounding may take a pixel outside 0 to 1
 IN_MEMORY = (bytes, bytearray, memoryview, Image.Image, np.ndarray, Tensor)
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldImages:
     """Images in memory, which become items only as they are read."""
 
     count: int | None
@@ -29,9 +30,9 @@ class Held:
         return self.items()
 
 
-def held_images(value: Any) -> Held:
+def held_images(value: Any) -> HeldImages:
     count = len(value) if getattr(value, "ndim", 0) == 4 else 1
-    return Held(count, lambda: (Item("", content=content) for content in contents(value)))
+    return HeldImages(count, lambda: (Item("", content=content) for content in contents(value)))
 
 
 def contents(value: Any) -> Iterator[Content]:
@@ -51,7 +52,7 @@ def channels_last(value: np.ndarray | Tensor) -> np.ndarray:
         value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
     values = value[..., None] if value.ndim == 2 else value
     batch = values[None] if values.ndim == 3 else values
-    usual = batch.ndim == 4 and {batch.shape[1], batch.shape[3]} & set(_CHANNELS)
+    usual = batch.ndim == 4 and (batch.shape[1] in _CHANNELS or batch.shape[3] in _CHANNELS)
     if value.dtype.kind not in "uif" or not (usual or value.ndim == 4):
         raise TauProbeError(
             "Image arrays must be numbers shaped [H, W], or [H, W, C] or [C, H, W] with 1, 3 or 4 "
@@ -59,10 +60,12 @@ def channels_last(value: np.ndarray | Tensor) -> np.ndarray:
         )
     first, last = batch.shape[1], batch.shape[3]
     if first in _CHANNELS and last in _CHANNELS:  # Each library's own convention decides.
-        is_first = is_tensor and value.ndim > 2
+        channels_first = is_tensor and value.ndim > 2
+    elif usual:
+        channels_first = first in _CHANNELS
     else:
-        is_first = first in _CHANNELS if usual else first < last
-    return batch.transpose(0, 2, 3, 1) if is_first else batch
+        channels_first = first < last
+    return batch.transpose(0, 2, 3, 1) if channels_first else batch
 
 
 def array_content(pixels: np.ndarray) -> Content:
@@ -84,7 +87,7 @@ def _from_floats(pixels: np.ndarray) -> np.ndarray:
         levels = pixels * 255.0
         if np.abs(levels - levels.round()).max() < 0.01:  # 8-bit pixels, divided by 255
             return levels.round().astype(np.uint8)
-    is_outside = low < -0.05 or high > 1.05
+    is_outside = low < -OVERSHOOT or high > 1 + OVERSHOOT
     if pixels.shape[2] == 3 and is_outside and max(-low, high) < _LARGEST_NORMALISED:
         raise TauProbeError(
             f"These pixels run from {low:.2f} to {high:.2f}, so they look normalised. Pass "

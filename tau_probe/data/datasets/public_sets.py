@@ -35,6 +35,7 @@ def local_copy(url: str) -> str:
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         for number in range(len(images)):
             image, target = images[number]
-            image.save(encoded := io.BytesIO(), "PNG")
+            encoded = io.BytesIO()
+            image.save(encoded, "PNG")
             archive.writestr(f"{classes[target]}/{number:06d}.png", encoded.getvalue())
     return str(path)

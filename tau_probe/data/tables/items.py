@@ -5,13 +5,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike
+from tau_probe.core.image_ref import ImageRef
+from tau_probe.core.rows import COLUMNS, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
-from tau_probe.data.containers.hub import image_column
-from tau_probe.data.items import Item, is_url, split_member
+from tau_probe.data.hub_columns import image_column
+from tau_probe.data.items import Item
 from .paths import PathFinder
-from .reader import TABLE_SUFFIXES, NoHeaderError, Row, read_table
+from .reader import TABLE_SUFFIXES, NoHeaderError, TableRow, read_table
 from .writer import holds_predictions
 
 # Where a table has no `path`, the first of these that it has names the images.
@@ -19,9 +22,10 @@ PATH_COLUMNS = (
     *("path", "image_path", "img_path", "file_path", "filepath", "file_name", "filename", "file"),
     *("image_name", "image", "img", "image_id", "imageid", "id_code", "id"),
 )
-_NOT_LABEL_COLUMNS = {"", *PATH_COLUMNS, "picked", "error", "hash", "group", "unnamed: 0"}
-_ONE, _ZERO = ("1", "1.0", "true"), ("0", "0.0", "false", "")
-_OUR_HASH = re.compile(r"[0-9a-f]{64}")
+_NOT_LABEL_COLUMNS = {"", *PATH_COLUMNS, *COLUMNS, "error", "unnamed: 0"}
+_ONE = ("1", "1.0", "true")
+_ZERO = ("0", "0.0", "false", "")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 def is_table(path: str) -> bool:
@@ -37,12 +41,13 @@ def is_table(path: str) -> bool:
 
 def table_items(table: PathLike, *, labelled: bool, root: PathLike | None = None) -> Iterator[Item]:
     headings: dict[str, str] = {}
+    keys: tuple[str, ...] = ("path",)
     try:
-        keys: tuple[str, ...] = ("path",)
-        next(read_table(table, keys, headings), None)
+        next(read_table(table, keys, headings), None)  # Reading one row fills `headings`.
     except NoHeaderError as no_path:
+        keys = PATH_COLUMNS
         try:
-            next(read_table(table, keys := PATH_COLUMNS, headings), None)
+            next(read_table(table, keys, headings), None)
         except NoHeaderError:
             raise no_path from None
     folder = Path(table).parent if root is None else root
@@ -51,7 +56,7 @@ def table_items(table: PathLike, *, labelled: bool, root: PathLike | None = None
 
 def row_items(
     table: str,
-    rows: Callable[[], Iterable[Row]],
+    rows: Callable[[], Iterable[TableRow]],
     headings: dict[str, str],
     folder: PathLike,
     labelled: bool,
@@ -60,7 +65,7 @@ def row_items(
     """`headings` gives each lower-case column name its own spelling."""
     column = next((name for name in PATH_COLUMNS if name in headings), "path")
     classes = _one_hot_columns(table, rows, headings) if labelled else []
-    is_scores = holds_predictions(headings)  # Its `group` is one of look-alike flagged images.
+    is_scores = holds_predictions(headings)
     if labelled and is_scores:
         warn(f"{table} is a table of scores: its labels are a probe's predictions.")
     spell, find = Spellings(), PathFinder(folder)
@@ -69,15 +74,17 @@ def row_items(
         where = f"{table}, {unit} {line}"
         if not row.get(column, "").strip():
             raise TauProbeError(f"{where}: the path is empty.")
-        path = find(row[column], where)
-        if not is_text(path) and not _exists(path):
+        ref = find(row[column], where)
+        path, metadata = str(ref), metadata_in(row)
+        if is_scores:  # There, `group` numbers the clusters of flagged images.
+            del metadata["group"]
+        if not all(map(is_text, metadata.values())) or not (is_text(path) or _exists(ref)):
             raise TauProbeError(f"{where} {SAVE_AS_UTF8}.")
-        group = "" if is_scores else row.get("group", "").strip()
         if not labelled:
-            yield Item(path, group=group)
+            yield Item.at(ref, **metadata)
             continue
         given = _marked_class(row, classes, headings, where) if classes else row.get("label")
-        content = ""
+        content_hash = ""
         if label := spell(given, where):
             first, first_line = labelled_at.setdefault(path, (label, line))
             if first != label:
@@ -86,22 +93,29 @@ def row_items(
                     f"{label!r} on {unit} {line}. Keep one."
                 )
             # A skipped row would drop a label, and the usual cause is a typo or a moved table.
-            if not _exists(path):
+            if not _exists(ref):
                 raise TauProbeError(
                     f"{where}: {path} does not exist. Paths are relative to the table's folder, "
-                    "or to --root."
+                    f"or to {argument('root')}."
                 )
-            content = _cell(row, "hash")
-        content = content if _OUR_HASH.fullmatch(content) else ""
-        yield Item(path, label, row.get("picked", "").strip(), group=group, hash=content)
+            content_hash = recorded_hash(row.get("hash", ""))
+        picked = row.get("picked", "").strip()
+        yield Item.at(ref, label=label, picked=picked, hash=content_hash, **metadata)
 
 
-def _exists(path: str) -> bool:
-    return is_url(path) or os.path.lexists(split_member(path)[0])
+def recorded_hash(cell: str) -> str:
+    """Empty unless the cell holds a SHA-256: it may be an MD5, or rounded by a spreadsheet."""
+    cell = cell.strip().lower()
+    return cell if _SHA256.fullmatch(cell) else ""
+
+
+def _exists(ref: ImageRef) -> bool:
+    """A URL is assumed to, since finding out takes a request."""
+    return ref.is_remote or os.path.lexists(ref.file)
 
 
 def _one_hot_columns(
-    table: str, rows: Callable[[], Iterable[Row]], headings: dict[str, str]
+    table: str, rows: Callable[[], Iterable[TableRow]], headings: dict[str, str]
 ) -> list[str]:
     """The classes of a table that has no `label`, but a column of 0 and 1 for each."""
     others = [name for name in headings if name not in _NOT_LABEL_COLUMNS]

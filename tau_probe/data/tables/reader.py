@@ -13,17 +13,20 @@ from typing import IO, Any
 
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike
+from tau_probe.core.rows import label_text
 from tau_probe.core.spellings import SAVE_AS_UTF8
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".ndjson")
+# Bounds on the time and memory that a wrong or damaged file can take.
 MAX_TABLE_BYTES = 16 << 30
 MAX_XLSX_BYTES = 1 << 30  # unpacked
 MAX_LINE_CHARACTERS = 1 << 20
-_HEADER_WITHIN_ROWS = 50
+_PARQUET_BATCH_ROWS = 4096
+_HEADER_WITHIN_ROWS = 50  # room for a title and notes above the header
 _DELIMITERS = ",;\t|"
-_GUARDED = re.compile(r"'+[=+\-@\t\r]")
+_ESCAPED_FORMULA = re.compile(r"'+[=+\-@\t\r]")
 
-Row = tuple[int, dict[str, str]]  # the line number, and the cells by lower-case heading
+TableRow = tuple[int, dict[str, str]]  # the line number, and the cells by lower-case heading
 _Cells = tuple[int, list[Any]]
 
 
@@ -33,7 +36,7 @@ class NoHeaderError(TauProbeError):
 
 def read_table(
     path: PathLike, keys: Collection[str] = ("path",), headings: dict[str, str] | None = None
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     """Yield the rows that are not blank. The header is the first row with one of `keys`.
 
     `headings`, if given, is filled with each lower-case heading's own spelling.
@@ -69,7 +72,7 @@ def _no_header(path: Path, keys: Collection[str]) -> TauProbeError:
 
 def _under_header(
     path: Path, rows: Iterator[_Cells], keys: Collection[str], headings: dict[str, str]
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
         if _is_header(cells, keys):
             header = [_heading(cell) for cell in cells]
@@ -106,7 +109,7 @@ def cells_as_text(where: str, cells: Iterable[tuple[str, Any]]) -> dict[str, str
         if isinstance(value, bool):
             value = str(value).lower()
         elif isinstance(value, float):
-            value = None if value != value else int(value) if value.is_integer() else value
+            value = label_text(value)  # NaN is blank, and 1.0 is 1.
         row[name] = "" if value is None else str(value)
     return row
 
@@ -129,13 +132,12 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
 
 def find_header(top: list[str], keys: Collection[str]) -> tuple[int, str]:
     """How many of a text table's first lines lie above its header, and its delimiter."""
-    splits = (
-        (above, delimiter)
-        for above, line in enumerate(top)
-        for delimiter in _DELIMITERS
-        if _is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), keys)
-    )
-    return next(splits, (len(top), ","))
+    for above, line in enumerate(top):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if _is_header(cells, keys):
+                return above, delimiter
+    return len(top), ","
 
 
 def _text_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
@@ -149,7 +151,7 @@ def _text_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
         start = above + 1
         try:
             for cells in reader:
-                yield start, [cell[1:] if _GUARDED.match(cell) else cell for cell in cells]
+                yield start, [cell[1:] if _ESCAPED_FORMULA.match(cell) else cell for cell in cells]
                 start = above + reader.line_num + 1
         except csv.Error as error:
             raise TauProbeError(f"{path}, line {start}: {error}. Check its quotes.") from error
@@ -183,11 +185,14 @@ def _parquet_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
 
     with pq.ParquetFile(path) as table:
         yield 0, table.schema_arrow.names
-        batches = (batch.to_pydict().values() for batch in table.iter_batches(4096))
-        yield from enumerate((list(r) for batch in batches for r in zip(*batch, strict=True)), 1)
+        line = 0
+        for batch in table.iter_batches(_PARQUET_BATCH_ROWS):
+            for cells in zip(*batch.to_pydict().values(), strict=True):
+                line += 1
+                yield line, list(cells)
 
 
-def _json_rows(path: Path, keys: Collection[str], headings: dict[str, str]) -> Iterator[Row]:
+def _json_rows(path: Path, keys: Collection[str], headings: dict[str, str]) -> Iterator[TableRow]:
     with _open_text(path) as file:
         for line, text in enumerate(_lines(path, file), 1):
             if not text.strip():
@@ -197,9 +202,9 @@ def _json_rows(path: Path, keys: Collection[str], headings: dict[str, str]) -> I
             except ValueError as error:
                 raise TauProbeError(f"{path}, line {line}: not valid JSON.") from error
             if not isinstance(record, dict) or not _is_header(list(record), keys):
-                raise (TauProbeError if headings else NoHeaderError)(
-                    f"{path}, line {line}: not an object with `{next(iter(keys))}`."
-                )
+                # Only the first record stands for a header.
+                problem = TauProbeError if headings else NoHeaderError
+                raise problem(f"{path}, line {line}: not an object with `{next(iter(keys))}`.")
             headings.update((_heading(name), name.strip()) for name in record)
             named = ((_heading(name), value) for name, value in record.items())
             yield line, cells_as_text(f"{path}, line {line}", named)

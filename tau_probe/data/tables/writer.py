@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, check_writable, replacing
 from .paths import PathWriter, portable
@@ -16,7 +17,7 @@ from .reader import read_table
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
-_PARQUET_GROUP_ROWS = 8192
+_PARQUET_GROUP_ROWS = 8192  # a bound on memory
 
 Columns = Mapping[str, type]  # each column's name and type: str, float, int or bool
 Record = Mapping[str, Any]
@@ -42,15 +43,17 @@ def check_table_output(
             return
     except TauProbeError as error:
         raise TauProbeError(
-            f"{path} exists and may hold labels, so it is kept. Choose another --out. ({error})"
+            f"{path} exists and may hold labels, so it is kept. Choose another "
+            f"{argument('out')}. ({error})"
         ) from error
     raise TauProbeError(
         f"{path} holds labels, so it is kept. Merge them with `tau-probe labels {path} --pool "
-        "POOL` and remove it, or choose another --out."
+        f"POOL` and remove it, or choose another {argument('out')}."
     )
 
 
 def holds_predictions(row: Record) -> bool:
+    """Whether a row, or a header, is one of a table of scores."""
     return "p_value" in row and "score" in row
 
 
@@ -79,7 +82,7 @@ def text_cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.9g}"  # enough digits to give the float32 back
     text = str(value)
-    # A spreadsheet runs such a cell. The reader takes the apostrophe off again.
+    # A spreadsheet would run such a cell as a formula. The reader takes the apostrophe off again.
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 
@@ -91,9 +94,13 @@ def _write_text(path: Path, columns: Columns, rows: Iterable[Record]) -> None:
         plain.writerow(columns)
         for row in rows:
             cells = [text_cell(value) for value in row.values()]
-            # Unquoted, a spreadsheet set to semicolons would start a cell, or a formula, at one.
-            risky = any(cell[:1] == " " or ";" in cell or "\r" in cell for cell in cells)
-            (quoted if risky else plain).writerow(cells)
+            writer = quoted if needs_quotes(cells) else plain
+            writer.writerow(cells)
+
+
+def needs_quotes(cells: list[str]) -> bool:
+    """Unquoted, a leading space is lost, and a spreadsheet may start a new cell at `;` or CR."""
+    return any(cell.startswith(" ") or ";" in cell or "\r" in cell for cell in cells)
 
 
 def _write_json_lines(path: Path, columns: Columns, rows: Iterable[Record]) -> None:

@@ -10,19 +10,14 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.encode.pipeline import Chunk
 
-FORMAT, VERSION = "tau-probe-embeddings", 1
-ROWS_A_READ = 2048
-# Each stored column of text, and its field in Embeddings.
-TEXT_COLUMNS = {
-    "path": "paths",
-    "label": "labels",
-    "hash": "hashes",
-    "picked": "picked",
-    "group": "groups",
-}
+FORMAT = "tau-probe-embeddings"
+VERSION = 1
+ROWS_PER_CHUNK = 2048  # a bound on the memory that scoring a chunk takes
 
 
 class StoredEmbeddings:
+    """`name` is what messages call them."""
+
     name = "The features"
     backbone: dict[str, Any] | None = None
     label_problem: str | None = None  # why `embed` could not keep the labels
@@ -35,7 +30,7 @@ class StoredEmbeddings:
         raise NotImplementedError
 
     def _describe(self, about: str | bytes | None) -> None:
-        """A user's own file, with features alone, has no description."""
+        """Take in what `describe` wrote. A user's own file has no such description."""
         stored: dict[str, Any] = json.loads(about) if about else {"version": VERSION}
         if stored["version"] > VERSION:
             raise TauProbeError(f"{self.name} is from a newer tau-probe. Upgrade to read it.")
@@ -50,8 +45,8 @@ class InMemory(StoredEmbeddings):
         return len(self._embeddings)
 
     def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
-        for start in range(0, self.count(), ROWS_A_READ):
-            part = self._embeddings[start : start + ROWS_A_READ]
+        for start in range(0, self.count(), ROWS_PER_CHUNK):
+            part = self._embeddings[start : start + ROWS_PER_CHUNK]
             part.extras = {name: value for name, value in part.extras.items() if name in outputs}
             yield Chunk.of(part)
 
@@ -64,7 +59,9 @@ def one_label_a_row(labels: Any) -> list[Any]:
             f"The labels are shaped {list(shape)}, but an image has one class. For one-hot rows, "
             "pass `labels.argmax(1)`."
         )
-    return (labels if len(shape) == 1 else np.ravel(labels)).tolist() if shape else list(labels)
+    if not shape:
+        return list(labels)
+    return labels.tolist() if len(shape) == 1 else np.ravel(labels).tolist()
 
 
 def describe(backbone: dict[str, Any] | None, label_problem: str | None) -> str:

@@ -1,154 +1,135 @@
-"""Embeddings as an .npz that `numpy.load` opens, read and written a chunk at a time."""
+"""Embeddings as a NumPy .npz file, which is read and written whole. Parquet streams instead."""
 
-import json
-import math
 import os
-import shutil
-import tempfile
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import islice
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
-from tau_probe.data.tables.paths import PathWriter, locate
+from tau_probe.core.rows import PLURALS, Rows
+from tau_probe.data.tables.paths import PathWriter, locate_all
 from tau_probe.encode.pipeline import Chunk
-from .base import ROWS_A_READ, TEXT_COLUMNS, StoredEmbeddings, one_label_a_row
+from .base import ROWS_PER_CHUNK, StoredEmbeddings, one_label_a_row
 
-_UNREADABLE = ("unreadable_path", "unreadable_error")
+_UNREADABLE_PATHS = "unreadable_path"
+_UNREADABLE_ERRORS = "unreadable_error"
 
-
-class _Array:
-    """Reads the rows of one member in order, without holding them all."""
-
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self._file = archive.open(f"{name}.npy")
-        old = npy.read_magic(self._file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-        self.shape, column_major, self._dtype = read_header(self._file)
-        if self._dtype.hasobject:
-            raise ValueError(f"`{name}` is pickled; save it as an array of numbers or strings")
-        if column_major and len(self.shape) > 1:
-            raise ValueError(f"`{name}` is column-major; save numpy.ascontiguousarray({name})")
-
-    def take(self, rows: int) -> np.ndarray:
-        content = self._file.read(rows * math.prod(self.shape[1:]) * self._dtype.itemsize)
-        values = np.frombuffer(content, self._dtype).reshape(-1, *self.shape[1:])
-        return values.astype(str) if self._dtype.kind == "S" else values
+_Arrays = Mapping[str, np.ndarray]
 
 
 class NpzEmbeddings(StoredEmbeddings):
     def __init__(self, path: str) -> None:
         self.name = path
-        with self._opened() as (archive, names):
-            if "features" not in names:
+        with self._opened() as file:
+            if "features" not in file:
                 raise ValueError("it has no `features` array")
-            self._describe(_Array(archive, "about").take(1).item() if "about" in names else None)
-            self._rows = _Array(archive, "features").shape[0]
-            self._failed = (
-                _Array(archive, _UNREADABLE[0]).shape[0] if _UNREADABLE[0] in names else 0
-            )
+            self._describe(_load(file, "about").item() if "about" in file else None)
+            # A column has as many rows as the features, and is quicker to load.
+            counted = next(iter(_column_names(file).values()), "features")
+            self._count = len(_load(file, counted))
+            if _UNREADABLE_PATHS in file:
+                self._count += len(_load(file, _UNREADABLE_PATHS))
 
     def count(self) -> int:
-        return self._rows + self._failed
+        return self._count
 
     def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
         folder = os.path.dirname(self.name)
-        with self._opened() as (archive, names):
-            # A user's own file may name a column as Embeddings does: `paths`, `labels`, `groups`.
-            fields = {n: field for name, field in TEXT_COLUMNS.items() for n in (name, field)}
-            members = {fields.get(n, n): n for n in names if n in outputs or n in fields}
-            members |= {field: name for name, field in TEXT_COLUMNS.items() if name in names}
-            arrays = {field: _Array(archive, name) for field, name in members.items()}
-            if uneven := [
-                name for name, array in arrays.items() if array.shape[:1] != (self._rows,)
-            ]:
-                raise ValueError(f"`{uneven[0]}` and `features` differ in length")
-            for _ in range(0, self._rows, ROWS_A_READ):
-                part: dict[str, Any] = {
-                    name: array.take(ROWS_A_READ) for name, array in arrays.items()
-                }
-                texts = {
-                    n: one_label_a_row(part.pop(n)) for n in TEXT_COLUMNS.values() if n in part
-                }
-                spelled = map(str, texts.pop("paths", []))
-                paths = [path and locate(path, folder, as_typed=False) for path in spelled]
-                features = part.pop("features")
-                yield Chunk.of(
-                    Embeddings(features, paths, extras=part, backbone=self.backbone, **texts)
-                )
-            if self._failed:
-                paths, errors = (
-                    _Array(archive, n).take(self._failed).tolist() for n in _UNREADABLE
-                )
-                paths = [path and locate(path, folder, as_typed=False) for path in paths]
-                yield Chunk(paths, errors, Embeddings.concatenate([]))
+        with self._opened() as file:
+            numbers = {name: _load(file, name) for name in file if name in outputs}
+            texts = {column: _load(file, name) for column, name in _column_names(file).items()}
+            count = len(numbers["features"])
+            for name, array in (numbers | texts).items():
+                if array.shape[:1] != (count,):
+                    raise ValueError(f"`{name}` and `features` differ in length")
+            failed, errors = [], []
+            if _UNREADABLE_PATHS in file:
+                failed = _load(file, _UNREADABLE_PATHS).tolist()
+                errors = _load(file, _UNREADABLE_ERRORS).tolist()
+        for start in range(0, count, ROWS_PER_CHUNK):
+            span = slice(start, start + ROWS_PER_CHUNK)
+            columns = {name: one_label_a_row(array[span]) for name, array in texts.items()}
+            columns["path"] = locate_all(map(str, columns.get("path", [])), folder)
+            extras = {name: array[span] for name, array in numbers.items()}
+            features = extras.pop("features")
+            rows = Rows.from_columns(len(features), columns)
+            yield Chunk.of(Embeddings.of(features, rows, extras, self.backbone))
+        if failed:
+            yield Chunk(locate_all(failed, folder), errors, Embeddings.concatenate([]))
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[zipfile.ZipFile, list[str]]]:
+    def _opened(self) -> Iterator[_Arrays]:
         try:
-            with zipfile.ZipFile(self.name) as archive:
-                yield archive, [name.removesuffix(".npy") for name in archive.namelist()]
-        except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
+            with open(self.name, "rb") as file:
+                if not zipfile.is_zipfile(file):  # NumPy would take it for one array, or a pickle.
+                    raise ValueError("it is cut off, or is not an .npz file")
+                file.seek(0)
+                with np.load(file, allow_pickle=False) as arrays:
+                    yield arrays
+        except MemoryError as error:
+            raise TauProbeError(
+                f"{self.name} does not fit in memory. Embed the images to a .parquet file, which "
+                "is read a part at a time."
+            ) from error
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            TypeError,
+            EOFError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
             raise TauProbeError(f"Cannot read {self.name}: {brief(error)}.") from error
 
 
+def _column_names(file: _Arrays) -> dict[str, str]:
+    """The array that holds each column. A user's own file may say `paths` for `path`, and so on."""
+    stored = set(file)
+    return {
+        column: column if column in stored else plural
+        for column, plural in PLURALS.items()
+        if column in stored or plural in stored
+    }
+
+
+def _load(file: _Arrays, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(file[name])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise ValueError(
+            f"`{name}` is pickled; save it as an array of numbers or strings"
+        ) from error
+    return array.astype(str) if array.dtype.kind == "S" else array
+
+
 def write_npz(path: PathLike, chunks: Iterable[Chunk], about: str) -> None:
-    """An array's header needs its length, so each is spooled to disk until the end."""
     relative = PathWriter(Path(path).parent)
-    with replacing(path) as scratch, ExitStack() as stack:
-
-        def spool() -> IO[bytes]:
-            return stack.enter_context(tempfile.TemporaryFile(dir=scratch.parent))
-
-        texts = {name: spool() for name in (*TEXT_COLUMNS, *_UNREADABLE)}
-        numbers: dict[str, tuple[IO[bytes], tuple[int, ...]]] = {}
-        for chunk in chunks:
-            part = chunk.embeddings
-            failed = chunk.failures()
-            columns: tuple[Iterable[str | None], ...] = (
-                *(map(relative, part.paths), part.labels, part.hashes, part.picked, part.groups),
-                *([relative(path) for path, _ in failed], [error for _, error in failed]),
-            )
-            for file, column in zip(texts.values(), columns, strict=True):
-                file.writelines(json.dumps(text or "").encode() + b"\n" for text in column)
-            for name, value in part.outputs.items() if len(part) else ():
-                if name not in numbers:
-                    numbers[name] = (spool(), tuple(value.shape[1:]))
-                numbers[name][0].write(value.numpy().tobytes())
-        with zipfile.ZipFile(scratch, "w") as archive:
-            with _member(archive, "about", (), f"<U{len(about)}") as member:
-                member.write(np.array(about).tobytes())
-            for name, file in texts.items():
-                _copy_texts(file, archive, name)
-            for name, (file, shape) in numbers.items():
-                rows = file.tell() // (4 * math.prod(shape))
-                file.seek(0)
-                with _member(archive, name, (rows, *shape), "<f4") as member:
-                    shutil.copyfileobj(file, member)
-
-
-def _member(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], kind: str) -> IO[bytes]:
-    entry = zipfile.ZipInfo(f"{name}.npy")
-    entry.compress_type = zipfile.ZIP_DEFLATED if "U" in kind else zipfile.ZIP_STORED
-    member = archive.open(entry, "w", force_zip64=True)
-    npy.write_array_header_1_0(member, {"descr": kind, "fortran_order": False, "shape": shape})
-    return member
-
-
-def _copy_texts(file: IO[bytes], archive: zipfile.ZipFile, name: str) -> None:
-    file.seek(0)
-    rows, longest = 0, 1
-    for line in file:
-        rows, longest = rows + 1, max(longest, len(line) - 3)  # Escapes only make it longer.
-    file.seek(0)
-    with _member(archive, name, (rows,), f"<U{longest}") as member:
-        while lines := list(islice(file, ROWS_A_READ)):
-            member.write(np.array(json.loads(b"[%s]" % b",".join(lines)), f"<U{longest}").tobytes())
+    parts, failures = [], []
+    for chunk in chunks:
+        parts.append(chunk.embeddings)
+        failures += chunk.failures()
+    embeddings = Embeddings.concatenate(parts)
+    texts = {
+        **embeddings.rows.columns,
+        "path": [relative(each) for each in embeddings.paths],
+        _UNREADABLE_PATHS: [relative(failed) for failed, _ in failures],
+        _UNREADABLE_ERRORS: [error for _, error in failures],
+    }
+    arrays: dict[str, Any] = {"about": np.array(about)}
+    for name, column in texts.items():
+        arrays[name] = np.array([text or "" for text in column], dtype=str)
+    for name, output in embeddings.outputs.items():
+        arrays[name] = output.numpy()
+    # Given a name, NumPy would add `.npz` to one that ends in `.NPZ`.
+    with replacing(path) as scratch, open(scratch, "wb") as file:
+        np.savez(file, **arrays)

@@ -12,11 +12,14 @@ import numpy as np
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
-from tau_probe.data.tables.paths import PathWriter, locate, portable
+from tau_probe.core.rows import COLUMNS, Rows
+from tau_probe.data.tables.paths import PathWriter, locate_all, portable
 from tau_probe.encode.pipeline import Chunk
-from .base import ROWS_A_READ, TEXT_COLUMNS, StoredEmbeddings
+from .base import ROWS_PER_CHUNK, StoredEmbeddings
 
-_ABOUT, _SHAPES = b"tau_probe", b"tau_probe_shapes"
+# Keys in a file's metadata: its description, and the shape of one row of each output.
+_ABOUT = b"tau_probe"
+_SHAPES = b"tau_probe_shapes"
 JOB_FILE = "_job.json"  # marks a folder of parts
 
 
@@ -68,9 +71,9 @@ class ParquetEmbeddings(StoredEmbeddings):
                 with pq.ParquetFile(file, pre_buffer=False) as table:
                     stored = json.loads(table.schema_arrow.metadata[_SHAPES])
                     shapes = {name: shape for name, shape in stored.items() if name in outputs}
-                    texts = [name for name in TEXT_COLUMNS if name in table.schema_arrow.names]
+                    texts = [name for name in COLUMNS if name in table.schema_arrow.names]
                     for batch in table.iter_batches(
-                        ROWS_A_READ, columns=[*texts, "error", *shapes]
+                        ROWS_PER_CHUNK, columns=[*texts, "error", *shapes]
                     ):
                         yield self._chunk(batch, shapes, os.path.dirname(file))
             except (OSError, ValueError, KeyError) as error:
@@ -78,19 +81,14 @@ class ParquetEmbeddings(StoredEmbeddings):
 
     def _chunk(self, batch: Any, shapes: dict[str, list[int]], folder: str) -> Chunk:
         texts = {name: batch[name].to_pylist() for name in batch.schema.names if name not in shapes}
-        texts["path"] = [path and locate(path, folder, as_typed=False) for path in texts["path"]]
+        texts["path"] = locate_all(texts["path"], folder)
         good = [row for row, error in enumerate(texts["error"]) if not error]
         numbers = {
             name: batch[name].flatten().to_numpy().reshape(-1, *shape)
             for name, shape in shapes.items()
         }
-        columns = {
-            field: [texts[name][row] for row in good]
-            for name, field in TEXT_COLUMNS.items()
-            if name in texts
-        }
-        features = numbers.pop("features")
-        embeddings = Embeddings(features, extras=numbers, backbone=self.backbone, **columns)
+        rows = Rows.from_columns(batch.num_rows, texts)[good]
+        embeddings = Embeddings.of(numbers.pop("features"), rows, numbers, self.backbone)
         return Chunk(texts["path"], texts["error"], embeddings)
 
 
@@ -106,24 +104,18 @@ def write_parquet(path: PathLike, chunks: Iterable[Chunk], about: str) -> None:
             part = chunk.embeddings
             good = np.array([not error for error in chunk.errors], bool)
             columns = {"path": pa.array([portable(relative(p)) for p in chunk.paths], pa.string())}
-            texts: dict[str, list[Any]] = {
-                "label": part.labels,
-                "hash": part.hashes,
-                "picked": part.picked,
-                "group": part.groups,
-            }
-            for name, values in texts.items():
-                remaining = iter(values)
-                columns[name] = pa.array(
-                    [next(remaining) if ok else None for ok in good], pa.string()
-                )
+            # Each row's place among the readable ones. An unreadable row takes nulls.
+            places = pa.array(good.cumsum() - 1, mask=~good)
+            for name, values in part.rows.columns.items():
+                if name != "path":
+                    columns[name] = pa.array(values, pa.string()).take(places)
             columns["error"] = pa.array(chunk.errors, pa.string())
             shapes = {name: list(value.shape[1:]) for name, value in part.outputs.items()}
             for name, value in part.outputs.items():
                 offsets = np.r_[0, good.cumsum()] * value.shape[1:].numel()
                 columns[name] = pa.ListArray.from_arrays(offsets, value.numpy().ravel())
             table = pa.table(columns, metadata={_ABOUT: about, _SHAPES: json.dumps(shapes)})
-            writer = writer or stack.enter_context(
-                pq.ParquetWriter(scratch, table.schema, use_dictionary=False)
-            )
+            if writer is None:
+                writer = pq.ParquetWriter(scratch, table.schema, use_dictionary=False)
+                stack.enter_context(writer)
             writer.write_table(table)

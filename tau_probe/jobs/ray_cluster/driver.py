@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tau_probe.core import progress
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief, import_extra
 from tau_probe.core.files import PathLike
 from tau_probe.data.file_list import from_json
-from tau_probe.data.sources import Source, entries
+from tau_probe.data.sources import Source, entries, is_path
 from tau_probe.encode.reader import Reader, open_stored
 from . import shards
 from .tasks import EmbedJob, ScoreJob
@@ -39,15 +40,15 @@ def run_on_ray(
     strict: bool,
 ) -> tuple[list[Path], dict[str, int]]:
     """Return every part in pool order, and the files that the listing passed over, by reason."""
-    ray = import_extra("ray", "ray", "--ray")
+    ray = import_extra("ray", "ray", argument("ray"))
     paths, folder, key = list(entries(pool)), Path(out).absolute(), job.key()
-    if not all(isinstance(path, str) and open_stored(path) is None for path in paths):
-        raise TauProbeError("--ray takes image files, tables, archives and URLs.")
+    if not all(is_path(path) and open_stored(path) is None for path in paths):
+        raise TauProbeError(f"{argument('ray')} takes image files, tables, archives and URLs.")
     shards.check_folder(folder, key)
     source = Source(pool, labelled=job.labelled, root=root)
     planned = list(shards.shards(source, shards.IMAGES_A_SHARD))
     if not planned:
-        raise TauProbeError(f"There are no readable images in {', '.join(paths)}.")
+        raise TauProbeError(f"There are no readable images in {', '.join(map(str, paths))}.")
     if remaining := [shard for shard in planned if not shards.is_finished(folder / shard["part"])]:
         with _connected(ray, address), progress.task("Shards", len(remaining), "shards") as advance:
             shards.mark(folder, key, complete=False)
@@ -89,7 +90,7 @@ def _connected(ray: Any, address: str) -> Iterator[None]:
         if ours:
             own_cluster = {"include_dashboard": False} if address == "local" else {}
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own_cluster)
-            import_extra("ray.data", "ray", "--ray")
+            import_extra("ray.data", "ray", argument("ray"))
             logging.getLogger("ray.data").setLevel(logging.ERROR)
         yield
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

@@ -9,31 +9,30 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import check_writable, write_text
+from tau_probe.core.image_ref import ImageRef
 from tau_probe.data.file_list import to_json
-from tau_probe.data.items import Item, absolute, is_archive, is_url, split_member
+from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source
 from tau_probe.encode.stored.parquet import JOB_FILE, read_job
 from tau_probe.encode.threads import batched
 
-IMAGES_A_SHARD = 1024
+IMAGES_A_SHARD = 1024  # a round number, not tuned
 
 
 def shards(source: Source, size: int) -> Iterator[dict[str, str]]:
     """Each archive is a shard. A part's name follows from its files, so a changed one is redone."""
 
     def groups() -> Iterator[list[Item]]:
-        for archives, items in groupby(source.files(), lambda item: is_archive(item.path)):
+        for archives, items in groupby(source.files(), lambda item: item.is_archive):
             yield from batched(items, 1 if archives else size)
 
     for number, group in enumerate(groups()):
         group = [replace(item, path=absolute(item.path)) for item in group]
-        # Without signatures, so that a rerun with fresh links keeps the finished parts.
-        named = json.dumps(
-            [(i.path, i.label, i.picked, i.error, *filter(None, (i.group, i.hash))) for i in group]
-        )
-        digest = hashlib.sha256(f"{named}{[_stamp(i.path) for i in group]}".encode()).hexdigest()
+        described = json.dumps([_described(item) for item in group])
+        digest = hashlib.sha256(described.encode()).hexdigest()
         yield {"part": f"part-{number:07d}-{digest[:16]}.parquet", "items": to_json(group)}
 
 
@@ -47,10 +46,16 @@ def is_finished(part: Path) -> bool:
     return not any(error and error.startswith("cannot read") for error in errors)
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
+def _described(item: Item) -> list[object]:
+    """What a part depends on. It omits signatures, so a rerun with fresh links keeps its parts."""
+    known = {name: value for name, value in item.values().items() if value}
+    return [known, item.error, _size_and_time(item.ref)]
+
+
+def _size_and_time(ref: ImageRef) -> tuple[int, int] | None:
     with suppress(OSError):
-        if not is_url(path):
-            found = os.stat(split_member(path)[0])
+        if not ref.is_remote:
+            found = os.stat(ref.file)
             return found.st_size, found.st_mtime_ns
     return None
 
@@ -60,7 +65,7 @@ def check_folder(out: Path, job: str) -> None:
     ours = (out / JOB_FILE).is_file() and read_job(out).get("job") == job
     if not ours and any(entry.name[0] != "." for entry in out.glob("*")):
         raise TauProbeError(
-            f"{out} holds something else, or another job's parts. Choose another --out."
+            f"{out} holds something else, or another job's parts. Choose another {argument('out')}."
         )
 
 
@@ -69,8 +74,7 @@ def mark(out: Path, job: str, *, complete: bool) -> None:
 
 
 def remove_stale(out: Path, current: Iterable[str]) -> None:
-    """Parts of an earlier listing of the pool, and what killed workers left behind."""
-    for path in {*out.glob("part-*.parquet"), *out.glob(".*.partial.parquet")} - {
-        out / n for n in current
-    }:
+    """Remove the parts of an earlier listing of the pool, and what killed workers left behind."""
+    found = {*out.glob("part-*.parquet"), *out.glob(".*.partial.parquet")}
+    for path in found - {out / name for name in current}:
         path.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 from xml.etree import ElementTree as ET
 
-from tau_probe.labels.records import Answer, ToolBatch
+from tau_probe.labels.records import Annotation, ToolBatch
 
 ANNOTATIONS = "annotations.xml"
 SYNSETS = "synsets.txt"  # the classes of an ImageNet export that has no images
@@ -33,15 +33,17 @@ def write(folder: Path, batch: ToolBatch) -> None:
         archive.writestr(ANNOTATIONS, ET.tostring(root, "utf-8", xml_declaration=True))
 
 
-def read(file: IO[bytes]) -> Iterator[Answer]:
+def read(file: IO[bytes]) -> Iterator[Annotation]:
     for image in ET.parse(file).iter("image"):
-        yield Answer(image.attrib["name"], tuple(tag.attrib["label"] for tag in image.iter("tag")))
+        yield Annotation(
+            image.attrib["name"], tuple(tag.attrib["label"] for tag in image.iter("tag"))
+        )
 
 
-def read_imagenet(synsets: str, subsets: Iterable[str]) -> Iterator[Answer]:
+def read_imagenet(synsets: str, subsets: Iterable[str]) -> Iterator[Annotation]:
     """Each line of a subset is a name, in quotes if it has spaces, and then class numbers."""
     classes = [line.strip() for line in synsets.splitlines() if line.strip()]
     for line in filter(None, (line.strip() for text in subsets for line in text.splitlines())):
         name = re.sub(r"(\s+\d+)+$", "", line)
         labels = tuple(classes[int(number)] for number in line[len(name) :].split())
-        yield Answer(name.replace('"', ""), labels)
+        yield Annotation(name.replace('"', ""), labels)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tau_probe.labels.records import Answer, ToolBatch
+from tau_probe.labels.records import Annotation, ToolBatch
 
 LABELS = "labels.json"
 
@@ -19,13 +19,14 @@ def write(folder: Path, batch: ToolBatch) -> None:
     (folder / LABELS).write_text(json.dumps({"classes": batch.classes, "labels": labels}, indent=1))
 
 
-def read(stored: dict[str, Any]) -> Iterator[Answer]:
+def read(stored: dict[str, Any]) -> Iterator[Annotation]:
     def name(value: Any) -> str:
         value = value["label"] if isinstance(value, dict) else value
-        return (
-            stored["classes"][value] if isinstance(value, int) and stored["classes"] else str(value)
-        )
+        is_class_number = isinstance(value, int) and stored["classes"]
+        return stored["classes"][value] if is_class_number else str(value)
 
     for key, value in stored["labels"].items():
-        values = value if isinstance(value, list) else [] if value is None else [value]
-        yield Answer(key, tuple(map(name, values)))
+        if value is None:
+            value = []
+        values = value if isinstance(value, list) else [value]
+        yield Annotation(key, tuple(map(name, values)))

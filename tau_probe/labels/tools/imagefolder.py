@@ -3,10 +3,11 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from tau_probe.core.rows import metadata_columns
 from tau_probe.data.tables.writer import write_table
 from tau_probe.labels.records import ToolBatch
 
-METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _COLUMNS = {"file_name": str, "label": str, "rank": int, "predicted": str, "reason": str}
 
 
@@ -19,4 +20,5 @@ def write(folder: Path, batch: ToolBatch) -> None:
         }
         for copy in batch.copies
     )
-    write_table(folder / METADATA[0], _COLUMNS, rows)
+    used = metadata_columns(copy.pick for copy in batch.copies)
+    write_table(folder / TABLES[0], _COLUMNS | dict.fromkeys(used, str), rows)

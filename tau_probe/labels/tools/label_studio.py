@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from xml.etree import ElementTree as ET
 
 from tau_probe.core.errors import TauProbeError
-from tau_probe.labels.records import Answer, ToolBatch
+from tau_probe.labels.records import Annotation, ToolBatch
 
 _LOCAL = "/data/local-files/?d="
 _MODEL_VERSION = "tau-probe"  # Label Studio hides the predictions of any other version.
@@ -19,8 +19,14 @@ _UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")
 # Seven random letters and digits, added when a name is taken. A word or a number is the file's own.
 _UPLOAD_SUFFIX = re.compile(r"_(?![a-z]{7}|\d{7})[A-Za-z0-9]{7}(?=\.|$)")
 _BOOKKEEPING = {
-    *("id", "image", "reason", "annotator", "annotation_id"),
-    *("created_at", "updated_at", "lead_time"),
+    "id",
+    "image",
+    "reason",
+    "annotator",
+    "annotation_id",
+    "created_at",
+    "updated_at",
+    "lead_time",
 }
 
 
@@ -47,10 +53,10 @@ def write(folder: Path, batch: ToolBatch) -> None:
     ET.ElementTree(view).write(folder / "config.xml", encoding="unicode")
 
 
-def read(tasks: list[Any]) -> Iterator[Answer]:
+def read(tasks: list[Any]) -> Iterator[Annotation]:
     for task in tasks:
         if "data" not in task:
-            yield flat_answer(task)
+            yield flat_annotation(task)
             continue
         labels = [
             choice
@@ -59,10 +65,10 @@ def read(tasks: list[Any]) -> Iterator[Answer]:
             for result in annotation["result"]
             for choice in result["value"].get("choices", [])
         ]
-        yield Answer(_name(task["data"]), tuple(labels))
+        yield Annotation(_name(task["data"]), tuple(labels))
 
 
-def flat_answer(row: Mapping[str, Any]) -> Answer:
+def flat_annotation(row: Mapping[str, Any]) -> Annotation:
     """A row of JSON-MIN or CSV, whose label column is named after the control."""
     control = next((name for name in _CONTROLS if name in row), None)
     if control is None and row.get("annotation_id") and row.keys() - _BOOKKEEPING:
@@ -72,8 +78,10 @@ def flat_answer(row: Mapping[str, Any]) -> Answer:
     value = row.get(control or "")
     if isinstance(value, str) and value.startswith('{"choices"'):
         value = json.loads(value)
-    labels = value["choices"] if isinstance(value, dict) else [value] if value else []
-    return Answer(_name(row), tuple(map(str, labels)))
+    labels = [value] if value else []
+    if isinstance(value, dict):
+        labels = value["choices"]
+    return Annotation(_name(row), tuple(map(str, labels)))
 
 
 def _name(data: Mapping[str, Any]) -> str:
@@ -88,5 +96,7 @@ def as_uploaded(name: str) -> str:
 def names_before_upload(path: str) -> list[str]:
     """An upload's name with and without what Label Studio may have added; none if it is not one."""
     found = _UPLOAD.search(path)
-    names = [found[1], _UPLOAD_PREFIX.sub("", found[1])] if found else []
+    if found is None:
+        return []
+    names = [found[1], _UPLOAD_PREFIX.sub("", found[1])]
     return names + [_UPLOAD_SUFFIX.sub("", name) for name in names]

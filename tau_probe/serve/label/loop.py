@@ -13,14 +13,19 @@ from tau_probe.active.strategies.filters import like_junk
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeWarning
+from tau_probe.core.rows import Rows
 from tau_probe.data.items import absolute
 from tau_probe.detect.detector import Detector
-from tau_probe.labels.table import Row
+from tau_probe.labels.table import LabelRow
 from .questions import Question, Questions
 
 _SCORER = "knn"  # It only marks the unfamiliar images, and someone is waiting for it.
-_CANDIDATES, _POOL_FOR_ACCURACY, _LOOK_ALIKES = 3000, 3000, 23
-_CURVE_UP_TO = 3000
+# Bounds on the wait between two answers. They are round numbers, not tuned.
+_CANDIDATES = 3000  # unlabelled images that a batch is picked from
+_POOL_FOR_ACCURACY = 3000  # unlabelled images that the accuracy is estimated on
+_MAX_LABELS_FOR_CURVE = 3000
+_LOOK_ALIKES = 23  # With the image itself, they fill the page's grid of 24.
+_ROWS_AT_ONCE = 8192  # a bound on memory
 
 
 class Loop(Questions):
@@ -31,17 +36,14 @@ class Loop(Questions):
         pool: Embeddings,
         elsewhere: Embeddings,
         fitted: Embeddings,
-        reading: Preprocessing,
+        preprocessing: Preprocessing,
         *,
         budget: int,
         random_share: float,
         seed: int,
     ) -> None:
-        self.paths, self.hashes, self.reading = (
-            list(map(absolute, pool.paths)),
-            pool.hashes,
-            reading,
-        )
+        self.pool = pool.rows.replace(path=map(absolute, pool.paths))
+        self.preprocessing = preprocessing
         self.classes = []
         self._images = Embeddings.concatenate([pool, elsewhere, fitted])
         self._budget, self._random, self._seed = budget, round(random_share * budget), seed
@@ -51,17 +53,20 @@ class Loop(Questions):
         self._first = [firsts.setdefault(k, row) for row, k in enumerate(self._images.identities())]
         paths = map(absolute, self._images.paths)
         self._by_key = dict(zip(paths, self._first, strict=True)) | firsts
+        known = self._images.rows
         self._fitted = {
-            self._first[row]: (label, self._images.picked[row])
-            for row in range(len(pool) + len(elsewhere), len(self._images))
-            if (label := self._images.labels[row])
+            self._first[row]: known.row(row)
+            for row in range(len(pool) + len(elsewhere), len(known))
+            if known.labels[row]
         }
         self._centred = centred_on(pool.features[:: max(1, len(pool) // _CANDIDATES)])
 
-    def next_batch(self, rows: list[Row], passed: Collection[tuple[int, str]]) -> list[Question]:
-        labelled, unlabelled = self._sorted(rows)
-        skipped = torch.tensor([image for image, _ in passed], dtype=torch.long)
-        unlabelled = unlabelled[~torch.isin(unlabelled, skipped)]
+    def next_batch(
+        self, rows: list[LabelRow], skipped: Collection[tuple[int, str]]
+    ) -> list[Question]:
+        labelled, unlabelled = self._split(rows)
+        set_aside = torch.tensor([image for image, _ in skipped], dtype=torch.long)
+        unlabelled = unlabelled[~torch.isin(unlabelled, set_aside)]
         places = unlabelled[torch.randperm(len(unlabelled), generator=self._generator)]
         places = places[: max(_CANDIDATES, 2 * self._budget)]
         if not len(places):
@@ -72,7 +77,7 @@ class Loop(Questions):
                 warnings.simplefilter("ignore", TauProbeWarning)
                 detector = Detector(_SCORER, keep_strays=True, seed=self._seed).fit(labelled)
         query = Query("auto", detector)
-        aside = replace(self._images[skipped], labels=[])
+        aside = replace(self._images[set_aside], labels=[])
         batch = query.choose(
             query.assess(self._images[places]),
             self._budget,
@@ -80,43 +85,54 @@ class Loop(Questions):
             random=self._random,
             excluded=aside if detector else Embeddings.concatenate([aside, labelled]),
         )
-        one_class = not detector or len(detector.classes) < 2
-        return [
-            Question(int(places[p.index]), p.reason, p.predicted, p.confidence, p.picked)
-            if not one_class
-            else Question(int(places[p.index]), p.reason, picked=p.picked)
-            for p in batch.picks
-        ]
+        can_suggest = detector is not None and len(detector.classes) > 1
+        questions = []
+        for pick in batch.picks:
+            question = Question(int(places[pick.index]), pick.reason, picked=pick.picked)
+            if can_suggest:
+                question = replace(question, suggested=pick.predicted, confidence=pick.confidence)
+            questions.append(question)
+        return questions
 
-    def look_alikes(self, image: int, rows: list[Row]) -> list[int]:
-        others = self._sorted(rows)[1]
+    def look_alikes(self, image: int, rows: list[LabelRow]) -> list[int]:
+        others = self._split(rows)[1]
         others, features = others[others != image], self._images.features
         own = self._centred(features[[image]])[0]
-        cosines = torch.cat([self._centred(features[part]) @ own for part in others.split(8192)])
+        cosines = torch.cat(
+            [self._centred(features[part]) @ own for part in others.split(_ROWS_AT_ONCE)]
+        )
         return others[cosines.topk(min(_LOOK_ALIKES, len(others))).indices].tolist()
 
-    def accuracy(self, rows: list[Row]) -> Accuracy | None:
-        labelled, unlabelled = self._sorted(rows)
+    def accuracy(self, rows: list[LabelRow]) -> Accuracy | None:
+        labelled, unlabelled = self._split(rows)
         pool = self._images.features[unlabelled[:: 1 + len(unlabelled) // _POOL_FOR_ACCURACY]]
         junk = torch.tensor([label == JUNK for label in labelled.labels], dtype=torch.bool)
         pool = pool[~like_junk(pool, labelled.features[junk], labelled.features[~junk])]
-        curve = len(labelled) <= _CURVE_UP_TO
+        curve = len(labelled) <= _MAX_LABELS_FOR_CURVE
         return estimate_accuracy(labelled, pool, seed=self._seed, curve=curve)
 
-    def _sorted(self, rows: list[Row]) -> tuple[Embeddings, torch.Tensor]:
+    def _split(self, rows: list[LabelRow]) -> tuple[Embeddings, torch.Tensor]:
         """The labelled images in the order of their labels, and the places of the others."""
         answers = dict(self._fitted)
-        for row in filter(lambda row: row.label, rows):
-            place = self._by_key.get(row.hash)
-            if place is None and (named := self._by_key.get(row.path)) is not None:
-                place = None if row.hash and self._images.hashes[named] else named
+        known = self._images.rows
+        for row in rows:
+            place = self._place_of(row) if row.label else None
             if place is not None:
-                answers[place] = row.label, row.picked
-        labelled = replace(
-            self._images[list(answers)],
-            labels=[label for label, _ in answers.values()],
-            picked=[picked for _, picked in answers.values()],
-        )
-        places = range(len(self.paths))
+                image = known.row(place)
+                answer = replace(row, path=image.path, hash=image.hash)
+                answers[place] = answer.with_metadata_from(image)
+        images = self._images[list(answers)]
+        about = Rows.of(list(answers.values()))
+        labelled = Embeddings.of(images.features, about, images.extras, images.backbone)
+        places = range(len(self.pool))
         free = [place for place in places if self._first[place] == place and place not in answers]
         return labelled, torch.tensor(free, dtype=torch.long)
+
+    def _place_of(self, row: LabelRow) -> int | None:
+        """By content. The path decides only where the row or the image has no hash."""
+        if row.hash and row.hash in self._by_key:
+            return self._by_key[row.hash]
+        place = self._by_key.get(row.path)
+        if place is not None and row.hash and self._images.hashes[place]:
+            return None
+        return place

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tau_probe.active.accuracy import Accuracy
 from tau_probe.backbones.preprocessing import Preprocessing
-from tau_probe.labels.table import Row
+from tau_probe.core.rows import Rows
+from tau_probe.labels.table import LabelRow
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class Question:
     suggested: str | None = None
     confidence: float | None = None
     picked: str = ""
-    issue: str = ""  # the rest are for an audit's findings
+    # The rest are for an audit's findings.
+    issue: str = ""
     label: str | None = None
     related: int | None = None
 
@@ -23,18 +25,19 @@ class Question:
 class Questions:
     """A pool of images, and what to ask about them next."""
 
-    paths: list[str]  # absolute
-    hashes: list[str]
+    pool: Rows  # with absolute paths
     classes: list[str]  # those known from elsewhere than the label table
-    reading: Preprocessing
+    preprocessing: Preprocessing
     is_review = False
 
-    def next_batch(self, rows: list[Row], passed: Collection[tuple[int, str]]) -> list[Question]:
-        """`rows` are the label table's. `passed` holds each skipped image, with its issue."""
+    def next_batch(
+        self, rows: list[LabelRow], skipped: Collection[tuple[int, str]]
+    ) -> list[Question]:
+        """`rows` are the label table's. `skipped` holds each skipped image, with its issue."""
         raise NotImplementedError
 
-    def look_alikes(self, image: int, rows: list[Row]) -> list[int]:
+    def look_alikes(self, image: int, rows: list[LabelRow]) -> list[int]:
         return []
 
-    def accuracy(self, rows: list[Row]) -> Accuracy | None:
+    def accuracy(self, rows: list[LabelRow]) -> Accuracy | None:
         return None

@@ -1,17 +1,21 @@
 """Going through the findings of an audit."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from tau_probe.audits.findings import DOUBTFUL
 from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.rows import Row, Rows, metadata_columns
 from tau_probe.data.fetch import hash_or_empty
-from tau_probe.data.items import absolute
+from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import read_table
-from tau_probe.labels.table import LabelTable, Row
+from tau_probe.labels.merge import fill_metadata
+from tau_probe.labels.table import LabelRow, LabelTable
 from .questions import Question, Questions
 
 _REASONS = {
@@ -26,27 +30,27 @@ class Review(Questions):
     is_review = True
 
     def __init__(
-        self, audit: PathLike, pool: Source, reading: Preprocessing, root: PathLike | None
+        self, audit: PathLike, pool: Source, preprocessing: Preprocessing, root: PathLike | None
     ) -> None:
         folder = expanded(audit).parent if root is None else root
         found = [cells for _, cells in read_table(audit)]
         is_audit = all(cells.get("issue") in _REASONS for cells in found)
         require(is_audit, f"{audit} is not a table that `tau-probe audit` wrote.")
         require(found, f"{audit} lists nothing to review.")
-        found.sort(key=_is_long_shot)
+        found.sort(key=_has_low_severity)
 
         def located(cells: dict[str, str], column: str) -> str:
             return absolute(locate(cells[column], folder)) if cells.get(column) else ""
 
         named = {located(cells, column) for cells in found for column in ("path", "related")}
-        hashes = {p: hash_or_empty(item) for item in pool if (p := absolute(item.path)) in named}
-        self.paths, self.hashes, self.reading = list(hashes), list(hashes.values()), reading
-        place = {path: number for number, path in enumerate(self.paths)}
+        images = {row.path: row for row in (_as_row(i) for i in pool if absolute(i.path) in named)}
+        self.pool, self.preprocessing = Rows.of(list(images.values())), preprocessing
+        place = {path: number for number, path in enumerate(images)}
         self._questions = [
             Question(
                 place[path],
                 _REASONS[cells["issue"]].format(cells.get("related")),
-                cells.get("suggested") or None if not cells.get("related") else None,
+                None if cells.get("related") else (cells.get("suggested") or None),
                 issue=cells["issue"],
                 label=cells.get("label") or None,
                 related=place.get(located(cells, "related")),
@@ -62,35 +66,43 @@ class Review(Questions):
         self.classes = sorted(set(filter(None, named_classes)))
 
     def start_table(self, table: LabelTable, data: Source) -> int:
-        """Copy the audited labels into a new table, or it would hold the corrections alone."""
+        """Copy the audited labels into a new table, or it would hold the corrections alone.
+
+        Return how many. A table that has labels only gains the groups that it lacks.
+        """
         if any(row.label for row in table.rows()):
+            if metadata_columns(self.pool):
+                with table.editing() as rows:
+                    fill_metadata(rows, data)
             return 0
-        given = [
-            Row(absolute(item.path), item.label, item.picked, hash_or_empty(item))
-            for item in data
-            if item.label
-        ]
+        given = [LabelRow(**_as_row(item).values()) for item in data if item.label]
         labels = {row.path: row.label for row in given}
         require(
-            all(labels.get(self.paths[each.image]) == each.label for each in self._questions),
+            all(labels.get(self.pool.paths[each.image]) == each.label for each in self._questions),
             f"The pool's labels are not those that were audited, and {table.path} has none. Give "
-            "the audited data as the pool, or the audited table as --out.",
+            f"the audited data as the pool, or the audited table as {argument('out')}.",
         )
         with table.editing() as rows:
             rows[:] = [row for row in rows if row.path not in labels] + given
         return len(given)
 
-    def next_batch(self, rows: list[Row], passed: Collection[tuple[int, str]]) -> list[Question]:
+    def next_batch(
+        self, rows: list[LabelRow], skipped: Collection[tuple[int, str]]
+    ) -> list[Question]:
         done = {(row.path, issue) for row in rows for issue in row.reviewed.split()}
         return [
             each
             for each in self._questions
-            if (self.paths[each.image], each.issue) not in done
-            and (each.image, each.issue) not in passed
+            if (self.pool.paths[each.image], each.issue) not in done
+            and (each.image, each.issue) not in skipped
         ]
 
 
-def _is_long_shot(cells: dict[str, str]) -> bool:
+def _as_row(item: Item) -> Row:
+    return replace(Row(**item.values()), path=absolute(item.path), hash=hash_or_empty(item))
+
+
+def _has_low_severity(cells: dict[str, str]) -> bool:
     try:
         return float(cells.get("severity", "")) < DOUBTFUL
     except ValueError:  # A spreadsheet may have written a decimal comma.

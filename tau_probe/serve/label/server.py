@@ -10,11 +10,12 @@ import uvicorn
 from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief
 from .session import Session, State
 
 _HOSTS = ("127.0.0.1", "localhost")
-_MAX_BODY = 1 << 16
+_MAX_BODY = 1 << 16  # bytes; an answer is a label and a few numbers
 _FILES = {"": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
@@ -29,7 +30,7 @@ def listening(port: int) -> socket.socket:
         return socket.create_server((_HOSTS[0], port))
     except OSError as error:
         raise TauProbeError(
-            f"Cannot use port {port}: {brief(error)}. Try another --port."
+            f"Cannot use port {port}: {brief(error)}. Try another {argument('port')}."
         ) from error
 
 
@@ -99,7 +100,7 @@ def application(session: Session, token: str) -> FastAPI:
 def _refusal(request: Request, token: str) -> Response | None:
     host, headers = request.headers.get("host", ""), request.headers
     offered = request.scope["path"].removeprefix("/").partition("/")[0]
-    # Another site can reach this port through the browser: by its own name, or from its page.
+    # Another site could reach this port through the browser, by DNS rebinding or from its own page.
     if (
         host.partition(":")[0] not in _HOSTS
         or headers.get("origin", f"http://{host}") != f"http://{host}"

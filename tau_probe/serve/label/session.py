@@ -1,4 +1,4 @@
-"""One sitting at the page: the queue, the answers, and undoing them."""
+"""One run of the labelling page: its queue of questions, the answers, and undoing them."""
 
 import io
 import os
@@ -12,23 +12,27 @@ from PIL import Image
 
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require
+from tau_probe.core.rows import Row
 from tau_probe.core.spellings import Spellings
-from tau_probe.data.fetch import hash_or_empty, read_content, with_members
+from tau_probe.data.fetch import hash_or_empty, read_content
 from tau_probe.data.items import Item
-from tau_probe.labels.table import LabelTable, Row, row_of
+from tau_probe.labels.table import LabelRow, LabelTable, find_row
 from .questions import Question, Questions
 
-_LONGEST_LABEL = 200
-_LOOK_ALIKE = "look-alike"  # in `picked`, as these are no fair sample
+_LONGEST_LABEL = 200  # characters; a round number
+_LOOK_ALIKE = "look-alike"  # in `picked`, as these were not randomly sampled
+_PRELOADED = 2  # how many of the next images the page fetches ahead
+_JPEG_QUALITY = 95  # high, so that compression is not mistaken for a fault
 
 State = dict[str, object]
+_Change = tuple[LabelRow | None, LabelRow]  # a row before and after; None if it is new
 
 
 @dataclass(frozen=True)
 class _Step:
     queue: list[Question]  # as it was before
     classes: list[str]  # likewise, so that a mistyped class goes again
-    changes: list[tuple[Row | None, Row]]  # each row before and after; none for a skip
+    changes: list[_Change]  # none for a skip
 
 
 class Session:
@@ -38,10 +42,10 @@ class Session:
         self._questions, self._table = questions, table
         self._rows = table.rows()
         self._classes: list[str] = []
-        for name in (*classes, *questions.classes, *(row.label for row in self._rows)):
+        for name in (*classes, *questions.classes, *(row.label or "" for row in self._rows)):
             self._class_named(name)
         self._queue: list[Question] = []
-        self._passed: set[tuple[int, str]] = set()
+        self._skipped: set[tuple[int, str]] = set()
         self._steps: list[_Step] = []
         self._round, self._lock = 0, threading.RLock()
 
@@ -49,12 +53,12 @@ class Session:
         with self._lock:
             if not self._queue:
                 self._rows = self._table.rows()
-                self._queue = self._questions.next_batch(self._rows, self._passed)
+                self._queue = self._questions.next_batch(self._rows, self._skipped)
                 self._round += bool(self._queue)
             counts = Counter(row.label for row in self._rows if row.label)
             return {
                 "question": self._described(self._queue[0]) if self._queue else None,
-                "coming": [each.image for each in self._queue[1:3]],
+                "coming": [each.image for each in self._queue[1 : 1 + _PRELOADED]],
                 "left": len(self._queue),
                 "round": self._round,
                 "classes": [[name, counts[name]] for name in self._classes],
@@ -74,7 +78,7 @@ class Session:
             )
             question, classes, changes = self._queue[0], list(self._classes), []
             if label is None:
-                self._passed.add((image, question.issue))
+                self._skipped.add((image, question.issue))
             else:
                 require(label.strip() or question.issue, "A class needs a name.")
                 for each in others:
@@ -92,12 +96,15 @@ class Session:
             with self._table.editing() as rows:
                 for before, after in reversed(step.changes):
                     # A row that has been edited since is no longer ours to take back.
-                    row = next((row for row in rows if row.cells() == after.cells()), None)
-                    if row is not None:
-                        at = rows.index(row)
-                        rows[at : at + 1] = [replace(before, line=row.line)] if before else []
+                    at = next((n for n, r in enumerate(rows) if r.cells() == after.cells()), None)
+                    if at is None:
+                        continue
+                    if before is None:
+                        del rows[at]
+                    else:
+                        rows[at] = replace(before, line=rows[at].line)
             self._rows, self._queue, self._classes = rows, step.queue, self._steps.pop().classes
-            self._passed.discard((step.queue[0].image, step.queue[0].issue))
+            self._skipped.discard((step.queue[0].image, step.queue[0].issue))
             return self.state()
 
     def look_alikes(self, image: int) -> list[int]:
@@ -111,15 +118,15 @@ class Session:
     def picture(self, image: int, side: int) -> bytes:
         """As the backbone reads it, in a format that any browser shows."""
         self._check(image)
-        content, reading = read_content(self._item(image)), self._questions.reading
-        return reading.decode(content, partial(_as_jpeg, side), side)
+        content, preprocessing = read_content(self._item(image)), self._questions.preprocessing
+        return preprocessing.decode(content, partial(_as_jpeg, side), side)
 
     def _check(self, image: int) -> None:
-        require(0 <= image < len(self._questions.paths), "There is no such image in the pool.")
+        require(0 <= image < len(self._questions.pool), "There is no such image in the pool.")
 
     def _item(self, image: int) -> Item:
-        path, content = self._questions.paths[image], self._questions.hashes[image]
-        return with_members([Item(path, hash=content)])[0]
+        pool = self._questions.pool
+        return Item(pool.paths[image], hash=pool.hashes[image])
 
     def _class_named(self, typed: str) -> str:
         """A known class that differs only in case is that class. Any other name adds one."""
@@ -135,35 +142,62 @@ class Session:
         self._classes.append(name)
         return name
 
-    def _record(
-        self, asked: Question, label: str, others: list[int]
-    ) -> list[tuple[Row | None, Row]]:
-        changes: list[tuple[Row | None, Row]] = []
+    def _record(self, asked: Question, label: str, others: list[int]) -> list[_Change]:
+        changes: list[_Change] = []
         with self._table.editing() as rows:
-            for image in dict.fromkeys([asked.image, *others]):
-                path = self._questions.paths[image]
-                content = self._questions.hashes[image] or hash_or_empty(self._item(image))
-                own = row_of([row for row in rows if row.path == path], path, content)
-                before = own and replace(own)
-                if own is None:
-                    rows.append(own := Row(path))
-                picked = asked.picked if image == asked.image else _LOOK_ALIKE
-                own.label, own.hash, own.picked = label, content, own.picked or picked
-                own.reviewed = " ".join(dict.fromkeys([*own.reviewed.split(), asked.issue])).strip()
-                changes.append((before, replace(own)))
-                for copy in rows:  # One file with two labels would stop `fit`.
-                    if label and content and copy.hash == content and copy.label not in ("", label):
-                        changes.append((replace(copy), replace(copy, label=label)))
-                        copy.label = label
+            for number in dict.fromkeys([asked.image, *others]):
+                image = self._questions.pool.row(number)
+                image = replace(
+                    image,
+                    label=label or None,
+                    picked=asked.picked if number == asked.image else _LOOK_ALIKE,
+                    hash=image.hash or hash_or_empty(self._item(number)),
+                )
+                changes.append(_set_label(rows, image, asked.issue))
+                changes += _relabel_copies(rows, image)
         self._rows = rows
         return changes
 
     def _described(self, question: Question) -> State:
-        path = self._questions.paths[question.image]
+        path = self._questions.pool.paths[question.image]
         row = next((row for row in self._rows if row.path == path), None)
-        label = row.label if row and question.issue else question.label
+        label = (row.label or "") if row and question.issue else question.label
         texts = {"name": os.path.basename(path), "reason": question.reason}
         return asdict(question) | {"label": label} | {k: _shown(v) for k, v in texts.items()}
+
+
+def _set_label(rows: list[LabelRow], image: Row, issue: str) -> _Change:
+    """Give the image's row its label, and mark `issue` as reviewed. A missing row is added."""
+    at_path = [place for place, row in enumerate(rows) if row.path == image.path]
+    place = find_row(rows, at_path, image)
+    before = None if place is None else rows[place]
+    row = (before or LabelRow(image.path)).with_metadata_from(image)
+    reviewed = row.reviewed.split()
+    if issue and issue not in reviewed:
+        reviewed.append(issue)
+    after = replace(
+        row,
+        label=image.label,
+        hash=image.hash,
+        picked=row.picked or image.picked,
+        reviewed=" ".join(reviewed),
+    )
+    if place is None:
+        rows.append(after)
+    else:
+        rows[place] = after
+    return before, after
+
+
+def _relabel_copies(rows: list[LabelRow], image: Row) -> list[_Change]:
+    """Give labelled copies of the image its label, since one file with two would stop `fit`."""
+    changes: list[_Change] = []
+    if image.label and image.hash:
+        for place, row in enumerate(rows):
+            if row.hash == image.hash and row.label not in (None, image.label):
+                rows[place] = replace(row, label=image.label)
+                changes.append((row, rows[place]))
+    return changes
 
 
 def _shown(name: str) -> str:
@@ -175,5 +209,5 @@ def _as_jpeg(side: int, image: Image.Image) -> bytes:
     small, buffer = image.copy(), io.BytesIO()
     small.thumbnail((side, side))
     small.info.clear()
-    small.save(buffer, "JPEG", quality=95, subsampling=0)
+    small.save(buffer, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     return buffer.getvalue()

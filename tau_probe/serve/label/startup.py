@@ -13,14 +13,14 @@ from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source, entries
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
-from tau_probe.labels.merge import follow_content
+from tau_probe.labels.merge import fill_metadata, follow_content
 from tau_probe.labels.table import LabelTable
 from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, shaping
 from tau_probe.probe.probe import Probe
 from .loop import Loop
 from .review import Review
 
-MAX_IMAGES = 500_000
+MAX_IMAGES = 500_000  # a bound on memory
 
 
 def open_loop(
@@ -53,10 +53,12 @@ def open_loop(
     with table.editing() as rows:
         if changed := follow_content(rows, Source(map(Item, images.paths), labelled=False)):
             warn(f"{len(changed):,} paths in {table.path} have changed: {some(changed)}.")
+        fill_metadata(rows, images.rows)
     hashes = set(images.hashes)
     unhashed = {absolute(p) for p, key in zip(images.paths, images.hashes, strict=True) if not key}
     others = [r for r in rows if r.label and r.hash not in hashes and r.path not in unhashed]
-    found = Source((Item(row.path) for row in others if encoder), labelled=False)
+    # Without an encoder, no image outside the pool can be embedded.
+    found = Source([Item(row.path) for row in others] if encoder else [], labelled=False)
     present = {item.path: hash_or_empty(item) for item in found}
     usable = [row.path for row in others if row.hash and present.get(row.path) == row.hash]
     if len(usable) < len(others):
@@ -67,9 +69,15 @@ def open_loop(
     nothing = Embeddings.concatenate([])
     elsewhere = Reader(usable, labelled=False).read(encoder, Request()) if usable else nothing
     fitted = replace(probe.detector.fitted_images.sample, extras={}) if probe else nothing
-    reading = encoder.spec.preprocessing if encoder else Preprocessing()
+    preprocessing = encoder.spec.preprocessing if encoder else Preprocessing()
     loop = Loop(
-        images, elsewhere, fitted, reading, budget=budget, random_share=random_share, seed=seed
+        images,
+        elsewhere,
+        fitted,
+        preprocessing,
+        budget=budget,
+        random_share=random_share,
+        seed=seed,
     )
     loop.classes = probe.classes if probe else []
     return loop
@@ -89,12 +97,12 @@ def open_review(
     table.check_writable()
     check_not_an_input(table.path, audit)
     window, bands = options.get("window"), options.get("bands")
-    reading = probe.encoder.spec.preprocessing if probe and probe.encoder else Preprocessing()
-    reading = replace(
-        reading,
-        window=reading.window if window is None else checked_window(window),
-        bands=reading.bands if bands is None else checked_bands(bands),
+    preprocessing = probe.encoder.spec.preprocessing if probe and probe.encoder else Preprocessing()
+    preprocessing = replace(
+        preprocessing,
+        window=preprocessing.window if window is None else checked_window(window),
+        bands=preprocessing.bands if bands is None else checked_bands(bands),
     )
-    review = Review(audit, Source(pool, labelled=False, root=root), reading, root)
+    review = Review(audit, Source(pool, labelled=False, root=root), preprocessing, root)
     # Any further entry is the other set of a leak, whose labels are not the data's.
     return review, review.start_table(table, Source(next(entries(pool)), labelled=True, root=root))

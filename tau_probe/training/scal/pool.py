@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike
@@ -23,7 +24,8 @@ class Pool:
     ) -> None:
         if imbalance > 1 and not oracle:
             raise TauProbeError(
-                "A long tail is cut by the pool's own labels, so it needs --oracle."
+                f"{argument('imbalance')} uses the pool's own labels, so it needs "
+                f"{argument('oracle', True)}."
             )
         items = [
             replace(item, path=absolute(item.path), content=None)
@@ -32,24 +34,28 @@ class Pool:
         if not items or not all(item.path for item in items):
             raise TauProbeError("The pool must be image files, and there must be some.")
         if oracle and not all(item.label or item.error for item in items):
-            raise TauProbeError("--oracle needs a label for every image in the pool.")
+            raise TauProbeError(
+                f"{argument('oracle', True)} needs a label for every image in the pool."
+            )
         if imbalance > 1:
             items = long_tailed(items, imbalance, seed)
-        self._labels = {item.path: item.label for item in items}
-        self.classes = sorted(set(filter(None, self._labels.values())) - {JUNK})
+        self._items = {item.path: item for item in items}
+        self.classes = sorted({item.label for item in items if item.label} - {JUNK})
 
     def answer(self, path: str) -> str | None:
-        return self._labels[path]
+        return self._items[path].label
 
     def subset(self, size: int, asked: Collection[str], seed: int) -> list[Item]:
-        paths = [path for path in self._labels if path not in asked]
-        order = np.random.default_rng(seed).permutation(len(paths))
-        return [Item(paths[row]) for row in order[:size]]
+        """A random sample of the images that have not been asked about, without their labels."""
+        items = [item for path, item in self._items.items() if path not in asked]
+        order = np.random.default_rng(seed).permutation(len(items))
+        return [Item.at(items[row].ref, **items[row].metadata()) for row in order[:size]]
 
 
 def long_tail_counts(largest: int, classes: int, ratio: float) -> list[int]:
-    """Falling by one factor from class to class, to `largest / ratio`."""
+    """Class sizes that fall geometrically from `largest` to `largest / ratio`."""
     steps = max(classes - 1, 1)
+    # The 1e-9 keeps a whole number that rounding has put just below itself from losing 1.
     return [max(1, math.floor(largest * ratio ** (-i / steps) + 1e-9)) for i in range(classes)]
 
 

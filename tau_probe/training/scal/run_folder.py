@@ -17,7 +17,8 @@ from tau_probe.core.files import PathLike, check_writable, replacing, write_text
 from tau_probe.data.items import Item
 from tau_probe.data.sources import table_items
 
-FORMAT, VERSION = "tau-probe-run", 1
+FORMAT = "tau-probe-run"
+VERSION = 1
 MANIFEST = "run.json"
 
 Map = tuple[Tensor, list[str], np.ndarray]  # features, predicted classes, and which were picked
