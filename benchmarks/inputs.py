@@ -21,7 +21,7 @@ EDGES = {
     "bottom": (0, 0.9, 1, 1),
 }
 NO_DATA = 0
-LATENCY = 0.05
+LATENCY = 0.05  # seconds
 
 
 def edges(arguments):
@@ -32,7 +32,8 @@ def edges(arguments):
 
     def barred(photo, edge):
         box = np.round(np.array(EDGES[edge]) * [*photo.size, *photo.size]).astype(int)
-        (photo := photo.copy()).paste("red", tuple(box))
+        photo = photo.copy()
+        photo.paste("red", tuple(box))
         return photo
 
     row("resize", *EDGES)
@@ -53,7 +54,8 @@ def thermal(folder, random):
 
 def stored(frame):
     declared = [(42113, "s", 0, str(NO_DATA))]  # GDAL_NODATA
-    tifffile.imwrite(buffer := io.BytesIO(), frame.round().astype(np.uint16), extratags=declared)
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, frame.round().astype(np.uint16), extratags=declared)
     return buffer.getvalue()
 
 

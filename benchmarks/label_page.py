@@ -13,6 +13,7 @@ from playwright.sync_api import sync_playwright
 from tau_probe import embed
 
 KEYS = "1234567890"
+BUDGET = 20  # the default of `label`
 
 
 def page(arguments):
@@ -40,7 +41,8 @@ def page(arguments):
             server.kill()
     with open("labels.csv") as file:
         saved = {Path(each["path"]).resolve(): each["label"] for each in csv.DictReader(file)}
-    batches, survived = waits[19::20], len(given.items() & saved.items())
+    batches = waits[BUDGET - 1 :: BUDGET]  # The last answer of a batch waits for the next batch.
+    survived = len(given.items() & saved.items())
     row("start, s", "answer, median s", "next batch, median s", "slowest, s", "saved after SIGKILL")
     row(opening, statistics.median(waits), statistics.median(batches), max(waits), survived)
 

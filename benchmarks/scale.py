@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from common import COMMAND, auroc, process, row, run_parts
 
-from tau_probe import Probe
+from tau_probe import Probe, embed_pool
 from tau_probe.detect.scorers import knn
 
-WIDTH = 384
+WIDTH = 384  # that of dinov2-small
 
 
 def blobs(count, seed, classes=range(1000), noise=1.0):
@@ -29,9 +29,8 @@ def write_images(data, folder, count):
     """The pool's files over and over, each with a few bytes added so that none is cached."""
     contents = [path.read_bytes() for path in sorted(data.glob("cifar/pool/*/*"))]
     for number in range(count):
-        (path := Path(folder, str(number // 1000), f"{number}.png")).parent.mkdir(
-            parents=True, exist_ok=True
-        )
+        path = Path(folder, str(number // 1000), f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(contents[number % len(contents)] + f"{folder}{number}".encode())
 
 
@@ -56,10 +55,10 @@ def stored_features(arguments):
         row(f"select 1,000 of {count}", *process(*COMMAND, "select", "pool.npz", "--budget", 1000))
     Probe.fit_features(*blobs(1000, 2, range(10)).values()).save("small")
     np.savez("pool.npz", **blobs(1_000_000, 1))
-    row(
-        "score 1,000,000", *process(*COMMAND, "score", "pool.npz", "--probe", "small", "--fdr", 0.1)
-    )
-    row("fit 1,000,000 in 1,000 classes", *process(*COMMAND, "fit", "pool.npz"))
+    embed_pool("pool.npz", "pool.parquet")  # An .npz would be read whole.
+    score = (*COMMAND, "score", "pool.parquet", "--probe", "small", "--fdr", 0.1)
+    row("score 1,000,000", *process(*score))
+    row("fit 1,000,000 in 1,000 classes", *process(*COMMAND, "fit", "pool.parquet"))
 
 
 def unlabelled_fit(arguments):
@@ -73,9 +72,10 @@ def bounded_bank(arguments):
 
     names = ("train", "pool", "test", "ood/cifar100")
     train, pool, test, ood = (features(arguments.data / "cifar" / n, "dinov2-small") for n in names)
-    for knn.MAX_BANK_ROWS in (6000, 2000, 600):
+    for bank_rows in (6000, 2000, 600):
+        knn.MAX_BANK_ROWS = bank_rows
         probe = Probe.fit([train, pool], scorer="knn")
-        row(knn.MAX_BANK_ROWS, auroc(*(probe.score_features(each).score for each in (test, ood))))
+        row(bank_rows, auroc(*(probe.score_features(each).score for each in (test, ood))))
 
 
 def killed_run(arguments):
