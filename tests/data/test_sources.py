@@ -136,6 +136,7 @@ def check_presigned_urls(s3, probe, data):
     assert float(table[0]["score"]) == pytest.approx(float(table[1]["score"]), abs=1e-3)
     assert [bool(row["error"]) for row in table] == [False] * 31 + [True] * 2
     assert len(files("out/batch")) == 2
+    assert Path("out/report.html").read_text().count("data:image/jpeg") > 10
     assert {type(path) for path in probe.embed(urls[:2]).paths} == {str}
     written = [path.read_bytes() for path in Path("out").rglob("*.*")]
     written += [str(dict(np.load("out/features.npz"))).encode()]
