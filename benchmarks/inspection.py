@@ -38,12 +38,13 @@ def peer(arguments, name, train, test, side=0):
 
 def against_masks(found, maps):
     """Pixel AUROC and PRO of maps of any size, stretched over the good and defective images."""
+    masks = found.masks()
 
     def pairs():
         for path, values in zip(found.good + found.defective, maps, strict=True):
             size = Image.open(path).size
             mask = np.zeros(size[::-1], bool)
-            for file in found.masks.get(path, ()):
+            for file in masks.get(path, ()):
                 mask |= np.asarray(Image.open(file).convert("L")) > 0
             yield np.asarray(Image.fromarray(values).resize(size, Image.Resampling.BILINEAR)), mask
 

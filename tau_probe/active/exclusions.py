@@ -11,8 +11,8 @@ from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.sources import Source, entries, is_table
-from tau_probe.data.tables.items import recorded_hash
+from tau_probe.data.sources import Source, entries
+from tau_probe.data.tables.items import is_table, recorded_hash
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import read_table
 

@@ -2,20 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from tau_probe.core.errors import ImageError
-from .decode.images import may_be_deep, measure
+from .decode.images import may_be_deep, summarise_if_deep
 from .decode.raster import Bands, Raster, Window
 from .fetch import fetched_ahead, read_content
 from .items import Item
-from .sources import Source
 
-_IMAGES_SAMPLED = 64  # a round number, not tuned
 _MIN_DEEP_SHARE = 0.1  # Fewer deep images than this are strays in an 8-bit data set.
 _ALWAYS_8_BITS = re.compile(r"\.(jpe?g|webp|gif|bmp)$", re.IGNORECASE)
 _MAX_PIXELS_PER_IMAGE = 1 << 18  # a bound on the time to sort them
@@ -31,15 +29,14 @@ class _Range(NamedTuple):
     declares_window: bool
 
 
-def deep_sample(sources: Iterable[Source]) -> list[Item]:
-    """The images with more than 8 bits in a sample of each source; none if they are rare."""
-    sample = [item for source in sources for item in source.sample(_IMAGES_SAMPLED, _may_be_deep)]
+def deep_items(sample: Sequence[Item]) -> list[Item]:
+    """The images with more than 8 bits; none if they are rare."""
     undecided = (item for item in sample if not _ALWAYS_8_BITS.search(item.path))
-    deep = list(filter(_may_be_deep, fetched_ahead(undecided)))
+    deep = list(filter(item_may_be_deep, fetched_ahead(undecided)))
     return deep if len(deep) >= _MIN_DEEP_SHARE * len(sample) else []
 
 
-def _may_be_deep(item: Item) -> bool:
+def item_may_be_deep(item: Item) -> bool:
     with suppress(ImageError):
         return may_be_deep(read_content(item))
     return False
@@ -50,7 +47,8 @@ def learn_window(items: Iterable[Item], bands: Bands | None) -> Window | None:
     ranges = []
     for item in items:
         with suppress(ImageError):  # The embedding pass reports it.
-            ranges.append(measure(read_content(item), lambda raster: _range(raster, bands)))
+            content = read_content(item)
+            ranges.append(summarise_if_deep(content, lambda raster: _range(raster, bands)))
     found = [each for each in ranges if each is not None]
     if 2 * sum(each.declares_window for each in found) >= len(found):
         return None

@@ -5,11 +5,9 @@ from typing import Any
 
 from PIL import Image
 
-from tau_probe.core.image_ref import SEPARATOR, ImageRef, is_archive
-from tau_probe.core.image_ref import is_url as is_url
+from tau_probe.core.image_ref import ImageRef, is_archive
 from tau_probe.core.rows import Row
 
-MEMBER = SEPARATOR
 MAX_FILE_BYTES = 1 << 30  # a bound on memory, as a file is read whole
 
 
@@ -41,11 +39,6 @@ class Item(Row):
 
 def absolute(path: str) -> str:
     return str(ImageRef.parse(path).absolute())
-
-
-def split_member(path: str) -> tuple[str, str]:
-    ref = ImageRef.parse(path)
-    return ref.file, ref.member
 
 
 def size_error(size: int) -> str:

@@ -27,8 +27,6 @@ from .files import FileLister
 from .items import Item
 from .layouts import UNLABELLED_FOLDERS, FolderLayout
 from .remote import open_file
-from .tables.items import is_table as is_table
-from .tables.items import table_items as table_items
 from .urls import parse_given
 
 _MEMBERS_PER_BATCH = 1024  # a bound on memory, as a batch's bytes are held

@@ -159,7 +159,8 @@ class Detector(FittedModule):
     def _new_known_images(self, images: Embeddings) -> Embeddings:
         """Those that may calibrate: one copy of each, with no junk and nothing that was fitted."""
         check_finite(images)
-        images = images[[row for row in distinct_rows(images) if images.labels[row] != JUNK]]
+        distinct = distinct_rows(images.rows)
+        images = images[[row for row in distinct if images.labels[row] != JUNK]]
         require(len(images), "The calibration data holds no images.")
         fitted = self.model.fitted_images
         fitted.check_unseen(images, "calibration")

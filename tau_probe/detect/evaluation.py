@@ -35,7 +35,7 @@ def score_test_set(
 ) -> Measured:
     role, fitted = "test" if name == "id" else name, detector.model.fitted_images
     check_finite(images)
-    distinct_rows(images)
+    distinct_rows(images.rows)
     fitted.check_unseen(images, role)
     images = images[[row for row, label in enumerate(images.labels) if label != JUNK]]
     require(len(images), f"Every {name} image is labelled {JUNK}.")

@@ -27,7 +27,7 @@ class FitData:
     @classmethod
     def of(cls, given: Embeddings, seed: int) -> "FitData":
         check_finite(given)
-        labels, distinct = given.labels, distinct_rows(given)
+        labels, distinct = given.labels, distinct_rows(given.rows)
         classes = sorted({label for label in labels if label and label != JUNK})
         junk = [row for row in distinct if labels[row] == JUNK]
         rows = [row for row in distinct if labels[row] != JUNK]

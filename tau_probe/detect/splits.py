@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.duplicates import near_duplicate_groups
-from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.embeddings import JUNK
 from tau_probe.core.patches import PATCHES
+from tau_probe.core.rows import Rows
 from .batches import FittingSet
 
 _RANDOM_PICKS = ("", "random")
@@ -118,7 +119,7 @@ def _fold_count(known: FittingSet, leaders: Tensor) -> int:
     return min(wanted, max(largest_class, 2), len(leaders))
 
 
-def withhold(rows: Embeddings, share: float, seed: int) -> np.ndarray:
+def withhold(rows: Rows, share: float, seed: int) -> np.ndarray:
     """Which rows to keep from an encoder's training, so that they can calibrate it."""
     order = np.random.default_rng(seed).permutation(len(rows)).tolist()
     # The group of one image of each class must be trained on.
@@ -127,15 +128,13 @@ def withhold(rows: Embeddings, share: float, seed: int) -> np.ndarray:
     return _whole_groups(rows, order, count, trained=one_of_each_class.values())
 
 
-def withhold_from_batch(
-    batch: Embeddings, count: int, trained_groups: Collection[str]
-) -> np.ndarray:
+def withhold_from_batch(batch: Rows, count: int, trained_groups: Collection[str]) -> np.ndarray:
     """Which of a round's picks to withhold, before their labels are known."""
     trained = [row for row, name in enumerate(batch.groups) if name and name in trained_groups]
     return _whole_groups(batch, range(len(batch)), count, trained=trained)
 
 
-def still_withheld(rows: Embeddings, hashes: Collection[str]) -> np.ndarray:
+def still_withheld(rows: Rows, hashes: Collection[str]) -> np.ndarray:
     """Which of the rows that rounds withheld can stay so, now that their labels are known.
 
     The only images of a class must be trained on, and so must a group that is trained on in part.
@@ -151,7 +150,7 @@ def still_withheld(rows: Embeddings, hashes: Collection[str]) -> np.ndarray:
 
 
 def _whole_groups(
-    rows: Embeddings, order: Sequence[int], count: int, trained: Collection[int]
+    rows: Rows, order: Sequence[int], count: int, trained: Collection[int]
 ) -> np.ndarray:
     """A mask of about `count` rows: whole groups, taken in `order` of their first rows."""
     leaders = _leaders(rows.groups).tolist()

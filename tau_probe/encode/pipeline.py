@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
-from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.backbones.spec import with_fallback
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
@@ -18,9 +16,9 @@ from tau_probe.core.rows import Rows
 from tau_probe.data.decode.images import DECODER_VERSION
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.items import Item
-from tau_probe.runtime.runner import Pending, Runner
-from tau_probe.runtime.settings import Runtime
+from tau_probe.runtime.runner import Pending
 from .cache import FeatureCache, entry_key
+from .encoder_protocol import EncoderLike
 from .threads import batched, one_behind, ordered_map
 from .views import PLAIN, SCRAMBLED, augmented_names, render
 
@@ -28,21 +26,6 @@ VIEW_COUNT = 3  # augmented views of each image; each costs one more pass throug
 # Bounds on the memory of a chunk.
 _ROWS_PER_CHUNK = 256
 _ROWS_PER_CHUNK_WITH_PATCHES = 16
-
-
-class EncoderLike(Protocol):
-    """What a pipeline needs of an `Encoder`."""
-
-    @property
-    def spec(self) -> BackboneSpec: ...
-
-    @property
-    def runtime(self) -> Runtime: ...
-
-    @property
-    def cache_folder(self) -> Path | None: ...
-
-    def runner(self) -> Runner: ...
 
 
 @dataclass(frozen=True)
@@ -65,7 +48,6 @@ class Chunk:
     paths: list[str]
     errors: list[str]
     embeddings: Embeddings
-    from_images: bool = False
 
     @classmethod
     def of(cls, embeddings: Embeddings) -> "Chunk":
@@ -100,9 +82,11 @@ class Pipeline:
     def __init__(self, encoder: EncoderLike, request: Request) -> None:
         self._encoder = encoder
         widths = encoder.spec.widths
-        self._outputs = ["features", *sorted(request.outputs & widths.keys() - {"features"})]
-        # Kept even when not wanted now, since a probe fitted later will probably want them.
-        self._cached = [name for name in widths if name in self._outputs or name != "logits"]
+        wanted = with_fallback(request.outputs, widths)
+        self._outputs = ["features", *sorted(wanted & widths.keys() - {"features"})]
+        # The other outputs are kept even when not wanted now, as a later probe will want them.
+        unwanted = {"logits", "stages"} - set(self._outputs)
+        self._cached = [name for name in widths if name not in unwanted]
         # Patches are too large to cache, and the pass that makes them makes the rest.
         self._with_patches = PATCHES in request.outputs
         self._augmented = augmented_names(request.seed, VIEW_COUNT) if request.views else []
@@ -236,4 +220,4 @@ class Pipeline:
         about = Rows.of([row.item for row in good])
         embeddings = Embeddings.of(features, about, outputs, self._description)
         paths, errors = [row.item.path for row in rows], [row.error for row in rows]
-        return Chunk(paths, errors, embeddings, from_images=True)
+        return Chunk(paths, errors, embeddings)

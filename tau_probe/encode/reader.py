@@ -18,7 +18,7 @@ from tau_probe.core.files import PathLike
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
-from .compatibility import check_same_backbone as check_same_backbone
+from .compatibility import check_same_backbone
 from .encoder_protocol import EncoderLike
 from .patch_spill import PatchSpiller
 from .pipeline import Chunk, Pipeline, Request
@@ -142,7 +142,7 @@ class Reader:
                         "features instead, or fit on images."
                     )
                 else:
-                    yield from Pipeline(encoder, request).run(part.stream(), advance)  # type: ignore[arg-type]
+                    yield from Pipeline(encoder, request).run(part.stream(), advance)
 
     def _with_fallback(self, request: Request, encoder: EncoderLike | None) -> Request:
         """If any part lacks `layers`, ask every part for `stages`, so that they can be joined."""

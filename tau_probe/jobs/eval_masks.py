@@ -1,9 +1,6 @@
 """Evaluating heat maps: each defective image's masks, and how well its map matches them."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -14,16 +11,13 @@ from tau_probe.core.errors import TauProbeError, brief, require, some, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import joined
 from tau_probe.data.datasets.inspection_sets import inspection_set
-from tau_probe.data.folders import walk
+from tau_probe.data.datasets.masks import Masks, find_masks
 from tau_probe.data.input_types import Images, ImageSets, named_sets
-from tau_probe.data.items import MEMBER
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.evaluation import Measured
 from tau_probe.detect.patches.maps import heats, no_maps_message
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
 from tau_probe.encode.reader import Reader
-
-Masks = Mapping[str, Sequence[str]]  # an image's path, to files of which any marks a defect
 
 _DEFECTIVE = "defective"
 _SAME_SHAPE = 0.02  # the difference in aspect ratio that rounding a resized mask may cause
@@ -37,7 +31,7 @@ def sets_in(known: Images, ood: ImageSets | None) -> tuple[Images, ImageSets | N
         return known, ood, {}
     require(found.good, f"{known} has no good test images to compare the defective ones with.")
     defective = {_DEFECTIVE: found.defective} if found.defective else {}
-    return found.good, defective | named_sets(ood), found.masks
+    return found.good, defective | named_sets(ood), found.masks()
 
 
 def masks_for(
@@ -57,33 +51,12 @@ def masks_for(
     require(
         paths and all(paths), f"Masks are matched by file name, so {argument('ood')} must be files."
     )
+    require(
+        expanded(folder).is_dir(), f"{argument('masks')} takes a folder, and {folder} is not one."
+    )
     masks = find_masks(folder, paths)
     require(not _missing(masks), _missing(masks))
     return dict.fromkeys(sets, masks)
-
-
-def find_masks(folder: PathLike, images: Sequence[str]) -> Masks:
-    """`crack/007.jpg` has `007.png`, `007_mask.png` or the files in `007/`, in `crack/` or not."""
-    top = expanded(folder)
-    require(top.is_dir(), f"{argument('masks')} takes a folder, and {folder} is not one.")
-    by_name: dict[tuple[str, ...], list[str]] = {}
-    for mask in walk(str(top), Counter()):
-        *above, name = Path(mask.path).relative_to(top).with_suffix("").parts
-        for key in {(*above, name), (*above, name.removesuffix("_mask")), tuple(above)}:
-            by_name.setdefault(key, []).append(mask.path)
-    keys = {}
-    for image in images:
-        parts = Path(os.path.splitext(image.replace(MEMBER, "/"))[0]).absolute().parts
-        endings = (parts[start:] for start in range(len(parts)))  # the longest first
-        keys[image] = next((ending for ending in endings if ending in by_name), ())
-    uses = Counter(keys.values())
-    shared = [image for image, key in keys.items() if key and uses[key] > 1]
-    require(
-        not shared,
-        f"One mask's name fits several images: {some(shared)}. Give {folder} the same "
-        "sub-folders as the images.",
-    )
-    return {image: by_name[key] if key else [] for image, key in keys.items()}
 
 
 def _missing(masks: Masks) -> str:

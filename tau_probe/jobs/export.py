@@ -16,9 +16,10 @@ import torch
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError, TauProbeError, import_extra, require
 from tau_probe.core.files import PathLike, check_writable, replacing
+from tau_probe.core.image_ref import ImageRef, is_url
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.input_types import Images
-from tau_probe.data.items import Item, is_url, split_member
+from tau_probe.data.items import Item
 from tau_probe.data.sources import Source
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
@@ -119,7 +120,7 @@ def _real_images(
             (Item(path), sample.hashes[row])
             for row in rows
             if (path := sample.paths[row]) and sample.hashes[row]
-            if not (is_url(path) or split_member(path)[1])
+            if not (is_url(path) or ImageRef.parse(path).member)
         ]
         photos = resources.files("sklearn.datasets.images")
         wanted += [(Item(str(photos / name)), "") for name in ("china.jpg", "flower.jpg")]

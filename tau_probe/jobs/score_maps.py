@@ -10,7 +10,8 @@ from PIL import Image
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require
 from tau_probe.core.files import PathLike, check_writable, expanded, replacing
-from tau_probe.data.items import MEMBER, absolute
+from tau_probe.core.image_ref import SEPARATOR
+from tau_probe.data.items import absolute
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.patches.maps import no_maps_message
 from tau_probe.detect.scores import Scores
@@ -48,5 +49,5 @@ class MapWriter:
     def _name(self, path: str) -> str:
         """Always inside the folder, whatever a table or an archive calls its images."""
         whole = absolute(path).removeprefix(f"{self._base}{os.sep}")
-        parts = re.split(rf"{MEMBER}|:?[/\\]", whole)
+        parts = re.split(rf"{SEPARATOR}|:?[/\\]", whole)
         return "/".join("_" + part if part in (".", "..") else part for part in parts if part)

@@ -26,6 +26,7 @@ from tau_probe.core.files import (
 )
 from tau_probe.core.seeds import seeded
 from tau_probe.data.input_types import Images
+from tau_probe.detect.model import Model
 from tau_probe.detect.scores import NOT_FINITE
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
@@ -33,7 +34,8 @@ from tau_probe.encode.reader import Reader
 from tau_probe.labels.batches import check_batch_output, write_batch
 from tau_probe.labels.records import Selected
 from tau_probe.labels.table import LabelTable
-from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, device_of, shaping
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import Probe
 
 MAX_BUDGET = 50_000
@@ -107,7 +109,8 @@ def select(
         raise TauProbeError(
             f"{argument('explore')} and {argument('random_share')} must be between 0 and 1."
         )
-    if probe is not None and shaping(options):
+    settings = EncoderSettings(**options)
+    if probe is not None and settings.given():
         raise TauProbeError("A probe brings its own backbone. Give one or the other.")
     if out is not None:
         check_batch_output(out, format)
@@ -117,7 +120,8 @@ def select(
     wanted = copy.copy(STRATEGIES.build(strategy))
     if explore is not None and wanted.explore is not None:
         wanted.explore = explore
-    query = Query(wanted, probe.detector) if probe else Query(wanted, None, device_of(options))
+    model = probe.detector.model if probe else None
+    query = Query(wanted, model) if model else Query(wanted, None, settings.torch_device())
     if query.strategy is not wanted:
         warn(f"{strategy} needs a probe with labels, so this batch is random. `auto` needs none.")
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
@@ -126,11 +130,11 @@ def select(
         require(expanded(labels).is_file(), f"{labels} does not exist.")
         exclusions.add(row for row in LabelTable(labels, root).rows() if row.label)
     if probe is None:
-        encoder = choose_encoder(reader, **options)
+        encoder = choose_encoder(reader, settings)
     else:
-        encoder = encoder_for(probe.encoder, probe.detector, query.strategy)
+        encoder = encoder_for(probe.encoder, probe.detector.model, query.strategy)
 
-    scan = _PoolScan(query, probe, exclusions, budget, seed)
+    scan = _PoolScan(query, model, exclusions, budget, seed)
     uses_dropout = query.strategy.output == "bald"
     with (
         seeded(encoder.runtime.torch_device(), seed) if uses_dropout and encoder else nullcontext()
@@ -167,11 +171,11 @@ class _PoolScan:
     """One pass over the pool, which keeps bounded samples of the candidates and the excluded."""
 
     def __init__(
-        self, query: Query, probe: Probe | None, exclusions: Exclusions, budget: int, seed: int
+        self, query: Query, model: Model | None, exclusions: Exclusions, budget: int, seed: int
     ) -> None:
         self._query, self._exclusions, self._budget, self._seed = query, exclusions, budget, seed
-        self._detector = probe.detector if probe else None
-        self._fitted = self._detector.fitted_images.identities() if self._detector else set()
+        self._model = model
+        self._fitted = model.fitted_images.identities() if model else set()
         self.excluded = Reservoir(_MAX_EXCLUDED, seed)
         self.candidates = Reservoir(0, seed)
         self.images = 0
@@ -204,8 +208,8 @@ class _PoolScan:
 
     def _start(self, first: Embeddings) -> None:
         width, classes = first.features.shape[1], 0
-        if self._detector is not None:
-            classes, expected = len(self._detector.classes), self._detector.widths["features"]
+        if self._model is not None:
+            classes, expected = len(self._model.classes), self._model.widths["features"]
             if width != expected:
                 raise TauProbeError(f"The probe takes {expected} features an image, not {width}.")
         limit = min(_MAX_CANDIDATES, _MAX_VALUES // (width + classes))

@@ -14,7 +14,8 @@ from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.core.files import PathLike, check_writable, expanded, replacing
 from tau_probe.core.rows import metadata_columns
-from tau_probe.data.decode.images import decode, may_be_deep, open_image
+from tau_probe.data.decode.images import decode, may_be_deep
+from tau_probe.data.decode.pillow import open_image
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.folders import has_image_suffix
 from tau_probe.data.items import Item

@@ -25,9 +25,10 @@ from tau_probe.detect.diagnostics import warn_of
 from tau_probe.detect.scorers import Scorer, ScorerChoice
 from tau_probe.detect.scores import Scores, with_failures
 from tau_probe.detect.settings import DetectorOptions
+from tau_probe.encode.compatibility import check_same_backbone
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Request
-from tau_probe.encode.reader import Reader, check_same_backbone
+from tau_probe.encode.reader import Reader
 from tau_probe.runtime.settings import Runtime
 from . import storage
 from .attached import Attached

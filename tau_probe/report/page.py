@@ -10,9 +10,10 @@ from typing import Any
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
 from tau_probe.core.files import PathLike, write_text
+from tau_probe.core.image_ref import is_url
 from tau_probe.data.decode.images import Content
 from tau_probe.data.fetch import content_hash, read_content, with_members
-from tau_probe.data.items import Item, is_url
+from tau_probe.data.items import Item
 from tau_probe.data.thumbnails import SIDE, data_url, thumbnail
 from tau_probe.detect.patches.maps import Heat
 from .overlays import overlaid

@@ -38,10 +38,6 @@ class ImageSet:
     rows: np.ndarray
     about: Rows
 
-    def __post_init__(self) -> None:
-        if isinstance(self.about, Embeddings):
-            object.__setattr__(self, "about", self.about.rows)
-
     @classmethod
     def load(
         cls, items: Sequence[Item], preprocessing: Preprocessing, *, strict: bool = False

@@ -76,10 +76,10 @@ def test_stored_embeddings_a_probe_and_its_update(out, expected, data, probe_fol
         assert values(Reader(out, labelled=True).read(None, Request()).rows) == expected
     with pytest.warns(match="1 unreadable"):
         Probe.fit(out, scorer="knn").save("probe")
-    assert values(Probe.load("probe").detector.fitted_images.sample.rows) == expected
+    assert values(Probe.load("probe").detector.model.fitted_images.sample.rows) == expected
     expected += table_of(data.test, "more.csv")
     Probe.load("probe").update("more.csv").save("probe")
-    kept = values(Probe.load("probe").detector.fitted_images.sample.rows)
+    kept = values(Probe.load("probe").detector.model.fitted_images.sample.rows)
     assert kept == sorted(expected, key=lambda record: record["path"])
 
 

@@ -17,8 +17,8 @@ from samples import encoded, picture
 from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
 from tau_probe.core.errors import ImageError
 from tau_probe.data.decode.images import decode, may_be_deep, summarise_if_deep
-from tau_probe.data.intensity import deep_sample, learn_window
 from tau_probe.data.sources import Source
+from tau_probe.encode.sample import ImageSample
 from tau_probe.jobs.export_resize import Resize
 
 COLOUR = np.asarray(picture("red", np.random.default_rng(0), (60, 44)))
@@ -273,7 +273,7 @@ def frames(count, seed):
 
 
 def window_of(images):
-    return learn_window(deep_sample([Source(images, labelled=False)]), None)
+    return ImageSample([Source(images, labelled=False)]).window(None)
 
 
 def with_border(values, fill):

@@ -126,7 +126,7 @@ def test_mvtec():
     write("part/ground_truth/logical/2/000.png", "part/ground_truth/logical/2/001.png")
     found = inspection_set("part")
     assert found.good == ["part/test/good/1.png"]
-    assert found.masks == {
+    assert found.masks() == {
         "part/test/crack/1.png": ["part/ground_truth/crack/1_mask.png"],
         "part/test/logical/2.png": [f"part/ground_truth/logical/2/00{n}.png" for n in "01"],
     }
@@ -141,7 +141,7 @@ def test_visa():
     write("pcb/Data/Images/Anomaly/0.JPG", "pcb/Data/Masks/Anomaly/0.png")
     found = inspection_set("pcb")
     assert (len(found.train), len(found.good)) == (18, 2)
-    assert found.masks == {"pcb/Data/Images/Anomaly/0.JPG": ["pcb/Data/Masks/Anomaly/0.png"]}
+    assert found.masks() == {"pcb/Data/Images/Anomaly/0.JPG": ["pcb/Data/Masks/Anomaly/0.png"]}
     Path("split_csv").mkdir()
     Path("split_csv/1cls.csv").write_text(
         "object,split,label,image,mask\npcb,test,normal,pcb/Data/Images/Normal/04.JPG,\n"

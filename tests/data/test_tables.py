@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tau_probe import TauProbeError
-from tau_probe.data.sources import table_items
+from tau_probe.data.tables.items import table_items
 from tau_probe.data.tables.reader import read_table
 from tau_probe.data.tables.writer import write_table
 

@@ -13,10 +13,10 @@ from samples import picture, rows
 import tau_probe
 from tau_probe import Probe, TauProbeError
 from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.data.datasets.masks import find_masks
 from tau_probe.detect.patches.maps import Heat
 from tau_probe.encode.reader import Reader
 from tau_probe.jobs import demo_boards
-from tau_probe.jobs.eval_masks import find_masks
 from tau_probe.probe.inspection import side_for
 from tau_probe.report.overlays import overlaid
 

@@ -10,7 +10,8 @@ from PIL import Image, ImageFilter
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tau_probe import Embeddings, TauProbeError
+from tau_probe import TauProbeError
+from tau_probe.core.rows import Rows
 from tau_probe.encode import augment
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training.image_set import ImageSet
@@ -39,7 +40,7 @@ def patterns(count=32):
     shades = np.linspace(0, 215, count)[:, None, None, None]
     store = (shades + np.random.default_rng(0).integers(0, 40, (count, 8, 8, 3))).astype(np.uint8)
     labels = ["dark"] * (count // 2) + ["light"] * (count // 2)
-    return ImageSet(store, np.arange(count), Embeddings(torch.zeros(count, 1), labels=labels))
+    return ImageSet(store, np.arange(count), Rows.from_columns(count, {"label": labels}))
 
 
 def embedded(objective, views):

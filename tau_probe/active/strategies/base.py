@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tau_probe.core.linear_algebra import centred_on as centred_on
-
 
 @dataclass(frozen=True)
 class Candidates:

@@ -9,18 +9,22 @@ from typing import Any
 from tau_probe.core.errors import warn
 from tau_probe.data.folders import walk
 from tau_probe.data.tables.reader import read_table
+from .masks import Masks, find_masks
 
 _TESTED_ONE_IN = 10  # VisA's own share of good images, where its table of splits is missing
 
 
 @dataclass(frozen=True)
 class InspectionSet:
-    """Image paths. `masks` lists each defective image's masks; their union marks its faults."""
+    """The paths of its images, by part."""
 
     train: list[str]
     good: list[str]
     defective: list[str]
-    masks: dict[str, list[str]]
+    mask_folder: Path
+
+    def masks(self) -> Masks:
+        return find_masks(self.mask_folder, self.defective) if self.mask_folder.is_dir() else {}
 
 
 def inspection_set(data: Any) -> InspectionSet | None:
@@ -50,9 +54,7 @@ def training_part(data: Any) -> Any:
 def _mvtec(root: Path, train: list[str]) -> InspectionSet:
     good = _images(root / "test" / "good")
     defective = sorted(set(_images(root / "test")) - set(good))
-    return InspectionSet(
-        train, good, defective, _masks(defective, root / "test", root / "ground_truth")
-    )
+    return InspectionSet(train, good, defective, root / "ground_truth")
 
 
 def _visa(root: Path) -> InspectionSet | None:
@@ -65,18 +67,8 @@ def _visa(root: Path) -> InspectionSet | None:
         good = (row for row in own if (row["split"], row["label"]) == ("test", "normal"))
         tested = {os.path.basename(row["image"]) for row in good}
     train = [path for path in normal if os.path.basename(path) not in tested]
-    masks = _masks(defective, images, root / "Data" / "Masks")
+    masks = root / "Data" / "Masks"
     return InspectionSet(train, sorted({*normal} - {*train}), defective, masks) if train else None
-
-
-def _masks(images: list[str], top: Path, folder: Path) -> dict[str, list[str]]:
-    """`crack/007.png` has `crack/007_mask.png`, `crack/007.png`, or the files in `crack/007/`."""
-    by_image: dict[Path, list[str]] = {}
-    for mask in _images(folder):
-        relative = Path(mask).relative_to(folder)
-        for name in {relative.with_name(relative.stem.removesuffix("_mask")), relative.parent}:
-            by_image.setdefault(name, []).append(mask)
-    return {p: by_image.get(Path(p).relative_to(top).with_suffix(""), []) for p in images}
 
 
 def _images(folder: Path) -> list[str]:

@@ -11,7 +11,6 @@ from PIL import Image
 
 from tau_probe.core.errors import ImageError, brief
 from . import array, camera_raw, dicom, pillow, tiff
-from .pillow import open_image as open_image
 from .raster import MAX_PIXELS, Bands, Raster, Undecoded, Window, to_picture
 
 DECODER_VERSION = 3  # part of the cache key: raise it when any file would decode differently
@@ -80,9 +79,6 @@ def summarise_if_deep(content: Content, summarise: Callable[[Raster], Result]) -
         return None
     with _loaded(content, None) as image:
         return summarise(image) if isinstance(image, Raster) and image.is_deep else None
-
-
-measure = summarise_if_deep
 
 
 def has_more_pages(file: IO[bytes]) -> bool:

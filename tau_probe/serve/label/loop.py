@@ -1,6 +1,5 @@
 """The labelling loop: fit on the labels so far, and pick a batch. Features stay in memory."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -8,14 +7,15 @@ import torch
 
 from tau_probe.active.accuracy import Accuracy, estimate_accuracy
 from tau_probe.active.query import Query
-from tau_probe.active.strategies.base import centred_on
 from tau_probe.active.strategies.filters import like_junk
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeWarning
+from tau_probe.core.linear_algebra import centred_on
+from tau_probe.core.neighbours import best_similarity
 from tau_probe.core.rows import Rows
 from tau_probe.data.items import absolute
-from tau_probe.detect.detector import Detector
+from tau_probe.detect.model_fit import fit_model
+from tau_probe.detect.settings import FitSettings
 from tau_probe.labels.table import LabelRow
 from .questions import Question, Questions
 
@@ -25,7 +25,6 @@ _CANDIDATES = 3000  # unlabelled images that a batch is picked from
 _POOL_FOR_ACCURACY = 3000  # unlabelled images that the accuracy is estimated on
 _MAX_LABELS_FOR_CURVE = 3000
 _LOOK_ALIKES = 23  # With the image itself, they fill the page's grid of 24.
-_ROWS_AT_ONCE = 8192  # a bound on memory
 
 
 class Loop(Questions):
@@ -71,21 +70,20 @@ class Loop(Questions):
         places = places[: max(_CANDIDATES, 2 * self._budget)]
         if not len(places):
             return []
-        detector = None
+        model = None
         if set(labelled.labels) - {JUNK}:
-            with warnings.catch_warnings():  # They are about thresholds, which nothing here uses.
-                warnings.simplefilter("ignore", TauProbeWarning)
-                detector = Detector(_SCORER, keep_strays=True, seed=self._seed).fit(labelled)
-        query = Query("auto", detector)
+            settings = FitSettings(keep_strays=True, seed=self._seed)
+            model = fit_model(labelled, _SCORER, settings).model
+        query = Query("auto", model)
         aside = replace(self._images[set_aside], labels=[])
         batch = query.choose(
             query.assess(self._images[places]),
             self._budget,
             self._generator,
             random=self._random,
-            excluded=aside if detector else Embeddings.concatenate([aside, labelled]),
+            excluded=aside if model else Embeddings.concatenate([aside, labelled]),
         )
-        can_suggest = detector is not None and len(detector.classes) > 1
+        can_suggest = model is not None and len(model.classes) > 1
         questions = []
         for pick in batch.picks:
             question = Question(int(places[pick.index]), pick.reason, picked=pick.picked)
@@ -97,10 +95,7 @@ class Loop(Questions):
     def look_alikes(self, image: int, rows: list[LabelRow]) -> list[int]:
         others = self._split(rows)[1]
         others, features = others[others != image], self._images.features
-        own = self._centred(features[[image]])[0]
-        cosines = torch.cat(
-            [self._centred(features[part]) @ own for part in others.split(_ROWS_AT_ONCE)]
-        )
+        cosines = best_similarity(features, features[[image]], self._centred)[others]
         return others[cosines.topk(min(_LOOK_ALIKES, len(others))).indices].tolist()
 
     def accuracy(self, rows: list[LabelRow]) -> Accuracy | None:

@@ -1,6 +1,5 @@
 """One run of the labelling page: its queue of questions, the answers, and undoing them."""
 
-import io
 import os
 import threading
 import unicodedata
@@ -8,21 +7,19 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-from PIL import Image
-
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require
 from tau_probe.core.rows import Row
 from tau_probe.core.spellings import Spellings
 from tau_probe.data.fetch import hash_or_empty, read_content
 from tau_probe.data.items import Item
+from tau_probe.data.thumbnails import preview
 from tau_probe.labels.table import LabelRow, LabelTable, find_row
 from .questions import Question, Questions
 
 _LONGEST_LABEL = 200  # characters; a round number
 _LOOK_ALIKE = "look-alike"  # in `picked`, as these were not randomly sampled
 _PRELOADED = 2  # how many of the next images the page fetches ahead
-_JPEG_QUALITY = 95  # high, so that compression is not mistaken for a fault
 
 State = dict[str, object]
 _Change = tuple[LabelRow | None, LabelRow]  # a row before and after; None if it is new
@@ -119,7 +116,7 @@ class Session:
         """As the backbone reads it, in a format that any browser shows."""
         self._check(image)
         content, preprocessing = read_content(self._item(image)), self._questions.preprocessing
-        return preprocessing.decode(content, partial(_as_jpeg, side), side)
+        return preprocessing.decode(content, partial(preview, side=side), side)
 
     def _check(self, image: int) -> None:
         require(0 <= image < len(self._questions.pool), "There is no such image in the pool.")
@@ -203,11 +200,3 @@ def _relabel_copies(rows: list[LabelRow], image: Row) -> list[_Change]:
 def _shown(name: str) -> str:
     """A file's name need not be UTF-8, and JSON must be."""
     return name.encode(errors="replace").decode()
-
-
-def _as_jpeg(side: int, image: Image.Image) -> bytes:
-    small, buffer = image.copy(), io.BytesIO()
-    small.thumbnail((side, side))
-    small.info.clear()
-    small.save(buffer, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
-    return buffer.getvalue()

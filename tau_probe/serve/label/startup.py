@@ -15,7 +15,8 @@ from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
 from tau_probe.labels.merge import fill_metadata, follow_content
 from tau_probe.labels.table import LabelTable
-from tau_probe.probe.encoder_options import EncoderOptions, choose_encoder, shaping
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import Probe
 from .loop import Loop
 from .review import Review
@@ -35,7 +36,8 @@ def open_loop(
     **options: Unpack[EncoderOptions],
 ) -> Loop:
     table.check_writable()
-    require(not (probe and shaping(options)), "A probe brings its own backbone and its settings.")
+    settings = EncoderSettings(**options)
+    require(not (probe and settings.given()), "A probe brings its own backbone and its settings.")
     table.rows()  # A mistake in it is found before the pool is embedded.
     reader = Reader(pool, labelled=False, root=root).require_images()
     require(
@@ -43,7 +45,7 @@ def open_loop(
         f"label keeps the pool's features in memory, so it takes {MAX_IMAGES:,} images at most. "
         "Give it a part of the pool, or use `select`.",
     )
-    encoder = probe.encoder if probe else choose_encoder(reader, **options)
+    encoder = probe.encoder if probe else choose_encoder(reader, settings)
     images = reader.read(encoder, Request())
     require(all(images.paths), "These features name no image files, so there is nothing to show.")
     if (broken := images.non_finite()).any():
@@ -68,7 +70,7 @@ def open_loop(
         )
     nothing = Embeddings.concatenate([])
     elsewhere = Reader(usable, labelled=False).read(encoder, Request()) if usable else nothing
-    fitted = replace(probe.detector.fitted_images.sample, extras={}) if probe else nothing
+    fitted = replace(probe.detector.model.fitted_images.sample, extras={}) if probe else nothing
     preprocessing = encoder.spec.preprocessing if encoder else Preprocessing()
     loop = Loop(
         images,

@@ -13,10 +13,10 @@ from tau_probe.active.query import Query
 from tau_probe.active.strategies import Random
 from tau_probe.backbones.adapters.trained import EncoderNetwork
 from tau_probe.core import metrics
-from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require, warn
+from tau_probe.core.rows import Rows
 from tau_probe.core.seeds import derived_seed, seeded
-from tau_probe.data.fetch import with_members
 from tau_probe.data.items import Item, absolute
 from tau_probe.detect.row_checks import distinct_rows
 from tau_probe.detect.splits import still_withheld, withhold_from_batch
@@ -80,7 +80,7 @@ class Rounds:
             classes = probe.classes
             picks, seconds = self._query(probe, candidates, budget, withheld, seed)
         batch = candidates.about[[pick.index for pick in picks]]
-        batch = replace(batch, labels=[], picked=[pick.picked for pick in picks])
+        batch = batch.replace(label=[], picked=[pick.picked for pick in picks])
         held = withhold_from_batch(batch, withheld, set(earlier_images.about.groups))
         self.run.queries[number - 1 :] = [{"seconds": seconds, "withheld": batch[held].hashes}]
         write_run(self.run)
@@ -182,12 +182,12 @@ class Rounds:
     def _asked(self, number: int) -> dict[str, Any]:
         return self.run.queries[number - 1] if number <= len(self.run.queries) else {}
 
-    def _sampling_bias(self, labelled: Embeddings) -> float:
+    def _sampling_bias(self, labelled: Rows) -> float:
         counts = Counter(label for label in labelled.labels if label and label != JUNK)
         return metrics.sampling_bias(np.array([counts[c] for c in {*counts, *self.pool.classes}]))
 
     def _load(self, items: list[Item]) -> ImageSet:
-        return ImageSet.load(with_members(items), self.trainer.preprocessing)
+        return ImageSet.load(items, self.trainer.preprocessing)
 
     def _latest(self) -> Probe:
         runtime = self.trainer.runtime

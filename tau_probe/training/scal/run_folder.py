@@ -15,7 +15,7 @@ from torch import Tensor
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, check_writable, replacing, write_text
 from tau_probe.data.items import Item
-from tau_probe.data.sources import table_items
+from tau_probe.data.tables.items import table_items
 
 FORMAT = "tau-probe-run"
 VERSION = 1

@@ -8,14 +8,13 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
 from tau_probe.core.arguments import argument
-from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, import_extra
+from tau_probe.core.rows import Rows
 from tau_probe.core.seeds import derived_seed
 from tau_probe.training.image_set import ImageSet, allocate
 
@@ -85,7 +84,7 @@ def official(folder: str, count: int, preprocessing: Preprocessing) -> Iterator[
         if store.shape != (len(labels), 32, 32, 3) or store.dtype != np.uint8:
             raise TauProbeError(f"{kind}.npy in {folder} is not one 32x32 image for each label.")
         rows = (severity - 1) * each + np.arange(min(count, each))
-        about = Embeddings(torch.zeros(len(rows), 1), labels=labels[rows].tolist())
+        about = Rows.from_columns(len(rows), {"label": labels[rows]})
         if preprocessing.size != (32, 32):
             resized = allocate((len(rows), *preprocessing.size, 3))
             for place, row in enumerate(rows):
