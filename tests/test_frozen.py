@@ -18,10 +18,14 @@ def _first_release(_own_folders):
     shutil.copytree(FROZEN / "v1", ".", dirs_exist_ok=True)
 
 
+def load(folder):
+    return Probe.load(folder, precision="int8" if any(folder.glob("graph-*")) else "fp32")
+
+
 @pytest.mark.parametrize("release", sorted(FROZEN.iterdir()), ids=lambda path: path.name)
 def test_probes_score_as_they_did(release):
     for folder, expected in json.loads((release / "expected.json").read_text()).items():
-        probe = Probe.load(release / folder, precision="fp32")
+        probe = load(release / folder)
         queries = (
             release / "queries.npz"
             if probe.encoder is None
@@ -33,6 +37,14 @@ def test_probes_score_as_they_did(release):
         assert found.scores == {
             k: pytest.approx(v, rel=0.01, abs=2e-3) for k, v in expected["scores"].items()
         }
+
+
+@pytest.mark.parametrize("folder", ["v2/probe", "v2-int8/probe"])
+def test_probes_take_more_images_and_are_saved_again(folder):
+    (updated := load(FROZEN / folder).update("query-red.png", ["red"])).save("again")
+    again = load(Path("again"))
+    assert again.info()["images"] == 25
+    assert list(again.score("images").records()) == list(updated.score("images").records())
 
 
 @pytest.mark.parametrize("name", ["features.npz", "features.parquet"])

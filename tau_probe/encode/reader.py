@@ -111,7 +111,7 @@ class Reader:
     def warm_up(self, encoder: EncoderLike | None) -> None:
         """Build the encoder's graph, unless the job is known to be too small to gain from it.
 
-        The size of an archive or a stream is not known beforehand, so they get a graph.
+        The size of a stream or a compressed archive is not known beforehand, so they get a graph.
         """
         is_small = self._image_count is not None and self._image_count < MIN_IMAGES_FOR_GRAPH
         if encoder is not None and self._may_warm_up and not is_small:

@@ -2,6 +2,7 @@
 
 from torch.nn import functional as F
 
+from tau_probe.core.arguments import argument
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.scorers import SCORERS, Inspection, ScorerChoice
 from tau_probe.encode.encoder import Encoder
@@ -28,5 +29,5 @@ def inspection_advice(detector: Detector, encoder: Encoder | None) -> str:
         return ""
     return (
         "These images look much alike. If what may be wrong with one is small, or a part of it, "
-        "fit with --inspect: it examines every patch, and shows where to look."
+        f"fit with {argument('inspect', True)}: it examines every patch, and shows where to look."
     )

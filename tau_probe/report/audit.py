@@ -32,7 +32,7 @@ def write_audit_report(path: PathLike, audit: Audit, reading: Preprocessing | No
         note = "The share of the two classes' images that look more like the other one."
         header = ["Class", "Class", "Confused"]
         blocks.append(Block("Classes that overlap", note, header=header, rows=rows[:_OVERLAPS]))
-    subtitle = "Go through these with: tau-probe label DATA --review audit.csv"
+    subtitle = "Go through these with `tau-probe label DATA --review audit.csv`."
     Page("Audit", subtitle, figures, blocks, reading).write(path)
 
 

@@ -12,12 +12,14 @@ from samples import picture, rows
 
 import tau_probe
 from tau_probe import Probe, TauProbeError
-from tau_probe.backbones.preprocessing import Preprocessing
+from tau_probe.core.patches import PATCHES
 from tau_probe.data.datasets.masks import find_masks
 from tau_probe.detect.patches.maps import Heat
+from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
 from tau_probe.jobs import demo_boards
-from tau_probe.probe.inspection import side_for
+from tau_probe.probe.encoder_choice import choose_encoder
+from tau_probe.probe.encoder_options import EncoderSettings
 from tau_probe.report.overlays import overlaid
 
 SIZES = ((200, 100), (150, 150))
@@ -168,8 +170,10 @@ def test_a_plain_fit_on_alike_images_suggests_it(cli, root, backbone):
 
 
 @pytest.mark.parametrize(("size", "side"), [((64, 64), 224), ((640, 480), 448), ((1500, 999), 672)])
-def test_the_resolution_follows_the_images(size, side):
-    assert side_for(Reader([Image.new("L", size)], labelled=False), Preprocessing()) == side
+def test_the_resolution_follows_the_images(size, side, backbone):
+    reader, patches = Reader([Image.new("L", size)], labelled=False), Request(frozenset([PATCHES]))
+    encoder = choose_encoder(reader, EncoderSettings(backbone), to_fit=patches)
+    assert encoder.spec.preprocessing.size == (side, side)
 
 
 def test_the_demo_draws_faults_with_their_masks_and_maps_them(cli, backbone, monkeypatch):

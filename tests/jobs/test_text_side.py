@@ -31,5 +31,5 @@ def test_negative_names_survive_saving(speaks, backbone, data):
     Probe.fit(classes="red,blue", negatives="noise", backbone=backbone).save("probe")
     wanted, unwanted = Probe.load("probe").score([files(data.test)[0], files(data.novel)[0]]).score
     assert wanted < 0 < unwanted
-    with pytest.raises(TauProbeError, match="go with --classes"):
+    with pytest.raises(TauProbeError, match="`negatives` with `classes`"):
         Probe.fit(data.train, negatives="noise", backbone=backbone)

@@ -20,7 +20,8 @@ def kept_graphs():
 
 
 def tar_of(folder):
-    return Path(shutil.make_archive(Path(folder).name, "tar", folder))
+    """Compressed, so that its images cannot be counted beforehand."""
+    return Path(shutil.make_archive(Path(folder).name, "gztar", folder))
 
 
 @pytest.fixture

@@ -134,7 +134,7 @@ def test_the_official_shift_files(data):
     third = list(shifts.official("c", 100, scratch_preprocessing(32)))[2]
     assert (third.severity, third.images.about.labels) == (3, ["airplane", "truck"])
     assert third.images.pixels()[:, 0, 0, 0].tolist() == [4, 5]
-    with pytest.raises(TauProbeError, match="--test lacks"):
+    with pytest.raises(TauProbeError, match="`test` lacks"):
         run_scal(data.pool, oracle=True, test=data.test, shift="c", **SMALL)
 
 

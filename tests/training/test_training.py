@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +24,13 @@ from tau_probe.training.trainer import warn_of_collapse
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_gives_an_ordinary_probe(objective, data):
-    probe = train(data.pool, objective=objective, withhold=0.3, queue=32, **TINY)
+    # A network this small maps some images to one point, and how many depends on the CPU.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        probe = train(data.pool, objective=objective, withhold=0.3, queue=32, **TINY)
+    counts = re.findall(r"(\d+) of the calibration images are near", str([*map(str, caught)]))
     kind, info = OBJECTIVES[objective], probe.info()
     assert (info["images"], info["calibration"]) == (63, "separate")
-    assert 20 < info["calibration_images"] <= 27  # Near-copies count once.
+    assert info["calibration_images"] + sum(map(int, counts)) == 27
     assert probe.scorers == [kind.scorer]
     assert bool(probe.classes) == kind.supervised
     found = probe.score(data.test)
