@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from tau_probe.core import progress
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import ImageError, require, some, warn
+from tau_probe.core.errors import ImageError, require, warn
 from tau_probe.core.linear_algebra import centred_on, principal_axes
 from tau_probe.core.spellings import Spellings
 from tau_probe.data.decode.images import decode
@@ -96,16 +96,14 @@ def _parts(reader: Reader, encoder: Encoder | None) -> Iterator[tuple[Embeddings
     """The readable images, with their places in the data."""
     start = 0
     for chunk in reader.chunks(encoder, Request()):
-        reader.check_errors(chunk.paths, chunk.errors)
-        reader.unreadable += chunk.failures()
+        reader.unreadable.leave_out(chunk.paths, chunk.errors)
         if len(chunk.embeddings):
             check_finite(chunk.embeddings)
             yield chunk.embeddings, [start + at for at, bad in enumerate(chunk.errors) if not bad]
         start += len(chunk.errors)
-    if len(reader.unreadable) == start:
+    if reader.unreadable.count == start:
         raise reader.nothing_found()
-    if unreadable := [f"{path} ({error})" for path, error in reader.unreadable]:
-        warn(f"{len(unreadable):,} unreadable images are left out: {some(unreadable)}.")
+    reader.unreadable.warn()
 
 
 def _miniatures(

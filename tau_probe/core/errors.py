@@ -51,8 +51,10 @@ def require(holds: object, message: str) -> None:
         raise TauProbeError(message)
 
 
-def some(names: list[str], limit: int = 3) -> str:
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+def some(names: list[str], limit: int = 3, *, total: int | None = None) -> str:
+    """The first few names. `total` is how many there are, if `names` holds only some."""
+    total = len(names) if total is None else total
+    more = f" and {total - limit:,} more" if total > limit else ""
     return ", ".join(names[:limit]) + more
 
 

@@ -53,9 +53,6 @@ class Chunk:
     def of(cls, embeddings: Embeddings) -> "Chunk":
         return cls(embeddings.paths, [""] * len(embeddings), embeddings)
 
-    def failures(self) -> list[tuple[str, str]]:
-        return [(path, error) for path, error in zip(self.paths, self.errors, strict=True) if error]
-
 
 @dataclass
 class _Image:

@@ -13,11 +13,12 @@ from torch import Tensor
 from tau_probe.backbones.spec import with_fallback
 from tau_probe.core import progress
 from tau_probe.core.embeddings import SCRAMBLED, VIEWS, Embeddings, as_embeddings
-from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
+from tau_probe.data.unreadable import Unreadable
 from .compatibility import check_same_backbone
 from .encoder_protocol import EncoderLike
 from .patch_spill import PatchSpiller
@@ -51,7 +52,7 @@ class Reader:
         strict: bool = False,
         warm_up: bool = True,
     ) -> None:
-        self._strict, self._labelled, self._may_warm_up = strict, labelled, warm_up
+        self._labelled, self._may_warm_up = labelled, warm_up
         self._parts: list[Source | StoredEmbeddings] = []
         self._name = "the data"
         self._is_bare_array = _is_features(data)
@@ -76,7 +77,7 @@ class Reader:
                 raise TauProbeError(f"{stored.name} holds no labels. {stored.label_problem}")
         self._image_count = _total([source.count() for source in self.sources()])
         self.total = _total([self._image_count, *(stored.count() for stored in self.stored())])
-        self.unreadable: list[tuple[str, str]] = []  # paths and reasons, after `read`
+        self.unreadable = Unreadable(strict=strict)
 
     def stored(self) -> list[StoredEmbeddings]:
         return [part for part in self._parts if isinstance(part, StoredEmbeddings)]
@@ -98,15 +99,15 @@ class Reader:
         if left_out := self.left_out():
             counts = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
             message += f" Found: {counts}."
-        if self.unreadable:
-            path, error = self.unreadable[0]
+        if self.unreadable.count:
+            path, error = self.unreadable.first[0]
             message += f" {path or 'The first'}: {error}."
         return TauProbeError(message)
 
     def left_out(self) -> dict[str, int]:
         """The files that were passed over, by reason."""
         counts = sum((source.passed_over for source in self.sources()), Counter[str]())
-        return dict(counts + Counter(unreadable=len(self.unreadable)))
+        return dict(counts + Counter(unreadable=self.unreadable.count))
 
     def warm_up(self, encoder: EncoderLike | None) -> None:
         """Build the encoder's graph, unless the job is known to be too small to gain from it.
@@ -153,11 +154,6 @@ class Reader:
             outputs = with_fallback(outputs, (stored.backbone or {}).get("widths", {}))
         return replace(request, outputs=outputs)
 
-    def check_errors(self, paths: list[str], errors: list[str]) -> None:
-        if self._strict and any(errors):
-            path, error = next(pair for pair in zip(paths, errors, strict=True) if pair[1])
-            raise TauProbeError(f"Cannot use {path or 'an image'}: {error}.")
-
     def read(
         self, encoder: EncoderLike | None, request: Request, labels: Iterable[Any] | None = None
     ) -> Embeddings:
@@ -165,13 +161,11 @@ class Reader:
         parts, errors = [], []
         spill_patches = PatchSpiller(self.total, sampled=request.sampled)
         for chunk in self.chunks(encoder, request):
-            self.check_errors(chunk.paths, chunk.errors)
+            self.unreadable.leave_out(chunk.paths, chunk.errors)
             parts.append(spill_patches(chunk.embeddings))
             errors += chunk.errors
-            self.unreadable += chunk.failures()
         embeddings = Embeddings.concatenate(parts)
-        if unreadable := [f"{path} ({error})" for path, error in self.unreadable]:
-            warn(f"{len(unreadable):,} unreadable images are left out: {some(unreadable)}.")
+        self.unreadable.warn()
         if not len(embeddings):
             raise self.nothing_found()
         if labels is not None:

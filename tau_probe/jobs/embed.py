@@ -91,7 +91,7 @@ def embed_pool(
 
     def counted() -> Iterator[Chunk]:
         for chunk in reader.chunks(encoder, request):
-            reader.check_errors(chunk.paths, chunk.errors)
+            reader.unreadable.check(chunk.paths, chunk.errors)
             summary.images += len(chunk.paths)
             summary.unreadable += len(chunk.paths) - len(chunk.embeddings)
             yield chunk

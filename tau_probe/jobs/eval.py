@@ -96,7 +96,7 @@ def evaluate(
         from tau_probe.report.eval import write_evaluation_report
 
         every = [*known_readers.values(), *ood_readers.values(), *shift_readers.values()]
-        failed = [pair for reader in every for pair in reader.unreadable]
+        failed = [reader.unreadable for reader in every]
         write_evaluation_report(report, probe, result, inside["id"], outside, shifted, failed)
     return result
 

@@ -166,7 +166,7 @@ def score_pool(
 
         columns = rows.columns | ({"group_name": str} if vocabulary else {})
         write_table(out, columns, finished(), root)
-    summary.images, summary.unreadable = digest.images, digest.unreadable
+    summary.images, summary.unreadable = digest.images, digest.unreadable.count
     summary.flagged, summary.drifted = tally.flagged(alpha), tally.has_drifted()
     summary.fdr_floor = None if fdr is None else tally.fewest_discoveries(fdr)
     summary.passed_over, summary.named_groups = reader.left_out(), dict(named.most_common())

@@ -16,7 +16,7 @@ from tau_probe.active.reservoir import Reservoir
 from tau_probe.active.strategies import STRATEGIES, StrategyChoice
 from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError, require, some, warn
+from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.files import (
     PathLike,
     check_apart,
@@ -43,7 +43,6 @@ MAX_BUDGET = 50_000
 _MAX_CANDIDATES = 200_000
 _MAX_VALUES = 1 << 27  # floats held for all the candidates together
 _MAX_EXCLUDED = 20_000
-_NAMES_IN_WARNING = 3
 
 
 @dataclass
@@ -182,7 +181,6 @@ class _PoolScan:
         self.left_out: Counter[str] = Counter()
 
     def read(self, reader: Reader, encoder: Encoder | None) -> None:
-        unreadable: list[str] = []
         readable = 0
         for chunk in reader.chunks(encoder, Request(frozenset(self._query.inputs))):
             errors, part = list(chunk.errors), chunk.embeddings
@@ -191,9 +189,7 @@ class _PoolScan:
                 for place in places[broken]:
                     errors[place] = NOT_FINITE
                 part, places = part[np.flatnonzero(~broken)], places[~broken]
-            reader.check_errors(chunk.paths, errors)
-            if len(unreadable) < _NAMES_IN_WARNING:
-                unreadable += [f"{p} ({e})" for p, e in zip(chunk.paths, errors, strict=True) if e]
+            reader.unreadable.leave_out(chunk.paths, errors)
             if len(part):
                 if not readable:
                     self._start(part)
@@ -201,9 +197,7 @@ class _PoolScan:
             self.images, readable = self.images + len(errors), readable + len(part)
         if not readable:
             raise reader.nothing_found()
-        if unreadable:
-            self.left_out["unreadable"] = self.images - readable
-            warn(f"Unreadable images are left out, such as {some(unreadable[:_NAMES_IN_WARNING])}.")
+        reader.unreadable.warn()
         self._exclusions.warn_of_unmatched()
 
     def _start(self, first: Embeddings) -> None:

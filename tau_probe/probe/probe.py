@@ -425,5 +425,5 @@ def scoring_request(detector: Detector) -> Request:
 def scored_chunks(probe: Probe, reader: Reader) -> Iterator[tuple[Chunk, Scores]]:
     for chunk in reader.chunks(probe.encoder, scoring_request(probe.detector)):
         scores = with_failures(probe.detector.score(chunk.embeddings), chunk.paths, chunk.errors)
-        reader.check_errors(scores.path, scores.error)
+        reader.unreadable.check(scores.path, scores.error)
         yield chunk, scores

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Embeddings
+from tau_probe.data.unreadable import Unreadable
 from tau_probe.detect.patches.maps import Heat
 from tau_probe.detect.scores import Scores
 from tau_probe.encode.pipeline import Chunk
@@ -13,7 +14,6 @@ from tau_probe.encode.pipeline import Chunk
 _HIGHEST = 600  # to find groups among
 _LOWEST = 24
 _SAMPLE = 3000  # at random, for the histogram and the map
-_ERRORS = 200
 
 
 class TopRows:
@@ -42,18 +42,14 @@ class PoolDigest:
         self.highest = TopRows(_HIGHEST)
         self.lowest = TopRows(_LOWEST)
         self.sample = TopRows(_SAMPLE)
-        self.images = self.unreadable = 0
-        self.errors: list[tuple[str, str]] = []
+        self.images = 0
+        self.unreadable = Unreadable()
         self.heat: dict[str, Heat] = {}  # the maps of the highest, by content hash
         self._random = np.random.default_rng(0)
 
-    def add_errors(self, failed: list[tuple[str, str]]) -> None:
-        self.unreadable += len(failed)
-        self.errors += failed[: _ERRORS - len(self.errors)]
-
     def add(self, scores: Scores, chunk: Chunk) -> None:
         self.images += len(scores)
-        self.add_errors([pair for pair in zip(scores.path, scores.error, strict=True) if pair[1]])
+        self.unreadable.leave_out(scores.path, scores.error)
         embedded = np.flatnonzero([not error for error in chunk.errors])
         usable = np.flatnonzero(~np.isnan(scores.score[embedded]))
         rows, part = embedded[usable], chunk.embeddings

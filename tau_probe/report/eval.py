@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tau_probe.core.files import PathLike
+from tau_probe.data.unreadable import Unreadable
 from tau_probe.detect.evaluation import Measured
 from tau_probe.encode.pipeline import Chunk
 from tau_probe.probe.probe import Probe
@@ -21,14 +22,15 @@ def write_evaluation_report(
     known: Measured,
     ood: Mapping[str, Measured],
     shifted: Mapping[str, Measured],
-    unreadable: list[tuple[str, str]],
+    unreadable: list[Unreadable],
 ) -> None:
     sets = {"id": known, **ood, **shifted}
     digest = PoolDigest()
     for data in sets.values():
         chunk = Chunk.of(data.embeddings)
         digest.add(probe.detector.score(data.embeddings), chunk)
-    digest.add_errors(unreadable)
+    for each in unreadable:
+        digest.unreadable.add(each.first, each.count)
     threshold = probe.detector.calibration.threshold()
     charts = [plots.histogram({name: data.scores[:, 0] for name, data in sets.items()}, threshold)]
     charts.append(score.pool_map(probe, digest, probe.alpha))

@@ -26,7 +26,7 @@ def write_pool_report(
     figures = {
         "images": f"{digest.images:,}",
         f"flagged at {rule}": "no threshold" if flagged is None else f"{flagged:,}",
-        "unreadable": f"{digest.unreadable:,}",
+        "unreadable": f"{digest.unreadable.count:,}",
     }
     blocks = []
     if len(digest.sample.score):
@@ -95,9 +95,10 @@ def first_cards(kept: TopRows) -> list[Card]:
 
 
 def unreadable(digest: PoolDigest) -> list[Block]:
-    note = f"The first {len(digest.errors)}." if digest.unreadable > len(digest.errors) else ""
-    block = Block("Unreadable files", note, header=["File", "Reason"], rows=digest.errors)
-    return [block] if digest.errors else []
+    first = digest.unreadable.first
+    note = f"The first {len(first)}." if digest.unreadable.count > len(first) else ""
+    block = Block("Unreadable files", note, header=["File", "Reason"], rows=first)
+    return [block] if first else []
 
 
 def pool_map(probe: Probe, digest: PoolDigest, alpha: float) -> bytes:

@@ -12,10 +12,11 @@ from torch import Tensor
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import ImageError, TauProbeError, some, warn
+from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.core.rows import Rows
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.items import Item
+from tau_probe.data.unreadable import Unreadable
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.threads import batched, ordered_map
 
@@ -52,7 +53,7 @@ class ImageSet:
                 store[row] = preprocessing.pixels(content)
                 return content_hash(content, items[row].ref), ""
             except ImageError as error:
-                return "", f"{items[row].path} ({error})"
+                return "", str(error)
 
         results: list[tuple[str, str]] = []
         with progress.task("Loading", len(items)) as advance:
@@ -61,10 +62,9 @@ class ImageSet:
             ):
                 results += part
                 advance(len(part))
-        if failures := [failure for _, failure in results if failure]:
-            if strict:
-                raise TauProbeError(f"Cannot use {failures[0]}.")
-            warn(f"{len(failures):,} unreadable images are left out: {some(failures)}.")
+        unreadable = Unreadable(strict=strict)
+        unreadable.leave_out([item.path for item in items], [error for _, error in results])
+        unreadable.warn()
         rows = [row for row, (content, _) in enumerate(results) if content]
         about = Rows.of([replace(items[row], hash=results[row][0]) for row in rows])
         return cls(store, np.array(rows, np.int64), about)

@@ -15,6 +15,7 @@ from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
 from tau_probe.core.rows import PLURALS, Rows
 from tau_probe.data.tables.paths import PathWriter, locate_all
+from tau_probe.data.unreadable import failures_in
 from tau_probe.encode.pipeline import Chunk
 from .base import ROWS_PER_CHUNK, StoredEmbeddings, one_label_a_row
 
@@ -117,7 +118,7 @@ def write_npz(path: PathLike, chunks: Iterable[Chunk], about: str) -> None:
     parts, failures = [], []
     for chunk in chunks:
         parts.append(chunk.embeddings)
-        failures += chunk.failures()
+        failures += failures_in(chunk.paths, chunk.errors)
     embeddings = Embeddings.concatenate(parts)
     texts = {
         **embeddings.rows.columns,

@@ -62,7 +62,7 @@ class EmbedJob:
         def checked() -> Iterator[Chunk]:
             yield Pipeline(self.encoder, self.request).empty_chunk()  # Even no images give a part.
             for chunk in reader.chunks(self.encoder, self.request):
-                reader.check_errors(chunk.paths, chunk.errors)
+                reader.unreadable.check(chunk.paths, chunk.errors)
                 yield chunk
 
         write_parquet(part, checked(), describe(self.encoder.spec.to_json(), self.label_problem))
