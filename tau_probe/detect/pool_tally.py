@@ -60,6 +60,15 @@ def chance_of_as_many(count: int, pool: int, rank: int, calibration: int) -> flo
     Then fewer than `rank` of the count + rank - 1 highest of them all are calibration images, which
     is a hypergeometric tail.
     """
-    from scipy.stats import hypergeom
+    # `scipy.stats.hypergeom` gives this too, but importing it would slow every `score` command.
+    top = count + rank - 1
+    from_calibration = range(max(0, top - pool), min(rank - 1, calibration) + 1)
+    all_ways = _log_choose(pool + calibration, top)
+    return sum(
+        math.exp(_log_choose(calibration, k) + _log_choose(pool, top - k) - all_ways)
+        for k in from_calibration
+    )
 
-    return float(hypergeom.cdf(rank - 1, pool + calibration, calibration, count + rank - 1))
+
+def _log_choose(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
