@@ -47,10 +47,9 @@ def to_raster(samples: np.ndarray, page: Any) -> Raster:
     colours = 3 if is_colour else 1
     alpha = _alpha_kind(samples, page, colours)
     if _is_inverted(page):
-        mirror = _black_plus_white(samples.dtype, page.bitspersample)
-        samples[..., 0] = mirror - samples[..., 0]
+        samples[..., 0] = 255 - samples[..., 0]
         if no_data is not None:
-            no_data = mirror - no_data
+            no_data = 255 - no_data
     if alpha == _PREMULTIPLIED_ALPHA and samples.dtype == np.uint8:
         samples = _unpremultiplied(samples)
 
@@ -124,14 +123,6 @@ def _unpremultiplied(samples: np.ndarray) -> np.ndarray:
 
 
 def _is_inverted(page: Any) -> bool:
-    """Without the tag, a scan is taken as WhiteIsZero, but deeper data is left as measured."""
-    is_declared = "PhotometricInterpretation" in page.tags
+    """Deeper data is left as measured, because a window is in the file's own values."""
     is_grey = page.samplesperpixel - len(page.extrasamples) == 1
-    return page.photometric == _WHITE_IS_ZERO and is_grey and (is_declared or not is_deep(page))
-
-
-def _black_plus_white(dtype: np.dtype, bits: int) -> int:
-    """The sum of the two ends of a type's range. A value is inverted by taking it from this."""
-    if dtype.kind == "u":
-        return 2 ** max(bits, 8) - 1
-    return -1 if dtype.kind == "i" else 1  # Floats are taken to run from 0 to 1.
+    return page.photometric == _WHITE_IS_ZERO and is_grey and not is_deep(page)

@@ -54,16 +54,19 @@ class NpzEmbeddings(StoredEmbeddings):
             if _UNREADABLE_PATHS in file:
                 failed = _load(file, _UNREADABLE_PATHS).tolist()
                 errors = _load(file, _UNREADABLE_ERRORS).tolist()
-        for start in range(0, count, ROWS_PER_CHUNK):
-            span = slice(start, start + ROWS_PER_CHUNK)
+
+        def embeddings_of(span: slice) -> Embeddings:
             columns = {name: one_label_a_row(array[span]) for name, array in texts.items()}
             columns["path"] = locate_all(map(str, columns.get("path", [])), folder)
             extras = {name: array[span] for name, array in numbers.items()}
             features = extras.pop("features")
             rows = Rows.from_columns(len(features), columns)
-            yield Chunk.of(Embeddings.of(features, rows, extras, self.backbone))
-        if failed:
-            yield Chunk(locate_all(failed, folder), errors, Embeddings.concatenate([]))
+            return Embeddings.of(features, rows, extras, self.backbone)
+
+        for start in range(0, count, ROWS_PER_CHUNK):
+            yield Chunk.of(embeddings_of(slice(start, start + ROWS_PER_CHUNK)))
+        if failed:  # With no rows but the same outputs, so that a writer sees one schema.
+            yield Chunk(locate_all(failed, folder), errors, embeddings_of(slice(0)))
 
     @contextmanager
     def _opened(self) -> Iterator[_Arrays]:
