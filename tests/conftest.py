@@ -1,14 +1,17 @@
 import os
+import re
 import shlex
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from expected import own_weights, some_strays, tolerating
 from hypothesis import settings
 from samples import SIDE, clusters, write_classes
 
-from tau_probe import Probe
+from tau_probe import Probe, TauProbeWarning
 from tau_probe_cli.main import run
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
@@ -69,7 +72,8 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def probe_folder(data, backbone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fitted") / "probe"
-    Probe.fit(data.train, backbone=backbone, precision="fp32").save(folder)
+    with tolerating(own_weights):
+        Probe.fit(data.train, backbone=backbone, precision="fp32").save(folder)
     return folder
 
 
@@ -80,19 +84,31 @@ def probe(probe_folder):
 
 @pytest.fixture(scope="session")
 def feature_probe():
-    return Probe.fit_features(clusters(50, seed=0))
+    with tolerating(some_strays):
+        return Probe.fit_features(clusters(50, seed=0))
 
 
 @pytest.fixture
 def cli(capsys):
-    """Run a command line, whose parts are words or paths, and check its exit code."""
+    """Run a command line, whose parts are words or paths, and check its exit code.
 
-    def call(*parts, code=0):
+    `warns` is a pattern, or a list of them, for warnings that the command must print. Any other
+    that it prints is issued again here, where it fails the test unless a mark tolerates it.
+    """
+
+    def call(*parts, code=0, warns=()):
         words = [w for p in parts for w in ([str(p)] if isinstance(p, Path) else shlex.split(p))]
         with pytest.raises(SystemExit) as stopped:
             run(words)
         out, err = capsys.readouterr()
         assert stopped.value.code == code, err
+        patterns = [warns] if isinstance(warns, str) else warns
+        printed = re.findall(r"^Warning: (.*)", err, re.MULTILINE)
+        for pattern in patterns:
+            assert any(re.search(pattern, each) for each in printed), f"No {pattern!r} in: {err}"
+        for message in printed:
+            if not any(re.search(pattern, message) for pattern in patterns):
+                warnings.warn(message, TauProbeWarning, stacklevel=2)
         return SimpleNamespace(out=out, err=err)
 
     return call

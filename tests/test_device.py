@@ -6,6 +6,15 @@ import sys
 import numpy as np
 import pytest
 import torch
+from expected import (
+    near_duplicates,
+    own_weights,
+    poor_head,
+    some_strays,
+    tolerate,
+    too_few_to_calibrate,
+    unreliable_tau,
+)
 from samples import TINY, clusters, rows, with_views
 
 from tau_probe import Detector, Embeddings, Probe, TauProbeWarning, scorers, select, strategies
@@ -69,6 +78,8 @@ def assert_alike(found, expected):
     assert (found.is_ood == expected.is_ood).mean() > 0.9
 
 
+@too_few_to_calibrate
+@unreliable_tau
 @on_a_gpu
 @pytest.mark.parametrize("name", SCORERS)
 def test_each_scorer_fits_as_on_the_cpu(name, gpu, places, monkeypatch):
@@ -82,7 +93,7 @@ def test_each_scorer_fits_as_on_the_cpu(name, gpu, places, monkeypatch):
 
 
 def messy(labelled):
-    """Strays, near-copies and junk, with more images than the ridge's sketch has rows."""
+    """Strays, near-duplicates and junk, with more images than the ridge's sketch has rows."""
     known = clusters(180, 0, width=40)
     strays = clusters(8, 1, classes=[7], width=40).labelled(["c0"] * 8)
     copies = Embeddings(known.features[:5] + 0.01, labels=known.labels[:5])
@@ -92,6 +103,7 @@ def messy(labelled):
     return Embeddings.concatenate([images, junk])
 
 
+@some_strays
 @on_a_gpu
 @pytest.mark.parametrize("labelled", [True, False])
 def test_messy_data_fits_as_on_the_cpu(labelled, gpu):
@@ -101,6 +113,9 @@ def test_messy_data_fits_as_on_the_cpu(labelled, gpu):
     assert_alike(other.score(new), cpu.score(new))
 
 
+@too_few_to_calibrate
+@poor_head
+@tolerate("Every image abstains")
 @on_a_gpu
 @pytest.mark.parametrize("classifier", ["linear", "model"])
 def test_calibrating_and_updating_as_on_the_cpu(classifier, gpu):
@@ -132,7 +147,7 @@ def test_each_strategy_picks_as_on_the_cpu(name, gpu):
         select(pool, 15, probe=Probe(None, detector.to(device)), **options)
         for device in ("cpu", gpu)
     )
-    # Rounding may choose either of two near-copies.
+    # Rounding may choose either of two near-duplicates.
     first, second = ({pick.index % 120 for pick in each.picks} for each in (cpu, other))
     assert len(second) == 15
     assert len(first & second) >= 12
@@ -176,6 +191,7 @@ def test_a_fit_that_does_not_fit_in_the_gpu_runs_on_the_cpu(gpu, monkeypatch):
     assert_alike(fitted.score(new), Detector("msp").fit(known).score(new))
 
 
+@own_weights
 @on_a_gpu
 def test_the_commands_follow_the_device(cli, data, backbone, places):
     running = "--precision fp32 --no-cache --device"
@@ -196,6 +212,8 @@ def test_a_cold_start_follows_the_device(places):
     assert set(places) == {"gpu"}
 
 
+@near_duplicates
+@too_few_to_calibrate
 @on_a_gpu
 def test_a_trained_encoder_gives_a_probe_on_the_device(data, gpu):
     probe = train_encoder(data.train, "probe", objective="tau-moco", **TINY | {"epochs": 1})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from expected import near_duplicates, own_weights, too_few_to_calibrate, unreliable_tau
 from samples import clusters
 
 import tau_probe
@@ -43,7 +44,18 @@ def scope(data, probe, feature_probe, timm_model):
         registry.update(kinds)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if examples(name)])
+# The examples fit on a few made-up images, and those that train do so on fewer still.
+TOLERATED = {
+    "train": [near_duplicates, too_few_to_calibrate],
+    "compare_runs": [near_duplicates, too_few_to_calibrate],
+    "tau_probe.scorers.LinearTau": [unreliable_tau],
+}
+
+
+@own_weights
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=TOLERATED.get(name, [])) for name in PUBLIC if examples(name)]
+)
 def test_examples_run(name, scope):
     for test in examples(name):
         test.globs = scope

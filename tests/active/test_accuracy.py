@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from expected import tolerate, too_few_to_calibrate
 from scipy.stats import binomtest
 
 from tau_probe import Detector, Embeddings
@@ -24,6 +25,8 @@ def test_a_fair_sample_gets_wilsons_interval():
     assert found.by_class["2"] == max(found.by_class.values())
 
 
+@tolerate(".* were chosen by a selection strategy")
+@too_few_to_calibrate
 def test_the_pool_corrects_for_hard_picks():
     pool, test = overlapping(2000, seed=1), overlapping(2000, seed=2)
     between = (pool.features[:, 0] - pool.features[:, 1]).abs() + 9 * (pool.features[:, 2] > 3)

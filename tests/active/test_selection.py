@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import some_strays, uneven_flags
 from PIL import Image
 from samples import clusters, files, rows
 
@@ -87,6 +88,7 @@ def test_lazy_greedy_is_plain_greedy():
     )
 
 
+@some_strays
 def test_auto_explores_a_little_and_learns_what_junk_is(feature_probe):
     pool = Embeddings.concatenate([clusters(100, seed=1), clusters(300, seed=2, classes=(7,))])
     assert 1 <= classes_of(select(pool, 40, probe=feature_probe))[7] <= 2
@@ -98,6 +100,8 @@ def test_auto_explores_a_little_and_learns_what_junk_is(feature_probe):
         assert classes_of(select(pool, 40, probe=wiser, strategy=name))[7] == 0
 
 
+@some_strays
+@uneven_flags
 def test_an_unlabelled_class_is_found_among_junk():
     pool = Embeddings.concatenate(
         [clusters(60, seed=1, classes=range(4)), clusters(400, seed=2, classes=(7,))]
@@ -129,14 +133,15 @@ def test_seen_images_and_copies_are_never_offered(cli, data, probe_folder):
         shutil.copy(path, f"pool/{number}.png")
     Image.open(fresh[2]).save("pool/resaved.bmp")
     Path("sent.csv").write_text(f"path\n{fresh[0]}\n")
-    said = cli(
-        "select pool --budget 20 --exclude sent.csv --random-share 0.1 --probe", probe_folder
+    cli(
+        "select pool --budget 20 --exclude sent.csv --random-share 0.1 --probe",
+        probe_folder,
+        warns="only 4 images",
     )
     table = rows("selected.csv")
     assert list(table[0])[:5] == ["path", "label", "rank", "predicted", "reason"]
     assert Counter(row["picked"] for row in table) == {"auto": 2, "random": 2}
     assert not {"pool/0.png", "pool/1.png"} & {row["path"] for row in table}
-    assert "only 4 images" in said.err
 
 
 def test_simulate():

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import own_weights, too_few_to_calibrate
 from PIL import Image
 from safetensors.torch import save_file, save_model
 from samples import files
@@ -77,6 +78,7 @@ def clip(tmp_path_factory):
     return f"local-dir:{folder}", model.eval().requires_grad_(False), transform
 
 
+@too_few_to_calibrate
 def test_open_clip_and_class_names_alone(clip, data):
     import open_clip
 
@@ -116,6 +118,7 @@ def test_transformers(vit, data):
     assert_close(found.features, model(**inputs).pooler_output)
 
 
+@own_weights
 def test_an_int8_transformer_scores_each_image_alone(vit, data):
     probe = Probe.fit(data.train, backbone=f"transformers:{vit[0]}", precision="int8")
     floats = embed(data.test, backbone=f"transformers:{vit[0]}", precision="fp32").features
@@ -125,6 +128,7 @@ def test_an_int8_transformer_scores_each_image_alone(vit, data):
     assert b"IsNaN" not in probe.encoder.graph
 
 
+@own_weights
 @pytest.mark.parametrize("library", ["timm", "open_clip", "transformers"])
 def test_a_bundle_needs_no_other_file(library, backbone, clip, vit, data):
     source = {"timm": backbone, "open_clip": clip[0], "transformers": str(vit[0])}[library]
@@ -137,6 +141,7 @@ def test_a_bundle_needs_no_other_file(library, backbone, clip, vit, data):
     )
 
 
+@own_weights
 def test_a_module_is_left_as_it_was_and_must_be_given_again(data):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout(), nn.ReLU()).train()
@@ -188,6 +193,7 @@ def test_self_supervised_checkpoints(framework, resnet50, data):
     assert_close(found.features, own.features)
 
 
+@own_weights
 def test_a_checkpoint_must_match_and_stay_the_same(timm_model, data):
     state = copy.deepcopy(timm_model.state_dict())
     save_file(state, "own.safetensors")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from expected import own_weights
 from PIL import Image
 from samples import picture
 from torch import nn
@@ -23,6 +24,7 @@ def settings_of(probe):
     return probe.encoder.spec.preprocessing
 
 
+@own_weights
 @pytest.mark.parametrize(("resize", "seen"), [(None, True), ("pad", True), ("crop", False)])
 def test_a_mark_at_the_end_of_a_strip(resize, seen, data, backbone):
     Probe.fit(data.train, backbone=backbone, resize=resize, precision="fp32").save("probe")
@@ -32,6 +34,7 @@ def test_a_mark_at_the_end_of_a_strip(resize, seen, data, backbone):
     assert [abs(score - clean) > 1e-3 for score in ends] == [seen, seen]
 
 
+@own_weights
 def test_a_users_preprocessing_is_respected(data):
     own, module = Preprocessing(24, 32), nn.Conv2d(3, 4, 3)
     assert settings_of(Probe.fit(data.train, backbone=module, preprocessing=own)) == own
@@ -41,6 +44,7 @@ def test_a_users_preprocessing_is_respected(data):
         Probe.fit(data.train, backbone=module, resize="stretch")
 
 
+@own_weights
 def test_features_of_another_resize_pass_with_a_warning(cli, probe, data, backbone):
     cli("embed --resize crop --out f.npz --backbone", backbone, data.train)
     with pytest.warns(TauProbeWarning, match="resize='crop'.*resize='squash'"):

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from expected import own_weights
 from samples import files, fill_in, write_rows
 
 from tau_probe import Embeddings, Probe, TauProbeError, embed, embed_pool, merge_labels, select
@@ -67,6 +68,7 @@ def test_metadata_of_images_in_an_archive_or_in_memory(data):
     assert [item.metadata() for item in found] == [metadata] * 3
 
 
+@own_weights
 @pytest.mark.parametrize("out", ["f.npz", "f.parquet"])
 def test_stored_embeddings_a_probe_and_its_update(out, expected, data, probe_folder):
     # An unreadable row must not shift the others' columns.

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from expected import own_weights
 from PIL import Image
 from samples import files
 from torch import nn
@@ -57,6 +58,7 @@ def test_the_same_pixels_and_labels_in_order(form, data):
     assert seen(FORMS[form](data.test)) == seen(data.test)
 
 
+@own_weights
 @pytest.mark.parametrize("form", ["frame of paths", "hub"])
 def test_every_entry_point(form, data, probe, backbone):
     held = FORMS[form](data.test)

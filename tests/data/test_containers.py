@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from samples import encoded
 
-from tau_probe import audit, embed_pool
+from tau_probe import TauProbeWarning, audit, embed_pool
 from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import ImageRef
 from tau_probe.data import remote
@@ -109,7 +109,8 @@ def test_an_audit_of_stored_embeddings_reads_its_archive_once(name, passes, prob
     pack(name, count=40, content=noise)
     embed_pool(name, "f.npz", backbone=probe_folder, scorer="knn")
     before = passes(name)
-    assert audit("f.npz").images == 40
+    with pytest.warns(TauProbeWarning, match="needs at least two classes"):
+        assert audit("f.npz").images == 40
     assert 0.9 < passes(name) - before < 1.3
 
 

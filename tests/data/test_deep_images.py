@@ -2,7 +2,6 @@
 
 import io
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -257,8 +256,7 @@ def test_skipped_pages_are_reported():
         writer.write(GREY)
         writer.write(GREY[::2, ::2], subfiletype=1)
     Path("photo.dng").write_bytes(dng())
-    with warnings.catch_warnings(action="error"):
-        assert len(list(Source(".", labelled=False).stream())) == 3
+    assert len(list(Source(".", labelled=False).stream())) == 3
     Path("IM0001").write_bytes(dicom(np.stack([GREY_12] * 2)))
     Path("stack.tif").write_bytes(tiff(np.stack([GREY] * 5), photometric="minisblack"))
     with pytest.warns(TauProbeWarning, match=r"skipped in 2 of the files.*IM0001.*stack"):

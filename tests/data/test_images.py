@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import own_weights
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -149,6 +150,7 @@ def test_the_walk_lists_each_visible_image_once_in_order(stems):
     assert found == sorted(f"{root}/{stem}.png" for stem in stems if ".git" not in stem)
 
 
+@own_weights
 def test_a_linked_class_takes_the_name_of_its_link(data, backbone):
     Path("train").mkdir()
     for name, target in (("sky", "blue"), ("grass", "green")):

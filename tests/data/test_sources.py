@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from expected import own_weights, too_few_to_calibrate
 from fsspec.implementations.memory import MemoryFileSystem
 from samples import files, fill_in, rows
 from servers import seaweed_s3, wait_for
 
-from tau_probe import Probe, embed_pool, score_pool, select
+from tau_probe import Probe, TauProbeWarning, embed_pool, score_pool, select
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source
 from tau_probe.data.urls import request_url
@@ -52,6 +53,7 @@ def hugging_face(folder):
     return "shard.parquet"
 
 
+@own_weights
 @pytest.mark.parametrize("pack", [webdataset, zipped, hugging_face])
 def test_an_archive_is_a_pool(pack, probe, data, backbone):
     shard = pack(data.test)
@@ -66,10 +68,12 @@ def test_an_archive_is_a_pool(pack, probe, data, backbone):
     )
 
 
+@too_few_to_calibrate
 def test_picks_from_an_archive_can_be_fitted_on(probe, data, backbone):
     select(zipped(data.test), 9, probe=probe, out="selected.csv")
     fill_in("selected.csv")
-    assert Probe.fit("selected.csv", backbone=backbone).info()["images"] == 9
+    with pytest.warns(TauProbeWarning, match="chosen by a selection strategy"):
+        assert Probe.fit("selected.csv", backbone=backbone).info()["images"] == 9
 
 
 def test_a_cut_shard_keeps_its_first_images(probe, data):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from expected import duplicate_groups, some_strays, too_few_to_calibrate
 from samples import clusters
 from scipy.spatial.distance import cdist
 from sklearn import linear_model
@@ -44,6 +45,7 @@ def test_the_component_scores_are_those_of_a_ridge_regression():
     assert fitted_ridge(h, y)(q) == pytest.approx(expected, abs=2e-3)
 
 
+@some_strays
 def test_many_images_are_sketched_to_a_bounded_rank(monkeypatch):
     monkeypatch.setattr(ridge, "_MAX_RANK", 16)
     random = np.random.default_rng(0)
@@ -88,6 +90,8 @@ def test_a_faint_inner_layer_gives_away_what_the_features_cannot():
     assert auroc(detector.score(images(1, 0)).score, detector.score(images(2, 0.3)).score) > 0.9
 
 
+@some_strays
+@duplicate_groups
 def test_leaving_classes_out_finds_the_component_that_suits_the_data():
     random, y = np.random.default_rng(0), np.repeat(np.arange(5), 40)
     # Loose classes are a few objects each, seen several times. Tight ones differ in a few columns.
@@ -112,6 +116,7 @@ def test_without_labels_clusters_stand_in_for_classes():
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 45])
+@too_few_to_calibrate
 def test_images_that_are_all_alike_still_rank_a_stranger_last(count):
     same = torch.ones(count, 8)
     known = Embeddings(same, hashes=[f"{n:064x}" for n in range(count)], extras={"layers": same})

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from expected import some_strays, too_few_to_calibrate, uneven_flags
 from samples import clusters, rows
 from scipy.stats import betabinom, false_discovery_control
 
@@ -17,26 +18,32 @@ def test_p_values_follow_the_conformal_formula():
     assert probe.info()["calibration"] == "separate"
 
 
+@uneven_flags
 @pytest.mark.parametrize("scorer", ["auto", "fre", "knn"])
 def test_out_of_fold_thresholds_flag_about_alpha(scorer):
     probe = Probe.fit_features(clusters(200, seed=0), scorer=scorer, alpha=0.1)
     assert 0.05 < probe.score_features(clusters(1000, seed=1)).is_ood.mean() < 0.14
 
 
+@some_strays
+@uneven_flags
 def test_near_duplicates_do_not_lower_the_threshold():
     known = clusters(100, seed=0)
     twins = known.features + 0.01 * clusters(100, seed=5).features
     both = Embeddings.concatenate([known, Embeddings(twins, labels=known.labels)])
-    probe = Probe.fit_features(both, scorer="knn")
+    with pytest.warns(TauProbeWarning, match="groups of near-duplicates"):
+        probe = Probe.fit_features(both, scorer="knn")
     assert probe.score_features(clusters(500, seed=1)).is_ood.mean() < 0.1
 
 
 def test_too_few_images_promise_nothing():
     with pytest.warns(TauProbeWarning, match="needs 19 calibration images"):
         probe = Probe.fit_features(clusters(4, seed=0))
-    assert not probe.score_features(clusters(5, seed=1, classes=(7,))).is_ood.any()
+    with pytest.warns(TauProbeWarning, match="no image can be flagged"):
+        assert not probe.score_features(clusters(5, seed=1, classes=(7,))).is_ood.any()
 
 
+@too_few_to_calibrate
 def test_chosen_images_do_not_calibrate():
     known = clusters(20, seed=0)
     known.picked = ["random"] * 5 + ["auto"] * 55

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from expected import some_strays, tolerating, uneven_flags
 from samples import clusters
 from scipy.stats import binomtest
 
@@ -24,9 +25,10 @@ def overlapping(each, seed, names=ORDER):
 
 @pytest.fixture(scope="module")
 def guarded():
-    return Probe.fit_features(
-        overlapping(40, 0), classifier="model", calibration=overlapping(250, 1)
-    )
+    with tolerating(some_strays):
+        return Probe.fit_features(
+            overlapping(40, 0), classifier="model", calibration=overlapping(250, 1)
+        )
 
 
 def test_the_models_own_answers_are_kept_and_scaled(guarded):
@@ -117,6 +119,8 @@ def test_an_update_is_a_fresh_fit_without_the_old_images():
     assert updated.update(new[:3].labelled(["c0"] * 3)).info()["class_counts"]["c3"] == 17
 
 
+@some_strays
+@uneven_flags
 def test_junk_teaches_what_to_reject():
     def tinted(each, seed):
         found = clusters(each, seed)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import class_of_one, own_weights, some_strays, too_few_to_calibrate
 from samples import clusters, files
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -47,6 +48,7 @@ class Offset(scorers.Scorer):
         return (batch.features - self.mean).abs().pow(self.power).sum(1)
 
 
+@own_weights
 def test_the_manuals_own_scorer_fits_saves_loads_and_exports(data, backbone, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/scorers.md").read_text()
     code = re.search(r"```python\n(import torch.*?)```", manual, re.DOTALL)[1]
@@ -123,7 +125,8 @@ def test_missing_labels_from_pandas_are_no_class():
 
     known = clusters(10, seed=0)
     labels = pandas.array([*known.labels[:-1], None], dtype="string")
-    assert Detector().fit(known.features, labels).classes == ["c0", "c1", "c2"]
+    with pytest.warns(TauProbeWarning, match="1 images have no label"):
+        assert Detector().fit(known.features, labels).classes == ["c0", "c1", "c2"]
 
 
 def test_scores_as_a_table_and_in_a_notebook(probe, data):
@@ -138,6 +141,9 @@ def test_scores_as_a_table_and_in_a_notebook(probe, data):
     assert page.index("&lt;b&gt;.png") < page.index("b000.png")
 
 
+@too_few_to_calibrate
+@some_strays
+@class_of_one
 def test_the_estimator_passes_scikit_learns_checks():
     check_estimator(DetectorEstimator())
     known, new = clusters(30, seed=0), clusters(20, seed=1, classes=(0, 5))
@@ -146,11 +152,10 @@ def test_the_estimator_passes_scikit_learns_checks():
     assert (predicted == -1).tolist() == flagged.tolist()
 
 
-def test_a_model_alone_returns_its_diagnostics_and_scores_as_the_detector_does(recwarn):
+def test_a_model_alone_returns_its_diagnostics_and_scores_as_the_detector_does():
     known = clusters(4, seed=0)
     known.labels[0] = None
-    fit = fit_model(known)
-    assert not [each for each in recwarn if each.category is TauProbeWarning]
+    fit = fit_model(known)  # A warning here would fail the test.
     assert fit.diagnostics == [UnlabelledLeftOut(images=1)]
     with pytest.warns(TauProbeWarning, match="no label|needs 19"):
         detector = Detector().fit(known)

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from expected import too_few_to_calibrate
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
-from tau_probe import Detector, Embeddings, Probe, TauProbeError, scorers
+from tau_probe import Detector, Embeddings, Probe, TauProbeError, TauProbeWarning, scorers
 from tau_probe.core import metrics
 from tau_probe.detect.patches import maps, models
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
@@ -44,6 +45,7 @@ def top_five(distances, images):
     return np.sort(distances.reshape(len(images), -1))[:, -5:].mean(1)
 
 
+@too_few_to_calibrate
 def test_patch_is_the_distance_to_the_nearest_whitened_ray():
     known, queries = parts(3, 0), parts(2, 1, "spot")
     ours, theirs = (normalize(flat(each) - flat(known).mean(0)) for each in (known, queries))
@@ -56,6 +58,7 @@ def test_patch_is_the_distance_to_the_nearest_whitened_ray():
     assert found == pytest.approx(top_five(expected, queries), rel=0.01)
 
 
+@too_few_to_calibrate
 def test_patch_fre_is_the_pca_residual():
     known, queries = parts(3, 0), parts(2, 1, "spot")
     ours, theirs = (normalize(flat(each) - flat(known).mean(0)) for each in (known, queries))
@@ -128,7 +131,8 @@ def test_each_class_keeps_its_own_threshold_on_the_map():
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_few_images_rank_and_locate_with_no_threshold(name, count):
-    detector = Detector(name).fit(parts(count, 0))
+    with pytest.warns(TauProbeWarning, match="no image can be flagged"):
+        detector = Detector(name).fit(parts(count, 0))
     good, bad = detector.score(parts(5, 1)), detector.score(parts(5, 2, "spot"))
     assert good.score.max() < bad.score.min()
     assert bad.box[0] == [6, 2, 8, 4]
@@ -150,6 +154,7 @@ def test_a_large_fit_keeps_a_bounded_share_of_patches_and_some_of_every_class(mo
     assert detector.score(parts(3, 1, "spot")).is_ood.all()
 
 
+@too_few_to_calibrate
 def test_what_is_missing_or_broken_is_named():
     known = parts(3, 0)
     with pytest.raises(TauProbeError, match="need the images themselves"):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from expected import unreliable_tau
 from samples import clusters
 
 from tau_probe import Detector, Embeddings, scorers
@@ -40,6 +41,7 @@ def test_without_labels_the_temperature_learns_what_damage_looks_like(known):
     assert detector.scorers["tau"].damage.argmax() == 24 + 1
 
 
+@unreliable_tau
 def test_with_labels_an_image_between_two_classes_is_hot():
     a, b = (clusters(30, seed=1, classes=(each,)).features for each in (0, 1))
     trained, untrained = (Detector(scorers.Tau(n)).fit(clusters(20, seed=0)) for n in (40, 0))

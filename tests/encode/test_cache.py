@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from expected import own_weights
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -25,6 +26,7 @@ def computed(monkeypatch):
     return sizes
 
 
+@own_weights
 def test_an_image_is_embedded_once_whatever_its_name(computed, data, backbone):
     probe = Probe.fit(data.train, backbone=backbone, cache=True, precision="fp32")
     probe.score(shutil.copytree(data.train, "renamed"))

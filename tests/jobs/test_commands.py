@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from expected import own_weights, some_strays
 from samples import files, rows
 
 from tau_probe import Probe
 
 
+@own_weights
 def test_fit_then_score(cli, data, backbone):
     shutil.copytree(data.train, "train")
     shutil.copytree(data.test, "pool/known")
@@ -39,6 +41,7 @@ def test_fit_then_score(cli, data, backbone):
     assert json.loads(cli("info --json").out)["classes"] == ["blue", "green", "red"]
 
 
+@own_weights
 @pytest.mark.parametrize("name", ["features.npz", "features.parquet"])
 def test_embeddings_stand_in_for_images(name, cli, data, backbone, probe):
     cli("embed", data.train, f"--backbone {backbone} --precision fp32 --out {name}")
@@ -73,6 +76,7 @@ def test_eval(cli, data, probe_folder):
     assert "also fitted on" in cli("eval --probe", probe_folder, "--id", data.train, code=1).err
 
 
+@some_strays
 def test_demo(cli, backbone):
     said = cli(f"demo --backbone {backbone}")
     assert "$ tau-probe fit demo/train" in said.err

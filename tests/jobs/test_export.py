@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from expected import own_weights, too_few_to_calibrate, unreliable_tau
 from PIL import Image
 from samples import TINY, files, rows
 
@@ -59,12 +60,15 @@ def one_layer():
     }
 
 
+@own_weights
+@unreliable_tau
 @pytest.mark.parametrize("scorer", POOLED)
 def test_every_scorer_exports(scorer, one_layer, data):
     probe = Probe.fit(data.train, scorer=scorer, **one_layer)
     assert export(probe, "p.onnx", check=files(data.test)[::5])["largest_difference"] < 0.1
 
 
+@too_few_to_calibrate
 def test_a_torch_program_runs_without_this_package(data):
     probe = train(data.pool, objective="tau-simclr", withhold=0, **TINY)
     export(probe, "p.pt2")
@@ -81,6 +85,7 @@ print(*(float(found[name]) for name in ("score", "p_value", "label")))
     assert printed[1:] == ["nan", "-1.0"]
 
 
+@own_weights
 def test_a_graph_that_disagrees_is_not_written(one_layer, data, monkeypatch):
     monkeypatch.setattr(export_resize, "_to_levels", lambda values: 0.9 * values)
     with pytest.raises(TauProbeError, match="differ from the probe's"):
@@ -88,6 +93,7 @@ def test_a_graph_that_disagrees_is_not_written(one_layer, data, monkeypatch):
     assert not list(Path().iterdir())
 
 
+@own_weights
 def test_int8_stores_its_graph(cli, data, backbone, probe_folder):
     cli("fit", data.train, f"--backbone {backbone} --precision int8")
     cli("score", data.test, data.novel)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from expected import near_duplicates, own_weights, tolerating, too_few_to_calibrate
 from samples import COMMAND, TINY, files, rows, write_classes
 from servers import wait_for
 
@@ -40,7 +41,8 @@ def killed_at_rename(count, *arguments):
 @pytest.fixture(scope="module")
 def encoder(data, tmp_path_factory):
     """A probe whose backbone loads quickly."""
-    train(data.train, folder := tmp_path_factory.mktemp("encoder") / "probe", **TINY)
+    with tolerating(near_duplicates, too_few_to_calibrate):
+        train(data.train, folder := tmp_path_factory.mktemp("encoder") / "probe", **TINY)
     return folder
 
 
@@ -53,6 +55,7 @@ def cached_images():
     return sum(file.entries for file in cache.describe(Path(".cache"))) // 2  # outputs an image
 
 
+@too_few_to_calibrate
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_score_keeps_the_old_table_and_its_embeddings(stop, encoder, many, monkeypatch):
     score_pool(Probe.load(encoder), files(many)[:2], "scores.csv")
@@ -88,6 +91,8 @@ def test_two_runs_share_a_cache(encoder, many):
     assert cached_images() == 900
 
 
+@near_duplicates
+@own_weights
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_killed_fit_leaves_the_old_probe(count, encoder, data, probe_folder, cli):
     shutil.copytree(probe_folder, "probe")
@@ -105,6 +110,8 @@ def test_killed_labels_lose_nothing(data):
     assert merge_labels("export.csv", data.pool).total == 2
 
 
+@near_duplicates
+@too_few_to_calibrate
 @pytest.mark.parametrize("count", [5, 13, 19], ids=["first probe", "second batch", "second probe"])
 def test_a_killed_run_resumes_to_the_same_result(count, data):
     recipe = {k: v for k, v in TINY.items() if k != "precision"} | {"rounds": 2, "budget": 20}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import own_weights
 from PIL import Image
 from samples import clusters, files, rows
 
@@ -54,7 +55,7 @@ def test_calibrate_update_and_the_columns_asked_for(cli, data, probe_folder):
             float(row["confidence"]), abs=1e-5
         )
     assert {(row["abstain"], row["group"]) for row in table[30:]} == {("true", "1")}
-    assert "in 4 classes" in cli("update --out more", data.novel).err
+    assert "in 4 classes" in cli("update --out more", data.novel, warns="hold no noise").err
     assert len(Probe.load("probe").classes) == 3
     assert "error among the most confident" in cli("eval --max-error 0.1", data.test).out
 
@@ -77,8 +78,9 @@ def test_backbones_are_compared_by_leaving_classes_out(cli, data, backbone):
 
 def test_a_probe_that_cannot_flag_says_so_every_time(cli):
     np.savez("pool.npz", features=clusters(20, seed=1, classes=(7,)).features)
-    (probe := Probe.fit_features(clusters(4, seed=0))).save("probe")
-    said = cli("score pool.npz").err
+    with pytest.warns(TauProbeWarning, match="no image can be flagged"):
+        (probe := Probe.fit_features(clusters(4, seed=0))).save("probe")
+    said = cli("score pool.npz", warns="no image can be flagged").err
     assert "Nothing could have been flagged" in said
     assert "Drift: no" not in said
     assert {row["is_ood"] for row in rows("scores.csv")} == {""}
@@ -107,12 +109,13 @@ def test_a_report_never_replaces_labels(cli, data, probe_folder):
     )
 
 
+@own_weights
 def test_fitting_again_keeps_the_backbone_and_the_classes(cli, data, probe_folder):
     shutil.copytree(probe_folder, "probe")
     before = Probe.load("probe").info()
     assert "lose its classes blue" in cli("fit --backbone probe", data.novel, code=1).err
     assert Probe.load("probe").info() == before
-    assert "keeps its backbone" in cli("fit", data.pool).err
+    cli("fit", data.pool, warns="keeps its backbone")
     assert Probe.load("probe").info()["weights"] == before["weights"]
 
 

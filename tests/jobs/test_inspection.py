@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from expected import too_few_to_calibrate
 from PIL import Image, ImageDraw
 from samples import picture, rows
 
 import tau_probe
-from tau_probe import Probe, TauProbeError
+from tau_probe import Probe, TauProbeError, TauProbeWarning
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.datasets.masks import find_masks
 from tau_probe.detect.patches.maps import Heat
@@ -51,7 +52,8 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def inspector(root, backbone):
     options = {"backbone": backbone, "image_size": 160, "precision": "fp32"}
-    Probe.fit(root, scorer="inspect:bank=128", **options).save(root.parent / "probe")
+    with pytest.warns(TauProbeWarning, match="is an inspection set"):
+        Probe.fit(root, scorer="inspect:bank=128", **options).save(root.parent / "probe")
     return root.parent / "probe"
 
 
@@ -160,11 +162,16 @@ def test_calibrating_moves_the_maps_threshold(root, inspector):
         Probe.load("probe").update(root / "test/good")
 
 
+@too_few_to_calibrate
 def test_a_plain_fit_on_alike_images_suggests_it(cli, root, backbone):
-    assert "--inspect" in cli(f"fit --backbone {backbone} --image-size 96", root).err
+    layout, kept = "is an inspection set", "keeps its backbone"
+    assert "--inspect" in cli(f"fit --backbone {backbone} --image-size 96", root, warns=layout).err
     assert "gives no maps" in cli("score --maps m", root / "test", code=1).err
-    assert "no --resize" in cli("fit --inspect --resize crop", root, code=1).err
-    cli("fit --inspect", root / "test/spot")  # Over the plain probe, whose size is too coarse.
+    assert (
+        "no --resize" in cli("fit --inspect --resize crop", root, code=1, warns=[layout, kept]).err
+    )
+    # Over the plain probe, whose size is too coarse.
+    cli("fit --inspect", root / "test/spot", warns=kept)
     assert Probe.load("probe").info()["image_size"] == [224, 224]
     assert "too large to store" in cli("embed --scorer patch", root / "test", code=1).err
 
@@ -176,6 +183,7 @@ def test_the_resolution_follows_the_images(size, side, backbone):
     assert encoder.spec.preprocessing.size == (side, side)
 
 
+@too_few_to_calibrate
 def test_the_demo_draws_faults_with_their_masks_and_maps_them(cli, backbone, monkeypatch):
     for name, value in {"_TRAIN": 5, "_GOOD": 2, "_EACH_FAULT": 1}.items():
         monkeypatch.setattr(demo_boards, name, value)

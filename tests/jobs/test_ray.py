@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from expected import near_duplicates, tolerating, too_few_to_calibrate
 from samples import TINY, files, write_classes, write_rows
 from servers import failing_once, wait_for
 
@@ -35,7 +36,8 @@ def address():
 @pytest.fixture(scope="module")
 def encoder(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder") / "probe"
-    train(data.pool, folder, withhold=0.3, **TINY)
+    with tolerating(near_duplicates, too_few_to_calibrate):
+        train(data.pool, folder, withhold=0.3, **TINY)
     return folder
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from expected import too_few_to_calibrate
 from samples import files, rows
 
 from tau_probe import Probe, TauProbeError, score_pool
@@ -27,6 +28,7 @@ def test_flagged_groups_are_named(speaks, probe, data):
     assert {row["group_name"] for row in rows("s.csv")} == {"noise"}
 
 
+@too_few_to_calibrate
 def test_negative_names_survive_saving(speaks, backbone, data):
     Probe.fit(classes="red,blue", negatives="noise", backbone=backbone).save("probe")
     wanted, unwanted = Probe.load("probe").score([files(data.test)[0], files(data.novel)[0]]).score

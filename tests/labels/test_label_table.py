@@ -184,7 +184,7 @@ def test_select_leaves_out_what_the_label_table_holds(cli, pool, probe_folder):
     write_rows("labels.csv", table)
     os.rename("pool/0.png", "pool/3.png")
     os.rename("pool/2.png", "pool/0.png")
-    cli("select pool --budget 3 --probe", probe_folder)
+    cli("select pool --budget 3 --probe", probe_folder, warns="only 2 images")
     assert {row["path"] for row in rows("selected.csv")} == {"pool/0.png", "pool/1.png"}
 
 

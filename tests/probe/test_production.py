@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import own_weights
 from fastapi.testclient import TestClient
 from samples import files
 from service import create_app
@@ -65,6 +66,7 @@ def test_threads_share_a_probe_that_touches_nothing(probe_folder, probe, data, c
     assert not list(Path().iterdir())
 
 
+@own_weights
 def test_plain_features_need_a_pooled_only_probe(probe, data, backbone):
     features = probe.embed(data.test).features.numpy()
     with pytest.raises(TauProbeError, match="pooled_only=True"):

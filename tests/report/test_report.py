@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from expected import own_weights
 from playwright.sync_api import sync_playwright
 from samples import files, picture
 
@@ -34,6 +35,7 @@ def visit():
         yield opened
 
 
+@own_weights
 def test_the_pool_report(visit, data, backbone):
     shutil.copytree(data.train, "train")
     Path("train/red").rename(Path("train", MARKUP))
@@ -56,6 +58,7 @@ def test_the_evaluation_and_batch_reports(visit, probe, data):
     assert visit("b.html").locator(".card img").count() == 7
 
 
+@own_weights
 def test_a_known_image_that_changed_is_not_shown(data, backbone):
     shutil.copytree(data.train, "train")
     probe = Probe.fit("train", backbone=backbone)

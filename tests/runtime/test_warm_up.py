@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from expected import own_weights
 from samples import files, rows
 
 from tau_probe import Probe, TauProbeWarning, score_pool
@@ -75,6 +76,7 @@ def test_a_service_gets_the_graph_by_warming_up(small_graphs, ran, fresh, data):
     assert ran == {"graph": 3, "torch": 1}
 
 
+@own_weights
 @pytest.mark.parametrize("packed", [Path, tar_of], ids=["folder", "tar"])
 def test_fit_and_score_run_on_the_graph(
     packed, small_graphs, ran, cli, data, backbone, monkeypatch

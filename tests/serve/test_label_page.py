@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from expected import tolerate
 from fastapi.testclient import TestClient
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
@@ -140,6 +141,7 @@ def test_groups_survive_a_review(table_exists, data):
     assert found == [("p1", "red"), ("p2", "blue"), ("p3", "blue")]
 
 
+@tolerate(".* has folders within folders")
 def test_a_review_corrects_a_copy_of_the_labels_and_resumes(data):
     shutil.copytree(data.test, "train")
     shutil.move("train/red/r000.png", "train/blue")

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import near_duplicates, poor_head, too_few_to_calibrate
 from PIL import Image
 from samples import TINY, files, fill_in, rows
 from sklearn.metrics import roc_auc_score
@@ -44,6 +45,8 @@ def informativeness(strategy, probe, pool, labelled):
     return [-sum(other == label and s > score for other, s in pairs) for label, score in pairs]
 
 
+@too_few_to_calibrate
+@poor_head
 @pytest.mark.parametrize(
     "strategy", ["featuresim", "fre", "entropy", "coreset", "learning-loss", "bald"]
 )
@@ -60,6 +63,8 @@ def test_each_strategy_asks_about_what_it_ranks_highest(strategy, data):
     assert roc_auc_score(picked, values) > 0.75
 
 
+@too_few_to_calibrate
+@poor_head
 def test_a_baseline_is_trained_with_cross_entropy_and_judged_by_its_own_head(data):
     measures = {"test": data.test, "ood": data.novel, "shift": data.train}
     (run,) = run_scal(
@@ -82,6 +87,8 @@ def test_a_baseline_is_trained_with_cross_entropy_and_judged_by_its_own_head(dat
     assert last["auroc"]["novel"] == pytest.approx(expected, abs=0.01)
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_a_chosen_objective_stays_and_withheld_images_are_not_trained_on(data):
     run_scal(
         data.pool, oracle=True, strategy="entropy", objective="supcon", **SMALL | {"rounds": 1}
@@ -97,6 +104,8 @@ def test_a_chosen_objective_stays_and_withheld_images_are_not_trained_on(data):
     assert (len(fitted), len(withheld), fitted & withheld) == (36, 4, set())
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_people_label_between_calls(cli, data):
     start = "--rounds 2 --budget 12 --epochs 2 --set width=4 --format folder"
     assert "round-01.csv" in cli("scal", data.pool, start).err
@@ -114,6 +123,8 @@ def test_people_label_between_calls(cli, data):
     assert [row["labels"] for row in json.loads(cli("compare run --json").out)] == [12, 24]
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_seeds_generated_shifts_and_the_report(data):
     options = {"test": data.test, "shift_images": 2, "imbalance": 2, "report": "r.html"}
     runs = run_scal(data.pool, oracle=True, seeds=2, **options, **SMALL)
@@ -143,6 +154,8 @@ def test_the_long_tail_has_the_papers_size():
     assert (counts[0], counts[-1], sum(counts)) == (5000, 100, 13_996)
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_a_torchvision_set_is_a_pool(data, monkeypatch):
     class Downloaded(list):
         classes = ("blue", "green", "red")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from expected import near_duplicates, own_weights, poor_head, too_few_to_calibrate
 from PIL import Image
 from samples import TINY, files
 from servers import free_ports
@@ -22,10 +23,14 @@ from tau_probe.training.recipe import Recipe, resolve
 from tau_probe.training.trainer import warn_of_collapse
 
 
+@near_duplicates
+@too_few_to_calibrate
+@poor_head
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_gives_an_ordinary_probe(objective, data):
     # A network this small maps some images to one point, and how many depends on the CPU.
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", r"\d+ of the calibration images are near")
         probe = train(data.pool, objective=objective, withhold=0.3, queue=32, **TINY)
     counts = re.findall(r"(\d+) of the calibration images are near", str([*map(str, caught)]))
     kind, info = OBJECTIVES[objective], probe.info()
@@ -38,7 +43,8 @@ def test_each_objective_gives_an_ordinary_probe(objective, data):
     assert np.isfinite(found.temperature).all() == kind.learns_temperature
 
 
-def test_training_is_kept_when_the_withheld_images_are_near_copies(data):
+@near_duplicates
+def test_training_is_kept_when_the_withheld_images_are_near_duplicates(data):
     Path("frames").mkdir()
     for number, path in enumerate(files(data.test)):
         for level in range(4):  # the same pixels in files that differ
@@ -50,6 +56,9 @@ def test_training_is_kept_when_the_withheld_images_are_near_copies(data):
     assert probe.calibrate(data.pool).info()["calibration"] == "separate"
 
 
+@near_duplicates
+@too_few_to_calibrate
+@own_weights
 def test_the_temperature_is_reported_against_the_floor_it_was_trained_with(data):
     settings = {"objective": "tau-simclr", "min_temperature": 0.04, "learning_rate": 1e-3}
     probe = train(data.train, "probe", **settings, **TINY)
@@ -59,9 +68,12 @@ def test_the_temperature_is_reported_against_the_floor_it_was_trained_with(data)
         assert found.temperature == pytest.approx(0.04 * (1 + np.exp(found.score)), rel=1e-5)
 
 
+@near_duplicates
+@too_few_to_calibrate
+@own_weights
 def test_supcon_learns_and_its_encoder_serves_as_a_backbone(cli, data):
-    said = cli("train", data.train, "--epochs 8 --set width=4 --set withhold=0 --report r.html")
-    assert "has no threshold" in said.err
+    options = "--epochs 8 --set width=4 --set withhold=0 --report r.html"
+    cli("train", data.train, options, warns="has no threshold")
     cli("fit", data.pool, "--backbone probe --out second")
     for folder in ("probe", "second"):
         assert Probe.load(folder).score(data.test).label == [
@@ -70,6 +82,8 @@ def test_supcon_learns_and_its_encoder_serves_as_a_backbone(cli, data):
     assert "Most uncertain" in Path("r.html").read_text()
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_cross_entropy_keeps_its_head(data):
     probe = train(
         data.train, objective="cross-entropy", learning_rate=0.02, **TINY | {"epochs": 20}
@@ -81,6 +95,8 @@ def test_cross_entropy_keeps_its_head(data):
     assert probe.encoder.backbone().network.class_names() == ["blue", "green", "red"]
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_deep_images_share_one_window():
     random = np.random.default_rng(0)
     Path("deep").mkdir()
@@ -99,6 +115,8 @@ def test_fine_tuning_moves_a_pretrained_backbone(data, backbone, probe):
     assert not torch.allclose(before, after, atol=1e-3)
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_moco_resumes_exactly_even_when_streamed(data, monkeypatch):
     settings = {**TINY, "objective": "tau-moco", "queue": 32, "epochs": 3, "optimiser": "lars-adam"}
     expected, save, saved = (
@@ -127,6 +145,8 @@ def test_a_loss_that_blows_up_stops_with_a_message(data):
         train(data.train, learning_rate=1e30, **TINY)
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_collapse_is_noticed(data, monkeypatch):
     monkeypatch.setattr(loop, "augment", lambda images, *_: 0 * images)
     with pytest.raises(TauProbeError, match=r"collapsed.*3\.434"):  # ln(2 * 16 - 1)
@@ -135,9 +155,8 @@ def test_collapse_is_noticed(data, monkeypatch):
         train(data.train, objective="tau-simclr", learning_rate=1e-9, **TINY)
 
 
-def test_temperatures_at_the_floor_count_as_collapsed(recwarn):
-    warn_of_collapse([0.0201, 0.0204, 0.0230], floor=0.01)
-    assert not recwarn
+def test_temperatures_at_the_floor_count_as_collapsed():
+    warn_of_collapse([0.0201, 0.0204, 0.0230], floor=0.01)  # A warning would fail the test.
     with pytest.warns(TauProbeWarning, match="within 5% of min_temperature"):
         warn_of_collapse([0.0201, 0.0204, 0.0230], floor=0.02)
 

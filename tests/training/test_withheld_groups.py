@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from expected import near_duplicates, too_few_to_calibrate
 from samples import TINY, files, write_rows
 
 from tau_probe import Probe, run_scal, train
@@ -32,6 +33,8 @@ def test_train_withholds_whole_groups(patients):
     assert (len(trained), len(withheld), trained & withheld) == (21, 9, set())
 
 
+@near_duplicates
+@too_few_to_calibrate
 def test_scal_withholds_whole_groups_in_every_round(patients):
     run_scal("pool.csv", oracle=True, rounds=3, budget=20, withhold=0.3, **TINY)
     trained, withheld = sides("run/probe", patients)
