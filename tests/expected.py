@@ -30,7 +30,7 @@ def tolerating(*marks):
 own_weights = tolerate("These weights are your own")
 too_few_to_calibrate = tolerate(r"This probe has .* needs \d+ calibration images")
 class_of_one = tolerate("A class with one image, scene or group")
-some_strays = tolerate(r"\d+ images look like strays")
+some_strays = tolerate(r"\d+ (images look like strays|image looks like a stray)")
 uneven_flags = tolerate("The threshold flags some classes far more often")
 near_duplicates = tolerate(
     r"(Most of these \d+|\d+ of the calibration) images are near-duplicates of"

@@ -33,10 +33,16 @@ class StraysLeftOut(Diagnostic):
     paths: list[str]
 
     def __str__(self) -> str:
+        keep = argument("keep_strays", True)
+        if len(self.paths) == 1:
+            return (
+                "1 image looks like a stray, and is left out of the fit so that others like it get "
+                f"flagged: {self.paths[0]}. If it belongs, pass {keep}."
+            )
         return (
             f"{len(self.paths):,} images look like strays, and are left out of the fit so that "
             f"others like them get flagged: {some(self.paths, 5)}. `tau-probe info --json` lists "
-            f"them all. If they belong, pass {argument('keep_strays', True)}."
+            f"them all. If they belong, pass {keep}."
         )
 
 

@@ -17,7 +17,7 @@ def overlapping(count, seed):
     return Embeddings(features, labels=targets)
 
 
-def test_a_fair_sample_gets_wilsons_interval():
+def test_a_random_sample_gets_wilsons_interval():
     found = estimate_accuracy(overlapping(60, seed=0))
     interval = binomtest(round(60 * found.value), 60).proportion_ci(method="wilson")
     assert (found.low, found.high) == pytest.approx(tuple(interval), abs=1e-4)

@@ -68,6 +68,14 @@ def test_metadata_of_images_in_an_archive_or_in_memory(data):
     assert [item.metadata() for item in found] == [metadata] * 3
 
 
+def test_an_npz_with_an_unreadable_image_converts_to_parquet(expected, probe_folder):
+    write_rows("t.csv", [*expected, dict.fromkeys(COLUMNS, "") | {"path": "missing.png"}])
+    embed_pool("t.csv", "f.npz", backbone=probe_folder)
+    assert embed_pool("f.npz", "f.parquet").unreadable == 1
+    with pytest.warns(match="1 unreadable.*missing.png"):
+        assert values(Reader("f.parquet", labelled=True).read(None, Request()).rows) == expected
+
+
 @own_weights
 @pytest.mark.parametrize("out", ["f.npz", "f.parquet"])
 def test_stored_embeddings_a_probe_and_its_update(out, expected, data, probe_folder):

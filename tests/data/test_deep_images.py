@@ -72,12 +72,9 @@ SAME = {  # how it is stored, the options, and what it shows
     "12-bit colour TIFF": (lambda: tiff(TWELVE_BITS, compression="lzw"), {}, COLOUR),
     "float colour TIFF": (lambda: tiff(COLOUR / 255, photometric="rgb"), {}, COLOUR),
     "big-endian": (lambda: tiff(GREY_12, byteorder=">"), {}, GREY),
-    "WhiteIsZero": (
-        lambda: tiff(65535 - 257 * GREY.astype(np.uint16), photometric="miniswhite"),
-        {},
-        GREY,
-    ),
-    "float WhiteIsZero": (lambda: tiff(1 - GREY / 255, photometric="miniswhite"), {}, GREY),
+    # As measured, since stored probes hold windows in those values.
+    "WhiteIsZero": (lambda: tiff(GREY_12, photometric="miniswhite"), {}, GREY),
+    "float WhiteIsZero": (lambda: tiff(GREY / 255, photometric="miniswhite"), {}, GREY),
     "JPEG 2000 TIFF": (lambda: tiff(GREY_12, compression="jpeg2000"), {}, GREY),
     "BigTIFF": (lambda: tiff(TWELVE_BITS, bigtiff=True), {}, COLOUR),
     "turned": (
@@ -181,12 +178,6 @@ def test_a_deep_tiff_gives_the_values_that_were_written(dtype, byteorder, compre
     values = (GREY_12.astype(int) - (0 if dtype == "uint16" else 1000)).astype(dtype)
     content = tiff(values, byteorder=byteorder, compression=compression)
     assert np.array_equal(summarise_if_deep(content, lambda raster: raster.values[..., 0]), values)
-
-
-def test_white_is_zero_inverts_the_no_data_value_too():
-    values = np.pad(65535 - 257 * GREY.clip(1, 254).astype(np.uint16), 8)
-    content = tiff(values, photometric="miniswhite", extratags=[(42113, "s", 0, "0")])
-    assert np.array_equal(shown(content, window=(0, 65535), trim=True)[..., 0], GREY.clip(1, 254))
 
 
 @pytest.mark.parametrize(

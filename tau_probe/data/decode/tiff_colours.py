@@ -48,8 +48,6 @@ def to_raster(samples: np.ndarray, page: Any) -> Raster:
     alpha = _alpha_kind(samples, page, colours)
     if _is_inverted(page):
         samples[..., 0] = 255 - samples[..., 0]
-        if no_data is not None:
-            no_data = 255 - no_data
     if alpha == _PREMULTIPLIED_ALPHA and samples.dtype == np.uint8:
         samples = _unpremultiplied(samples)
 
