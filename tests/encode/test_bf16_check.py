@@ -14,6 +14,8 @@ from tau_probe import Probe, TauProbeWarning, embed
 from tau_probe.encode.bf16_check import rounding_beside_gaps
 from tau_probe.runtime import settings
 
+pytestmark = pytest.mark.filterwarnings("error:These images are so alike that bf16")
+
 
 @pytest.fixture(autouse=True)
 def _a_cpu_with_bf16(monkeypatch):
