@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.rows import Rows
 from tau_probe.detect.batches import FittingSet
 from tau_probe.detect.classifier import Classifier
 from tau_probe.detect.splits import calibration_folds, find_groups, randomly_sampled
@@ -84,7 +85,7 @@ def _estimate(
         return None
     known = FittingSet(images.outputs, torch.from_numpy(numbers), len(names), seed)
     is_random = randomly_sampled(images.picked)
-    parts = list(_held_out(known, images.groups, is_random))
+    parts = list(_held_out(known, images.rows, is_random))
     if sum(len(rows) for rows, _ in parts) < _FEWEST:
         return None
     rows, logits = (torch.cat(column) for column in zip(*parts, strict=True))
@@ -109,10 +110,8 @@ def _estimate(
     return Accuracy(len(images), value, low, high, basis, by_class)
 
 
-def _held_out(
-    known: FittingSet, names: list[str], is_random: Tensor
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for fitted, held in calibration_folds(known, is_random, find_groups(known, names)):
+def _held_out(known: FittingSet, about: Rows, is_random: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for fitted, held in calibration_folds(known, is_random, find_groups(known, about)):
         yield held, _fitted(known.take(fitted))(known.features[held])
 
 

@@ -226,7 +226,7 @@ def _scorer_named(model: Model, name: str) -> tuple[Scorer, AnyClassifier | None
         scorer, classifier = unfitted.prepared(known), Classifier() if data.classes else None
         splits = []
         if scorer.tunes:
-            groups = find_groups(known, data.images.groups)
+            groups = find_groups(known, data.images.rows)
             splits = calibration_folds(known, data.is_random, groups)
         cross_fit({name: scorer}, classifier, known, splits)
         return scorer.to(model.device), classifier.to(model.device) if classifier else None

@@ -23,7 +23,7 @@ from .ranks import rows_by_group
 # they are visibly different.
 SAME_SCENE = 0.1
 
-_MIN_WIDTH = 12  # In fewer dimensions, every image has a close neighbour by chance.
+MIN_WIDTH = 12  # In fewer dimensions, every image has a close neighbour by chance.
 # A group with more than this share of the images is taken for a mode of the data, as holding it out
 # whole would leave the fit without that mode. It is searched again with a tighter limit.
 _MAX_GROUP_SHARE = 0.06
@@ -49,12 +49,12 @@ def near_duplicate_groups(
     """Group the rows of each class that chains of near-duplicates join."""
     first_rows = torch.arange(len(features))
     oversized: list[int] = []
-    if features.shape[1] < _MIN_WIDTH:
+    if features.shape[1] < MIN_WIDTH:
         return DuplicateGroups(first_rows, oversized)
     classes = rows_by_group(targets)
     largest = max(_ALWAYS_A_GROUP, _MAX_GROUP_SHARE * len(features))
     references = max(_MAX_PAIRS // max(len(features), 1), _MIN_REFERENCES)
-    first_limit = threshold * _mean_squared_distance(features, classes)
+    first_limit = threshold * mean_squared_distance(features, classes)
     pending = [(rows, first_limit, 1) for rows in classes if len(rows) > 1]
     while pending:
         rows, limit, search = pending.pop()
@@ -62,7 +62,7 @@ def near_duplicate_groups(
             if len(group) <= largest:
                 first_rows[group] = group.min()
             elif search < _MAX_SEARCHES:
-                spread = _mean_squared_distance(features, [group])
+                spread = mean_squared_distance(features, [group])
                 if search == 1 and spread < first_limit:
                     oversized.append(len(group))
                 pending.append((group, threshold * min(spread, limit), search + 1))
@@ -75,9 +75,9 @@ def duplicates_of_known(
     """Which queries are near-duplicates of one group of known rows, and far from the others."""
     is_duplicate = torch.zeros(len(queries), dtype=torch.bool)
     groups = near_duplicate_groups(known, targets, threshold).first_rows
-    if known.shape[1] < _MIN_WIDTH or len(groups.unique()) < 2:
+    if known.shape[1] < MIN_WIDTH or len(groups.unique()) < 2:
         return is_duplicate
-    limit = threshold * _mean_squared_distance(known, rows_by_group(targets))
+    limit = threshold * mean_squared_distance(known, rows_by_group(targets))
     for block, cosines in product_blocks(queries, F.normalize(known), F.normalize):
         distances = 2 - 2 * cosines
         to_nearest, nearest_row = distances.min(1)
@@ -88,7 +88,7 @@ def duplicates_of_known(
     return is_duplicate
 
 
-def _mean_squared_distance(features: Tensor, sets: list[Tensor]) -> float:
+def mean_squared_distance(features: Tensor, sets: list[Tensor]) -> float:
     """The mean squared distance between two unit features of the same set of rows."""
     scatter = 0.0
     for rows in sets:
@@ -123,8 +123,8 @@ class DuplicateFinder:
 
     def __init__(self, sample: Tensor, threshold: float) -> None:
         self._centre = sample.mean(0)
-        mean_squared_distance = 2 * self._centred(sample).square().sum(1).mean()
-        self._radius = (threshold * mean_squared_distance).sqrt()
+        usual = 2 * self._centred(sample).square().sum(1).mean()
+        self._radius = (threshold * usual).sqrt()
 
     def found_in(self, queries: Tensor, bank: Tensor) -> Tensor:
         """Which queries have a near-duplicate in the bank."""

@@ -70,17 +70,30 @@ class FittingSet(Batch):
         classes: How many classes there are; 0 without labels.
         seed: The source of every random choice.
         head: In `fit`, given labels, the classifier's weight [K, D] and bias [K].
+        guessed: If only some images have labels, a mask of the others. Their `targets` are the
+            classes that the labels predict for them.
     """
 
     targets: Tensor
     classes: int
     seed: int = 0
     head: tuple[Tensor, Tensor] | None = None
+    guessed: Tensor | None = None
+
+    @property
+    def is_labelled(self) -> Tensor:
+        """Which rows' targets are their own labels. Where none has one, all count."""
+        return torch.ones(len(self), dtype=torch.bool) if self.guessed is None else ~self.guessed
 
     def take(self, rows: Tensor) -> "FittingSet":
         """These rows alone."""
         outputs = {name: value[rows] for name, value in self.outputs.items()}
-        return replace(self, outputs=outputs, targets=self.targets[rows])
+        guessed = None if self.guessed is None else self.guessed[rows]
+        return replace(self, outputs=outputs, targets=self.targets[rows], guessed=guessed)
+
+    def labelled(self) -> "FittingSet":
+        """The rows that a classifier may learn from."""
+        return self if self.guessed is None else self.take(~self.guessed)
 
     def generator(self) -> torch.Generator:
         """A new generator, seeded with `seed`."""
@@ -90,5 +103,6 @@ class FittingSet(Batch):
         """At most `limit` rows in their order, from each class in turn so that none is lost."""
         rows = torch.arange(len(self)) if among is None else among
         shuffled = rows[torch.randperm(len(rows), generator=self.generator())]
+        shuffled = shuffled[(~self.is_labelled[shuffled]).argsort(stable=True)]
         turn = rank_within(self.targets[shuffled])
         return shuffled[turn.argsort(stable=True)[:limit]].sort().values

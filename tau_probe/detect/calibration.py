@@ -10,16 +10,23 @@ from torch import Tensor
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require
 from tau_probe.core.fitted_module import FittedModule
-from .conformal.classifier import DEFAULT_COVERAGE, ConformalClassifier, fewest_to_hold
-from .conformal.p_values import counts_by_class, p_values, p_values_by_class
+from .conformal.classifier import (
+    DEFAULT_COVERAGE,
+    ConformalClassifier,
+    fewest_to_hold,
+    prediction_sets,
+)
+from .conformal.p_values import counts_by_class, p_values, p_values_by_class, p_values_within
 from .diagnostics import (
     ClassesFlaggedTooOften,
     Diagnostic,
     EveryImageAbstains,
+    Lack,
+    NewSourceNotCalibrated,
     TooFewCalibrationImages,
 )
+from .held_out import HeldOut, effective_count
 from .model import ROWS_AT_ONCE, Model, Prediction
-from .model_fit import HeldOut
 
 Kind = Literal["out-of-fold", "separate", "none"]
 Values = TypeVar("Values", Tensor, np.ndarray, float)
@@ -44,6 +51,12 @@ class Calibration(FittedModule):
     Attributes:
         scores: [scorers, n], sorted: the scores of known images that were not fitted on.
         predicted: The predicted class behind each of `scores`, or -1.
+        source_scores: [scorers, m]: those of the harder sources again, one source after another.
+            An image is flagged only if it stands out from each of them too.
+        source_sizes: How many of `source_scores` each harder source has.
+        units: How many independent groups, clips and lone images are behind `scores`.
+        effective_units: Their worth in units of one size, or a harder source's if that is less.
+        lacks: Why there is no threshold, or no rate to promise with it, if that is known.
         flagged_by_class: How many of each class's calibration images it flags, and of how many.
         set_floors: [classes]: the least probability that puts a class in a prediction set.
         least_confidence: Below this, an image abstains.
@@ -51,11 +64,15 @@ class Calibration(FittedModule):
 
     scores: Tensor
     predicted: Tensor
+    source_scores: Tensor
     set_floors: Tensor
 
     def __init__(self, model: Model, alpha: float, *, per_class: bool = False) -> None:
-        super().__init__("scores", "predicted")
+        super().__init__("scores", "predicted", "source_scores")
         self.scores = torch.empty(len(model.scorers), 0)
+        self.source_sizes: list[int] = []
+        self.units, self.effective_units = 0, 0.0
+        self.lacks: Lack = ""
         self.classes = model.classes
         self.kind: Kind = "none"
         self.classifier = ConformalClassifier()
@@ -66,8 +83,17 @@ class Calibration(FittedModule):
         self.least_confidence = 0.0
         self.register_buffer("set_floors", torch.zeros(len(model.classes)), persistent=False)
 
-    def fit(self, model: Model, held_out: HeldOut, kind: Kind) -> None:
-        """On the CPU. Without labels, the sets and `abstain` stay as they were calibrated."""
+    def fit(self, model: Model, held_out: HeldOut, is_random: Tensor, kind: Kind) -> None:
+        """On the CPU. Without labels, the sets and `abstain` stay as they were calibrated.
+
+        A strategy's picks help to show that a source is harder. Only random ones set a threshold.
+        """
+        harder = torch.full_like(held_out.targets, -1)
+        sources = held_out.harder_sources(is_random)
+        for number, source in enumerate(sources):
+            harder[(held_out.sources == source) & held_out.in_shared_class()] = number
+        held_out, harder = held_out[is_random], harder[is_random]
+
         predicted = torch.full_like(held_out.targets, -1)
         if held_out.logits.numel():
             predicted = held_out.logits.argmax(1)
@@ -75,14 +101,21 @@ class Calibration(FittedModule):
         self.predicted = predicted[order]
         self.kind = kind if self.size else "none"
 
+        parts = [held_out[harder == number] for number in range(len(sources))]
+        self.source_scores = torch.cat([self.scores[:, :0], *(part.scores for part in parts)], 1)
+        self.source_sizes = [len(part) for part in parts]
+        self.units = len(held_out.units.unique())
+        filled = [held_out, *filter(len, parts)]
+        self.effective_units = min(effective_count(part.units) for part in filled)
+
         labelled = held_out.targets >= 0
-        held_out, predicted = held_out[labelled], predicted[labelled]
-        parts = (each.split(ROWS_AT_ONCE) for each in (held_out.scores[0], predicted))
-        p_value = torch.cat([self.p_values(*part) for part in zip(*parts, strict=True)])
+        held_out, predicted, harder = held_out[labelled], predicted[labelled], harder[labelled]
+        blocks = (each.split(ROWS_AT_ONCE) for each in (held_out.scores[0], predicted))
+        p_value = torch.cat([self.p_values(*block) for block in zip(*blocks, strict=True)])
         self.flagged_by_class = counts_by_class(self.flags(p_value), held_out.targets, self.classes)
         if model.classifier is not None and len(self.classes) > 1 and labelled.any():
             probabilities = model.classifier.probabilities(held_out.logits.to(model.device)).cpu()
-            self.classifier.fit(probabilities, held_out.targets, p_value)
+            self.classifier.fit(probabilities, held_out.targets, p_value, harder)
         self.set_rules()
 
     def set_rules(
@@ -118,14 +151,28 @@ class Calibration(FittedModule):
         p_value = self.p_values(found.scores[:, 0], found.label)
         is_ood = self.flags(p_value)
         abstain = is_ood | (found.confidence < self.least_confidence)
-        return Decisions(p_value, is_ood, found.probabilities >= self.set_floors, abstain)
+        return Decisions(p_value, is_ood, self.sets(found.probabilities, is_ood), abstain)
+
+    def sets(self, probabilities: Tensor, is_ood: Tensor) -> Tensor:
+        coverage = self.coverage or DEFAULT_COVERAGE
+        return prediction_sets(probabilities, self.set_floors, is_ood, coverage)
 
     def p_values(self, scores: Tensor, predicted: Tensor, scorer: int = 0) -> Tensor:
-        known = self.scores[scorer].to(scores.device)
-        if not (self.per_class and self.classes and self.size):
-            return p_values(known, scores)
-        classes = self.predicted[scorer].to(scores.device)
-        return p_values_by_class(known, classes, scores, predicted, self.images_needed)
+        """The largest of the p-value among all the images, and those among each harder source."""
+        known, needed = self.scores[scorer].to(scores.device), self.images_needed
+        if self.per_class and self.classes and self.size:
+            classes = self.predicted[scorer].to(scores.device)
+            found = p_values_by_class(known, classes, scores, predicted, needed)
+        else:
+            found = p_values(known, scores)
+        for source in self._sources(scorer):
+            found = found.maximum(p_values_within(source.to(scores.device), scores, needed))
+        return found
+
+    def _sources(self, scorer: int) -> list[Tensor]:
+        if not self.source_sizes:
+            return []
+        return [part for part in self.source_scores[scorer].split(self.source_sizes) if len(part)]
 
     def flags(self, p_values: Values, alpha: float | None = None) -> Values:
         """`is_ood`, at the probe's alpha or at another."""
@@ -133,9 +180,31 @@ class Calibration(FittedModule):
 
     def threshold(self, alpha: float | None = None) -> float | None:
         """An image is flagged when its score is above this, unless classes have their own."""
-        possible_p_values = np.arange(1, self.size + 1) / (self.size + 1)
-        rank = int(self.flags(possible_p_values, alpha).sum())
-        return float(self.scores[0, -rank]) if rank else None
+
+        def rank(count: int) -> int:
+            return int(self.flags(np.arange(1, count + 1) / (count + 1), alpha).sum())
+
+        if not rank(self.size):
+            return None
+        samples = [self.scores[0], *self._sources(0)]
+        return max(float(each.sort().values[-max(rank(len(each)), 1)]) for each in samples)
+
+    def rate_interval(self) -> tuple[float, float] | None:
+        """A 95% interval for the share of known images that this very probe flags, if any holds.
+
+        Above the k-th highest of n independent scores lies a share that follows Beta(k, n + 1 - k).
+        Dependent images count as their units, as if all of one were flagged together.
+        """
+        if not self.can_flag or self.lacks == "scenes" or self.source_diagnostics():
+            return None
+        from scipy.special import betaincinv
+
+        size = min([self.size, *self.source_sizes])
+        rate = math.floor(self.alpha * _ROUNDING * (size + 1)) / (size + 1)
+        slots = self.effective_units + 1
+        low, high = betaincinv(rate * slots, (1 - rate) * slots, [0.025, 0.975]).tolist()
+        # The easier sources are flagged less, by an amount that is not known.
+        return 0.0 if self.source_sizes else low, high
 
     def thresholds(self, predicted: Tensor) -> Tensor:
         """The highest score that each image could have and not be flagged; NaN if there is none."""
@@ -163,13 +232,20 @@ class Calibration(FittedModule):
     def flag_diagnostics(self) -> list[Diagnostic]:
         if self.can_flag:
             return []
-        return [TooFewCalibrationImages(self.size, self.images_needed, self.alpha)]
+        return [TooFewCalibrationImages(self.size, self.images_needed, self.alpha, self.lacks)]
+
+    def source_diagnostics(self) -> list[Diagnostic]:
+        fewest = min(self.source_sizes, default=self.images_needed)
+        if not self.can_flag or fewest >= self.images_needed:
+            return []
+        return [NewSourceNotCalibrated(fewest, self.images_needed, self.alpha)]
 
     def abstain_diagnostics(self) -> list[Diagnostic]:
         if not self.max_error or self.least_confidence <= 1:
             return []
         needed = fewest_to_hold(self.max_error)
-        return [EveryImageAbstains(self.classifier.size, needed, self.max_error)]
+        fewest = min([self.classifier.size, *filter(None, self.source_sizes)])
+        return [EveryImageAbstains(fewest, needed, self.max_error)]
 
     def class_diagnostics(self) -> list[Diagnostic]:
         often = {

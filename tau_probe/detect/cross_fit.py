@@ -84,7 +84,7 @@ def fit_parts(
     scorers: Mapping[str, Scorer], classifier: AnyClassifier | None, known: FittingSet
 ) -> None:
     if classifier is not None:
-        classifier.to(known.device).fit(known)
+        classifier.to(known.device).fit(known.labelled())
         known = replace(known, head=(classifier.weight, classifier.bias))
     for scorer in scorers.values():
         scorer.to(known.device).fit(known)

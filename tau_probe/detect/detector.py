@@ -9,24 +9,19 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.devices import on_device
-from tau_probe.core.embeddings import JUNK, Embeddings, Features, Labels, Outputs, as_embeddings
-from tau_probe.core.errors import require
+from tau_probe.core.embeddings import Embeddings, Features, Labels, Outputs, as_embeddings
 from tau_probe.core.fitted_module import FittedModule
 from .calibration import Calibration
-from .diagnostics import (
-    CalibratedOnSelectedImages,
-    Diagnostic,
-    SelectedImagesCannotCalibrate,
-    warn_of,
-)
+from .calibration_images import check_can_calibrate, usable_images, with_later_images
+from .diagnostics import Diagnostic, warn_of
 from .fitted_images import rows_to_keep
+from .held_out import HeldOut
+from .leaks import groups_of
 from .model import Model
-from .model_fit import HeldOut, fit_model, full_precision_gradients, named_scorers
-from .row_checks import check_finite, distinct_rows
+from .model_fit import Fit, fit_model, full_precision_gradients, named_scorers
 from .scorers import Scorer, ScorerChoice
 from .scores import Scores, Verdicts, as_scores
 from .settings import DetectorOptions, FitSettings
-from .splits import randomly_sampled
 
 
 class Detector(FittedModule):
@@ -90,7 +85,7 @@ class Detector(FittedModule):
         labels: Labels | None = None,
         *,
         calibration: Features | None = None,
-        trained_on: bool = False,
+        trained_on: bool | None = None,
     ) -> Self:
         """Learn the known images, and calibrate out of fold.
 
@@ -98,28 +93,50 @@ class Detector(FittedModule):
             features: An array or tensor [N, D], or `Embeddings`, which may carry the labels.
             labels: N labels of any type. `_junk` is outside every class.
             calibration: Other known images, to set the threshold on instead.
-            trained_on: The backbone learned from these images, so they cannot calibrate.
+            trained_on: The backbone learned from these images, so they cannot calibrate. That
+                is assumed for `classifier="model"`.
 
         Returns:
             The detector.
         """
-        images, device, rules = as_embeddings(features, labels), self.device, self.calibration
-        fit = fit_model(images, self._unfitted, self.settings, trained_on=trained_on, device=device)
+        if trained_on is None:
+            trained_on = self.settings.uses_model_head
+        fit = self._fit(as_embeddings(features, labels), trained_on)
+        if calibration is not None:
+            return self.calibrate(calibration)
+        self._warn_of_calibration(fit)
+        return self
+
+    def _fit(self, images: Embeddings, trained_on: bool, sources: Tensor | None = None) -> Fit:
+        device, rules = self.device, self.calibration
+        fit = fit_model(
+            images,
+            self._unfitted,
+            self.settings,
+            trained_on=trained_on,
+            sources=sources,
+            device=device,
+        )
         with full_precision_gradients(device):
             fresh = Calibration(fit.model, rules.alpha, per_class=rules.per_class)
-            fresh.coverage, fresh.max_error = rules.coverage, rules.max_error
-            fresh.fit(fit.model, fit.held_out, "out-of-fold")
+            fresh.coverage, fresh.max_error, fresh.lacks = (
+                rules.coverage,
+                rules.max_error,
+                fit.lacks,
+            )
+            can_calibrate = fit.lacks not in ("units", "separate")
+            fresh.fit(fit.model, fit.held_out, fit.is_random & can_calibrate, "out-of-fold")
             self.model, self.calibration = fit.model, fresh.to(device)
         self.eval()
         warn_of(fit.diagnostics)
-        if calibration is not None:
-            return self.calibrate(calibration)
-        if not trained_on:
-            if fit.selected and not fresh.can_flag:
-                warn_of([SelectedImagesCannotCalibrate(fit.selected)])
-            warn_of(fit.fold_diagnostics + fresh.class_diagnostics())
-        warn_of(fresh.flag_diagnostics() + fresh.abstain_diagnostics())
-        return self
+        return fit
+
+    def _warn_of_calibration(self, fit: Fit | None = None) -> None:
+        calibration = self.calibration
+        if fit is not None and calibration.kind == "out-of-fold":
+            warn_of(fit.fold_diagnostics + calibration.class_diagnostics())
+        warn_of(calibration.flag_diagnostics() + calibration.source_diagnostics())
+        warn_of(calibration.abstain_diagnostics())
 
     def calibrate(self, features: Features, labels: Labels | None = None) -> Self:
         """Set the thresholds on known images that were not fitted on. Nothing is refitted.
@@ -136,8 +153,15 @@ class Detector(FittedModule):
             >>> detector.calibrate(features[1::2], labels[1::2]).calibrated
             'separate'
         """
+        images, diagnostics = usable_images(self.model, as_embeddings(features, labels))
+        warn_of(diagnostics)
+        self._calibrate(images)
+        self._warn_of_calibration()
+        return self
+
+    def _calibrate(self, images: Embeddings, refit: Fit | None = None) -> None:
+        """After a `refit`, the images that were added since these were given count too."""
         model, device = self.model, self.device
-        images = self._new_known_images(as_embeddings(features, labels))
         targets = model.targets_of(images, "calibration", "It must hold known images only.")
         with full_precision_gradients(device):
             try:
@@ -145,34 +169,26 @@ class Detector(FittedModule):
                     lambda place: model.to(place).predict(images), device, model.scorers.values()
                 )
                 self.cpu()
+                units, sources = groups_of(images).leaders, torch.zeros_like(targets)
+                held_out = HeldOut(found.scores.T, found.logits, targets, units, sources)
+                is_random = torch.ones(len(images), dtype=torch.bool)
+                if refit is None:
+                    check_can_calibrate(self.calibration, held_out, found.label)
+                else:
+                    held_out, is_random = with_later_images(held_out, refit)
                 model.scale_confidence(found.logits, targets)
                 model.known_scores = found.scores[:, 0].sort().values
-                held_out = HeldOut(found.scores.T, found.logits, targets)
-                self.calibration.fit(model, held_out, "separate")
+                self.calibration.lacks = ""
+                self.calibration.fit(model, held_out, is_random, "separate")
             finally:
                 self.to(device)
         kept = torch.linspace(0, len(images) - 1, min(len(images), rows_to_keep(images))).long()
         model.fitted_images = replace(model.fitted_images, calibration=images[kept].pooled())
-        warn_of(self.calibration.flag_diagnostics() + self.calibration.abstain_diagnostics())
-        return self
-
-    def _new_known_images(self, images: Embeddings) -> Embeddings:
-        """Those that may calibrate: one copy of each, with no junk and nothing that was fitted."""
-        check_finite(images)
-        distinct = distinct_rows(images.rows)
-        images = images[[row for row in distinct if images.labels[row] != JUNK]]
-        require(len(images), "The calibration data holds no images.")
-        fitted = self.model.fitted_images
-        fitted.check_unseen(images, "calibration")
-        selected = int((~randomly_sampled(images.picked)).sum())
-        if selected:
-            warn_of([CalibratedOnSelectedImages(selected)])
-        images, diagnostics = fitted.without_near_duplicates(images, "calibration")
-        warn_of(diagnostics)
-        return images
 
     def update(self, features: Features, labels: Labels | None = None) -> Self:
         """Fit again on the images that the detector keeps and on these, whose labels win.
+
+        If they look less familiar than the others, the threshold is made to hold for them too.
 
         Args:
             features: An array or tensor [N, D], or `Embeddings`, which may carry the labels.
@@ -187,13 +203,18 @@ class Detector(FittedModule):
         """
         new, earlier = as_embeddings(features, labels), self.model
         earlier.check_inputs(new.outputs)
-        images, withheld, diagnostics = earlier.fitted_images.joined_by(new, list(earlier.widths))
-        warn_of(diagnostics)
+        needed = self.calibration.images_needed
+        refit = earlier.fitted_images.joined_by(new, list(earlier.widths), needed)
+        warn_of(refit.diagnostics)
         # On a copy, so that a refusal half way leaves this detector whole.
         fresh = copy.deepcopy(self)
         if self.settings.uses_model_head:
             fresh.settings = replace(self.settings, classes=self.classes)
-        model = fresh.fit(images, calibration=withheld, trained_on=earlier.trained_on).model
+        fit = fresh._fit(refit.images, earlier.trained_on, refit.sources)
+        if refit.calibration is not None:
+            fresh._calibrate(refit.calibration, fit)
+        fresh._warn_of_calibration(fit)
+        model = fresh.model
         model.summary.precision = earlier.summary.precision
         model.summary.training = earlier.summary.training
         digests = torch.cat([earlier.fitted_images.digests, model.fitted_images.digests])
@@ -234,6 +255,7 @@ class Detector(FittedModule):
             *self.model.summary.diagnostics(),
             *calibration.class_diagnostics(),
             *calibration.flag_diagnostics(),
+            *calibration.source_diagnostics(),
             *calibration.abstain_diagnostics(),
         ]
 

@@ -6,9 +6,14 @@ needs a model and no threshold has nothing to silence.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import some, warn
+
+# What a probe's images lack, to show a rate: independent units, other scenes, randomly sampled
+# images, or images that the backbone never trained on. Probes store these words.
+Lack = Literal["", "units", "scenes", "random", "separate"]
 
 
 class Diagnostic:
@@ -21,11 +26,11 @@ def warn_of(diagnostics: Iterable[Diagnostic]) -> None:
 
 
 @dataclass(frozen=True)
-class UnlabelledLeftOut(Diagnostic):
+class UnansweredPicksLeftOut(Diagnostic):
     images: int
 
     def __str__(self) -> str:
-        return f"{self.images:,} images have no label and are left out, as the others have one."
+        return f"{self.images:,} picks have no label yet, and are left out."
 
 
 @dataclass(frozen=True)
@@ -54,32 +59,21 @@ class FewDistinctImages(Diagnostic):
     def __str__(self) -> str:
         return (
             f"Most of these {self.images:,} images are near-duplicates of just {self.groups} "
-            "pictures, so anything unlike those will be flagged. If they are frames of a few "
-            "scenes, add other scenes, or name each image's scene in a `group` column."
+            "pictures, so anything unlike those will be flagged, and no rate is promised. If "
+            "other scenes are normal too, add them with `tau-probe update DATA`."
         )
 
 
 @dataclass(frozen=True)
-class ManyNearDuplicates(Diagnostic):
-    images: int
-    groups: int
-
-    def __str__(self) -> str:
-        return (
-            f"The {self.images:,} images form {self.groups:,} groups of near-duplicates, so the "
-            "threshold is set on one image of each. To group them otherwise, add a `group` column."
-        )
-
-
-@dataclass(frozen=True)
-class NearDuplicatesLeftOut(Diagnostic):
+class RepeatsLeftOut(Diagnostic):
     role: str
+    relation: str  # to the fitted images, as in "are near-duplicates of"
     paths: list[str]
 
     def cause(self) -> str:
         return (
-            f"{len(self.paths):,} of the {self.role} images are near-duplicates of fitted ones, "
-            f"which would flatter the probe: {some(self.paths)}."
+            f"{len(self.paths):,} of the {self.role} images {self.relation}, which would flatter "
+            f"the probe: {some(self.paths)}."
         )
 
     def __str__(self) -> str:
@@ -116,36 +110,63 @@ class TooFewCalibrationImages(Diagnostic):
     images: int
     needed: int
     alpha: float
+    lacks: Lack = ""
 
     def __str__(self) -> str:
         has = f"{self.images} calibration images" if self.images else "no threshold"
         return (
             f"This probe has {has}, and alpha {self.alpha:g} needs {self.needed} calibration "
-            "images, so no image can be flagged. Scores still rank the pool. Fit on more images, "
-            f"or pass {argument('calibration')}."
+            f"images, so no image can be flagged. Scores still rank the pool. {self._remedy()}"
         )
+
+    def _remedy(self) -> str:
+        if self.lacks == "units":
+            return (
+                "Its images are consecutive frames of too few clips, or come from too few groups, "
+                "to show how a new one differs. Add three or more clips from other times, or "
+                "other groups, with `tau-probe update DATA`."
+            )
+        if self.lacks == "separate":
+            return (
+                "Its backbone may have trained on the fitted images, and so finds them more "
+                "familiar than any new one. Run `tau-probe calibrate DATA` on images that it "
+                f"never saw. If it saw none of these, fit with {argument('trained_on', False)}."
+            )
+        if self.lacks == "random":
+            return f"Images that a strategy chose cannot calibrate. {_label_more(self.needed - self.images)}"
+        return f"Fit on more images, or pass {argument('calibration')}."
 
 
 @dataclass(frozen=True)
-class SelectedImagesCannotCalibrate(Diagnostic):
+class NewSourceNotCalibrated(Diagnostic):
     images: int
+    needed: int
+    alpha: float
 
     def __str__(self) -> str:
         return (
-            f"{self.images} images were chosen by a selection strategy, so they cannot calibrate "
-            "the threshold. Label some random picks too: pass "
-            f"{argument('random_share', 0.2)} to `select`."
+            "Some images that were added look less familiar than the others, as a new camera's "
+            f"do. Alpha {self.alpha:g} needs {self.needed} of them that were drawn at random, and "
+            f"there are {self.images}, so no rate is promised for their like. "
+            + _label_more(self.needed - self.images)
         )
 
 
+def _label_more(count: int) -> str:
+    return (
+        f"Label {count} more: `tau-probe select POOL --budget {count} --strategy random`, then "
+        "`labels` and `update`."
+    )
+
+
 @dataclass(frozen=True)
-class CalibratedOnSelectedImages(Diagnostic):
+class SelectedImagesLeftOut(Diagnostic):
     images: int
 
     def __str__(self) -> str:
         return (
             f"{self.images} calibration images were chosen by a strategy and not at random, so "
-            "the share flagged may differ from alpha."
+            "they are left out."
         )
 
 
@@ -155,8 +176,8 @@ class ClassesNotHeldOut(Diagnostic):
 
     def __str__(self) -> str:
         return (
-            "A class with one image, scene or group cannot be calibrated, so more of its images "
-            f"may be flagged than alpha says: {some(self.classes)}."
+            "A class with one image, scene or group cannot be calibrated, so no rate is promised "
+            f"for {some(self.classes)}. Add others with `tau-probe update DATA`."
         )
 
 
@@ -195,15 +216,4 @@ class RefittedOnSample(Diagnostic):
         return (
             f"The probe keeps {self.kept:,} of its {self.fitted:,} images, and is refitted on "
             "those. Fit again if you still have them all."
-        )
-
-
-@dataclass(frozen=True)
-class ClassesMissingFromCalibration(Diagnostic):
-    classes: list[str]
-
-    def __str__(self) -> str:
-        return (
-            f"The calibration images hold no {some(self.classes)}. Run `tau-probe calibrate` on "
-            "images of every class."
         )

@@ -13,6 +13,7 @@ from tau_probe.core.errors import require
 from .conformal.p_values import counts_by_class
 from .detector import Detector
 from .diagnostics import warn_of
+from .leaks import without_copies, without_leaks
 from .model import Model
 from .row_checks import check_finite, distinct_rows
 from .scores import Verdicts
@@ -36,12 +37,11 @@ def score_test_set(
     role, fitted = "test" if name == "id" else name, detector.model.fitted_images
     check_finite(images)
     distinct_rows(images.rows)
-    fitted.check_unseen(images, role)
     images = images[[row for row, label in enumerate(images.labels) if label != JUNK]]
     require(len(images), f"Every {name} image is labelled {JUNK}.")
-    if not unfamiliar:  # A small defect is a near-duplicate of a good image, and must count.
-        images, diagnostics = fitted.without_near_duplicates(images, role)
-        warn_of(diagnostics)
+    # A small defect is a near-duplicate of a good image, and must count.
+    images, diagnostics = (without_copies if unfamiliar else without_leaks)(fitted, images, role)
+    warn_of(diagnostics)
     advice = f"Classes match by name. Pass new ones as {argument('ood')}."
     targets = detector.model.targets_of(images, name, advice)
     found, labelled = detector.verdicts(images), targets >= 0

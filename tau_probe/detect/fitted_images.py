@@ -1,27 +1,26 @@
 """What a probe remembers of its images, so that it can refit and can recognise them again."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tau_probe.core.duplicates import duplicates_of_known
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.errors import TauProbeError, require, some
-from .diagnostics import (
-    ClassesMissingFromCalibration,
-    Diagnostic,
-    NearDuplicatesLeftOut,
-    RefittedOnSample,
-)
+from tau_probe.core.errors import require, some
+from .diagnostics import Diagnostic, RefittedOnSample
 from .scorers.base import MAX_BANK_ROWS
+from .splits import randomly_sampled
 
 _MAX_VALUES_KEPT = 1 << 25  # 128 MB of float32, which bounds a probe's size
 
 
-class MostlyDuplicatesError(TauProbeError):
-    """Images that should be new are mostly near-duplicates of fitted ones."""
+class Refit(NamedTuple):
+    images: Embeddings
+    sources: Tensor
+    calibration: Embeddings | None
+    diagnostics: list[Diagnostic]
 
 
 def _no_images() -> Embeddings:
@@ -33,30 +32,39 @@ class FittedImages:
     """`digests` identify every fitted image. `sample` holds a bounded number, junk included.
 
     `sample` and the separate `calibration` images keep every output, so that `update` can refit.
+    `sources` numbers the batch that each row of `sample` came in, from 0. If some are frames,
+    `step` is the usual squared distance from one to the next.
     """
 
     digests: Tensor = field(default_factory=lambda: torch.empty(0, 32, dtype=torch.uint8))
     sample: Embeddings = field(default_factory=_no_images)
     calibration: Embeddings = field(default_factory=_no_images)
+    sources: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    step: float = 0.0
 
     def identities(self) -> set[str]:
         return {row.tobytes().hex() for row in self.digests.numpy()}
 
-    def joined_by(
-        self, new: Embeddings, inputs: list[str]
-    ) -> tuple[Embeddings, Embeddings | None, list[Diagnostic]]:
-        """The images to fit on and to calibrate on, once `new` is added."""
+    def joined_by(self, new: Embeddings, inputs: list[str], source_size: int) -> Refit:
+        """The images to fit on and to calibrate on, once `new` is added.
+
+        They join the latest source until it has `source_size` random images, and else start one.
+        """
         self._check_can_add(new, inputs)
-        added = set(new.identities())
-        kept, withheld = _without(self.sample, added), _without(self.calibration, added)
+        before, added = self.sample.identities(), new.identities()
+        latest = int(self.sources.max())
+        in_latest = (self.sources == latest) & randomly_sampled(self.sample.picked)
+        source = latest if latest and in_latest.sum() < source_size else latest + 1
+        # A table of labels grows, so it repeats earlier rounds' images. They keep their source.
+        source_of = dict(zip(before, self.sources.tolist(), strict=True))
+        kept = _rows_without(self.sample, set(added))
+        sources = [source_of.get(key, source) for key in (*(before[row] for row in kept), *added)]
+        withheld = self.calibration[_rows_without(self.calibration, set(added))]
         diagnostics: list[Diagnostic] = []
         if len(self.sample) < len(self.digests):
             diagnostics.append(RefittedOnSample(len(self.sample), len(self.digests)))
-        new_classes = _classes_of(new) - _classes_of(self.sample)
-        if len(withheld) and new_classes:
-            diagnostics.append(ClassesMissingFromCalibration(sorted(new_classes)))
-        images = Embeddings.concatenate([kept, new])
-        return images, withheld if len(withheld) else None, diagnostics
+        images = Embeddings.concatenate([self.sample[kept], new])
+        return Refit(images, torch.tensor(sources), withheld or None, diagnostics)
 
     def _check_can_add(self, new: Embeddings, inputs: list[str]) -> None:
         require(len(self.sample), "This probe was fitted on no images, so fit a new one instead.")
@@ -68,8 +76,9 @@ class FittedImages:
         )
         if not _classes_of(self.sample):
             require(
-                not _classes_of(new),
-                "The probe has no classes, so new images must be unlabelled, or labelled _junk.",
+                len(_classes_of(new)) != 1,
+                "The probe has no classes, and one alone would become every image's label. Give "
+                "two or more, or images that are unlabelled or labelled _junk.",
             )
         elif set(new.labels) != {JUNK}:
             require(
@@ -77,34 +86,6 @@ class FittedImages:
                 "The probe has classes, and the new images have no labels. Put them in class "
                 "folders.",
             )
-
-    def check_unseen(self, embeddings: Embeddings, role: str) -> None:
-        fitted = self.identities()
-        keys = embeddings.identities()
-        seen = [embeddings.name(row) for row, key in enumerate(keys) if key in fitted]
-        if seen:
-            raise TauProbeError(
-                f"{len(seen):,} of the {role} images were also fitted on, which would flatter the "
-                f"probe: {some(seen)}. Remove them from one of the two."
-            )
-
-    def without_near_duplicates(
-        self, images: Embeddings, role: str
-    ) -> tuple[Embeddings, list[Diagnostic]]:
-        """Hashes catch a fitted file. This catches the same picture saved another way."""
-        if len(self.sample) < 2:
-            return images, []
-        targets = np.unique([label or "" for label in self.sample.labels], return_inverse=True)[1]
-        repeated = duplicates_of_known(
-            images.features, self.sample.features, torch.from_numpy(targets)
-        )
-        if not repeated.any():
-            return images, []
-        paths = [images.name(row) for row in repeated.nonzero()[:, 0].tolist()]
-        found = NearDuplicatesLeftOut(role, paths)
-        if 2 * len(paths) > len(images):
-            raise MostlyDuplicatesError(f"{found.cause()} Use other images.")
-        return images[~repeated], [found]
 
 
 def rows_to_keep(images: Embeddings) -> int:
@@ -119,8 +100,8 @@ def digests_of(identities: list[str]) -> Tensor:
     return torch.from_numpy(np.frombuffer(content, np.uint8).reshape(-1, 32).copy())
 
 
-def _without(images: Embeddings, identities: set[str]) -> Embeddings:
-    return images[[row for row, key in enumerate(images.identities()) if key not in identities]]
+def _rows_without(images: Embeddings, identities: set[str]) -> list[int]:
+    return [row for row, key in enumerate(images.identities()) if key not in identities]
 
 
 def _classes_of(images: Embeddings) -> set[str]:

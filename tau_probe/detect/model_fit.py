@@ -14,15 +14,17 @@ from tau_probe.core.errors import require
 from tau_probe.core.patches import PATCHES
 from .batches import Batch, FittingSet
 from .classifier import AnyClassifier, Classifier, ModelHead
+from .clips import MIN_UNITS
 from .cross_fit import cross_fit
 from .diagnostics import (
     ClassesNotHeldOut,
     Diagnostic,
     FewDistinctImages,
-    ManyNearDuplicates,
-    UnlabelledLeftOut,
+    Lack,
+    UnansweredPicksLeftOut,
 )
 from .fit_data import NO_LABEL, FitData
+from .held_out import HeldOut
 from .junk import JunkLikeness
 from .model import FitSummary, Model
 from .model_classes import model_classes
@@ -33,26 +35,13 @@ from .scores import COLUMNS, Verdicts
 from .settings import FitSettings
 from .splits import Groups, Split, calibration_folds, find_groups
 
-_MANY_NEAR_DUPLICATES = 0.2  # the share above which the user is told; it changes no result
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """What a model says of known images that it was not fitted on."""
-
-    scores: Tensor  # [scorers, n]
-    logits: Tensor  # [n, classes]
-    targets: Tensor  # each one's index into the classes, or -1
-
-    def __getitem__(self, rows: Tensor) -> "HeldOut":
-        return HeldOut(self.scores[:, rows], self.logits[rows], self.targets[rows])
-
 
 @dataclass(frozen=True)
 class Fit:
     model: Model
-    held_out: HeldOut  # the randomly sampled images, each scored by a fit that lacked it
-    selected: int  # how many images a strategy chose, and so are not in `held_out`
+    held_out: HeldOut  # each image's results from a fit that lacked it and its group
+    is_random: Tensor  # which of `held_out` no strategy chose. Only those can set a threshold.
+    lacks: Lack  # what keeps these images from showing a rate, apart from their number
     diagnostics: list[Diagnostic]
     fold_diagnostics: list[Diagnostic]  # These matter only if `held_out` sets a threshold.
 
@@ -78,15 +67,19 @@ def fit_model(
     settings: FitSettings | None = None,
     *,
     trained_on: bool = False,
+    sources: Tensor | None = None,
     device: torch.device = CPU,
 ) -> Fit:
     """The scorers are copied, and the model ends on `device`. It warns of nothing.
 
-    With `trained_on`, the backbone learned from these images, so none is held out to calibrate.
+    With `trained_on`, the backbone learned from these images, so none is held out to calibrate,
+    but those that `sources` says came later.
     """
     unfitted, settings = named_scorers(scorers), settings or FitSettings()
     with full_precision_gradients(device):
-        data = FitData.of(images, settings.seed)
+        if trained_on and sources is None:
+            sources = torch.zeros(len(images), dtype=torch.long)
+        data = FitData.of(images, settings.seed, sources)
         fit = on_device(
             lambda place: _fit(unfitted, data, settings, trained_on, place),
             device,
@@ -120,18 +113,21 @@ def _fit(
     known, classifier, is_random = task.known.to(device), task.classifier, data.is_random
     scorers = {name: _prepared(name, scorer, known) for name, scorer in unfitted.items()}
     model = Model(scorers, settings.seed)
-    groups = find_groups(known, data.images.groups)
+    groups = find_groups(known, data.images.rows)
 
     strays = torch.zeros(len(known), dtype=torch.bool)
     if not (settings.keep_strays or trained_on or PATCHES in known):
-        eligible = is_random & groups.distinct
+        eligible = is_random & groups.distinct & ~groups.is_frame
         strays = suspects(model.first_scorer, classifier, known, eligible, groups.leaders)
     parts = dict(scorers)
     if len(data.junk):
         model.junk = parts[JUNK] = _junk_scorer(model.first_scorer, known, data.junk)
     splits: list[Split] = []
-    if not trained_on or len(data.junk) or any(scorer.tunes for scorer in scorers.values()):
-        folds = with_patches(known, calibration_folds(known, is_random, groups))
+    is_unseen = (data.sources > 0) | (not trained_on)
+    if is_unseen.any() or len(data.junk) or any(scorer.tunes for scorer in scorers.values()):
+        # No fit holds a stray's near-duplicates either, so each would be flagged, and all count.
+        counted = groups._replace(distinct=groups.distinct | strays)
+        folds = with_patches(known, calibration_folds(known, is_random, counted))
         splits = [Split(fitted, held) for fitted, held in folds]
     found = cross_fit(parts, classifier, known, splits, strays)
 
@@ -141,7 +137,7 @@ def _fit(
     if settings.uses_model_head:
         inputs.add("logits")
     model.widths = {name: known[name].shape[-1] for name in sorted(inputs)}
-    model.fitted_images = data.fitted_images
+    model.fitted_images = replace(data.fitted_images, step=groups.step)
     model.summary = FitSummary(
         images=len(known),
         class_counts=data.class_counts(),
@@ -150,23 +146,28 @@ def _fit(
         direction=found.directions,
     )
 
-    usable = torch.zeros_like(found.rows, dtype=torch.bool) if trained_on else ~strays[found.rows]
+    rows = found.rows
+    usable = ~strays[rows] & (not trained_on)
     scores = found.scores[: len(scorers)].clone()
     model.known_scores = scores[0, usable].sort().values
     if model.junk is not None:
         likeness = found.scores[-1]
         model.junk.match(likeness, scores[0])
         scores[0] = scores[0].maximum(model.junk.combine(likeness))
-    held_out = HeldOut(scores, found.logits, task.targets[found.rows])
+    # A suspected stray calibrates too, so that alpha holds if it belongs after all.
+    held_out = HeldOut(
+        scores, found.logits, task.targets[rows], groups.leaders[rows], data.sources[rows]
+    )
     model.scale_confidence(held_out.logits[usable], held_out.targets[usable])
     return Fit(
         model,
-        held_out[usable & is_random[found.rows]],
-        selected=int((~is_random).sum()),
+        held_out[is_unseen[rows]],
+        is_random[rows[is_unseen[rows]]],
+        lacks="separate" if trained_on else _lacks(data, groups, rows),
         diagnostics=_data_diagnostics(data, groups)
         + task.diagnostics
         + model.summary.diagnostics(),
-        fold_diagnostics=_fold_diagnostics(data, groups, found.rows),
+        fold_diagnostics=_fold_diagnostics(data, groups, rows),
     )
 
 
@@ -184,7 +185,8 @@ class _Task:
 def _linear_task(data: FitData) -> _Task:
     if not data.classes:
         return _Task(data.known, [], torch.full_like(data.known.targets, -1), None, [])
-    return _Task(data.known, data.classes, data.known.targets, Classifier(), [])
+    targets = data.known.targets.masked_fill(~data.known.is_labelled, -1)
+    return _Task(data.known, data.classes, targets, Classifier(), [])
 
 
 def _model_head_task(data: FitData, settings: FitSettings) -> _Task:
@@ -192,7 +194,8 @@ def _model_head_task(data: FitData, settings: FitSettings) -> _Task:
     known, head = data.known, ModelHead()
     if data.classes:
         head.fitted = torch.tensor([classes.index(name) for name in data.classes])
-        return _Task(known, classes, head.fitted[known.targets], head, diagnostics)
+        targets = head.fitted[known.targets].masked_fill(~known.is_labelled, -1)
+        return _Task(known, classes, targets, head, diagnostics)
     # With no labels, the scorers learn the classes that the model predicts.
     head.fitted, predicted = known["logits"].argmax(1).unique(return_inverse=True)
     known = replace(known, targets=predicted, classes=len(head.fitted))
@@ -218,26 +221,36 @@ def _junk_scorer(first: Scorer, known: FittingSet, junk: Embeddings) -> JunkLike
 def _data_diagnostics(data: FitData, groups: Groups) -> list[Diagnostic]:
     found: list[Diagnostic] = []
     if NO_LABEL in data.left_out:
-        found.append(UnlabelledLeftOut(data.left_out[NO_LABEL]))
-    if sum(groups.oversized) > len(data.known) / 2:
+        found.append(UnansweredPicksLeftOut(data.left_out[NO_LABEL]))
+    if _has_few_scenes(groups):
         found.append(FewDistinctImages(len(data.known), len(groups.oversized)))
     return found
 
 
+def _has_few_scenes(groups: Groups) -> bool:
+    """Whether most images lie in a few tight clumps. They may be products, or still scenes."""
+    count = len(groups.leaders)
+    return sum(groups.oversized) > count / 2 and groups.is_frame.sum() < count / 2
+
+
+def _lacks(data: FitData, groups: Groups, held_rows: Tensor) -> Lack:
+    random_leaders = groups.leaders[data.is_random]
+    are_dependent = len(random_leaders.unique()) < len(random_leaders)
+    held_units = groups.leaders[held_rows[data.is_random[held_rows]]].unique()
+    if are_dependent and len(held_units) < MIN_UNITS:
+        return "units"
+    if _has_few_scenes(groups):
+        return "scenes"
+    return "" if data.is_random.all() else "random"
+
+
 def _fold_diagnostics(data: FitData, groups: Groups, held_rows: Tensor) -> list[Diagnostic]:
-    found: list[Diagnostic] = []
-    targets, distinct = data.known.targets, int(groups.distinct.sum())
-    if distinct < (1 - _MANY_NEAR_DUPLICATES) * len(targets):
-        found.append(ManyNearDuplicates(len(targets), distinct))
+    targets = data.known.targets
     held_classes = set(targets[held_rows].tolist())
-    distinct_images = targets[groups.distinct].bincount().tolist()
-    has_groups = any(data.images.groups)
     # A large set's one hold-out may miss a class by chance, which is no fault of that class.
     never_held = [
         name
         for index, name in enumerate(data.classes)
-        if index not in held_classes and (distinct_images[index] == 1 or has_groups)
+        if index not in held_classes and len(groups.leaders[targets == index].unique()) == 1
     ]
-    if never_held:
-        found.append(ClassesNotHeldOut(never_held))
-    return found
+    return [ClassesNotHeldOut(never_held)] if never_held else []

@@ -9,11 +9,13 @@ from .calibration import Calibration
 from .conformal.drift import watched_ranks
 
 _FALSE_ALARM = 0.01  # the chance that a pool of known images is said to have drifted
+_LARGELY = 3  # times alpha; a threshold that is merely a little off flags fewer
 
 
 class PoolTally:
     def __init__(self, calibration: Calibration) -> None:
-        self._calibration, self._size = calibration, calibration.size
+        self._calibration = calibration
+        self._size = min([calibration.size, *filter(None, calibration.source_sizes)])
         self._counts: Counter[float] = Counter()
 
     def add(self, p_values: np.ndarray) -> None:
@@ -39,16 +41,27 @@ class PoolTally:
         """None where not even a pool of the strangest images could have shown it."""
         if not self._calibration.can_flag:
             return None
-        (values, counts), total = self._sorted(), self._counts.total()
-        ranks = watched_ranks(self._size)
+        # If the calibration images came in clips or groups, so does the pool, and both count as
+        # that many fewer.
+        units = round(self._calibration.effective_units)
+        values, counts = self._sorted()
+        counts = counts * units / self._size
+        total, ranks = round(counts.sum()), watched_ranks(units)
         limit = _FALSE_ALARM / max(len(ranks), 1)
-        if all(chance_of_as_many(total, total, rank, self._size) > limit for rank in ranks):
+        if all(chance_of_as_many(total, total, rank, units) > limit for rank in ranks):
             return None
         for rank in ranks:
-            above = int(counts[values <= (rank + 0.5) / (self._size + 1)].sum())
-            if chance_of_as_many(above, total, rank, self._size) <= limit:
+            above = round(counts[values <= (rank + 0.5) / (units + 1)].sum())
+            if chance_of_as_many(above, total, rank, units) <= limit:
                 return True
         return False
+
+    def is_largely_unfamiliar(self) -> bool:
+        """Whether so many are flagged that the pool must be a new source, or hold new classes."""
+        flagged, total, drifted = self.flagged() or 0, self._counts.total(), self.has_drifted()
+        if drifted is None:  # Few clips cannot prove it, but most of a pool is too many anyway.
+            return flagged > max(total / 2, self._calibration.images_needed)
+        return drifted and flagged > _LARGELY * self._calibration.alpha * total
 
     def _sorted(self) -> np.ndarray:
         return np.array(sorted(self._counts.items())).reshape(-1, 2).T

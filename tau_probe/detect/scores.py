@@ -53,14 +53,14 @@ class Verdicts(NamedTuple):
 class Scores:
     """One entry for each image, in the order given, even when one image was given.
 
-    An image that could not be scored has its reason in `error`, NaN for its numbers, no label, and
-    False for `is_ood`. It abstains.
+    An image that could not be scored has its reason in `error`, NaN for its numbers and no label.
+    It is flagged and abstains, so that it never passes as familiar.
 
     Attributes:
         path: Empty for an image that came from memory.
         score: The first scorer's, float32 [N]. Higher is more unfamiliar.
         p_value: The share of known images that score as high, [N]; NaN with no calibration.
-        is_ood: Whether `p_value` is at most alpha, bool [N].
+        is_ood: Whether `p_value` is at most alpha, or the image was not examined, bool [N].
         label: The predicted class; None without classes.
         confidence: Its calibrated probability, [N].
         error: Why the image could not be scored, or empty.
@@ -96,7 +96,7 @@ class Scores:
 
     @cached_property
     def prediction_set(self) -> list[list[str]]:
-        """The classes that each image may be, the likeliest first. None may be likely enough."""
+        """The classes that each image may be, the likeliest first. There is always one."""
         sets = []
         for in_set, probabilities in zip(self.in_set, self.probabilities, strict=True):
             members = np.flatnonzero(in_set)
@@ -146,7 +146,7 @@ class Scores:
         return len(self.path)
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Rows of plain Python values, with None where `scores.csv` has an empty cell."""
+        """Rows of plain Python values, with None for what is not known."""
         columns = {name: getattr(self, name) for name in COLUMNS}
         for name in list(self.scores)[1:]:  # The first is `score`.
             columns[name] = self.scores[name]
@@ -156,7 +156,7 @@ class Scores:
         lists = [c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values()]
         for values in zip(*lists, strict=True):
             row = dict(zip(columns, map(_none_for_nan, values), strict=True))
-            if row["error"] or not self.can_flag:  # False would claim that it was found familiar.
+            if not (self.can_flag or row["error"]):  # False would claim that it is familiar.
                 row["is_ood"] = None
             yield row
 
@@ -220,7 +220,8 @@ def with_failures(scores: Scores, paths: list[str], errors: list[str]) -> Scores
 
     whole = _each_column(spread, scores)
     reasons = [given or own for given, own in zip(errors, whole.error, strict=True)]
-    return replace(whole, path=paths, error=reasons, abstain=whole.abstain | ~usable)
+    is_ood, abstain = whole.is_ood | ~usable, whole.abstain | ~usable
+    return replace(whole, path=paths, error=reasons, is_ood=is_ood, abstain=abstain)
 
 
 def _each_column(change: Callable[..., Any], *parts: Scores) -> Scores:

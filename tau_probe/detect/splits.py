@@ -2,7 +2,7 @@
 
 A held-out image must be as new to the fit as a future image is. So every split follows three rules:
 
-- rows that share a group, such as a patient or a burst of frames, stay on one side;
+- rows that share a group, such as a patient or a clip, stay on one side;
 - the fit keeps every class;
 - only randomly sampled rows set a threshold, as a strategy picks unusual images.
 """
@@ -20,6 +20,7 @@ from tau_probe.core.embeddings import JUNK
 from tau_probe.core.patches import PATCHES
 from tau_probe.core.rows import Rows
 from .batches import FittingSet
+from .clips import MIN_UNITS, find_clips
 
 _RANDOM_PICKS = ("", "random")
 
@@ -30,7 +31,7 @@ _HELD_OUT_OF_MANY = 3000
 # A fit on few groups improves with each one. Small folds keep the fit that is measured close to
 # the final one, and so keep the threshold from running high. Without classes they cost little.
 _FOLDS = 5
-_FEW_GROUPS = 200
+_FEW_GROUPS = 1500
 _FOLDS_OF_FEW_GROUPS = 10
 _FOLDS_OF_FEW_UNLABELLED_GROUPS = 25
 
@@ -48,6 +49,8 @@ class Groups(NamedTuple):
     leaders: Tensor  # for each row, the first row of its group
     distinct: Tensor  # False for all but one of a group of near-duplicates
     oversized: list[int]  # the sizes of near-duplicate groups too large to hold out whole
+    is_frame: Tensor  # True for the rows of a clip
+    step: float  # the usual squared distance from one frame to the next
 
 
 def randomly_sampled(picked: Sequence[str]) -> Tensor:
@@ -55,18 +58,22 @@ def randomly_sampled(picked: Sequence[str]) -> Tensor:
     return torch.tensor([each in _RANDOM_PICKS for each in picked], dtype=torch.bool)
 
 
-def find_groups(known: FittingSet, names: Sequence[str]) -> Groups:
-    """The groups that the user named, and among the other rows, near-duplicates."""
-    rows = torch.arange(len(known))
+def find_groups(known: FittingSet, about: Rows) -> Groups:
+    """The groups that the user named, and among the other rows, clips and near-duplicates."""
+    rows, names = torch.arange(len(known)), about.groups
     unnamed = rows[[not name for name in names]]
     features = known.features if len(unnamed) == len(known) else known.features[unnamed]
-    first_duplicate, oversized = near_duplicate_groups(features, known.targets[unnamed])
-    leaders = rows.clone()
-    leaders[unnamed] = unnamed[first_duplicate]
-    distinct = leaders == rows  # The images of a named group all count.
-    named = rows[[bool(name) for name in names]]
-    leaders[named] = torch.from_numpy(_leaders(names))[named]
-    return Groups(leaders, distinct, oversized)
+    targets = known.targets[unnamed]
+    first_duplicate, oversized = near_duplicate_groups(features, targets)
+    paths = [about.paths[row] for row in unnamed.tolist()]
+    first_frame, step = find_clips(features, paths, targets)
+    in_clip = first_frame.bincount(minlength=len(unnamed))[first_frame] > 1
+
+    leaders = torch.from_numpy(_leaders(names))
+    leaders[unnamed] = unnamed[torch.where(in_clip, first_frame, first_frame[first_duplicate])]
+    distinct = torch.ones(len(known), dtype=torch.bool)  # The images of a named group all count.
+    distinct[unnamed] = unnamed[first_duplicate] == unnamed
+    return Groups(leaders, distinct, oversized, torch.isin(rows, unnamed[in_clip]), step)
 
 
 def folds(known: FittingSet, is_random: Tensor, groups: Groups) -> Iterator[Split]:
@@ -77,14 +84,14 @@ def folds(known: FittingSet, is_random: Tensor, groups: Groups) -> Iterator[Spli
         random_first = leaders[(~is_random[leaders]).byte().argsort(stable=True)]
         held_groups = [random_first[:_HELD_OUT_OF_MANY]]
     else:
-        by_class = leaders[known.targets[leaders].argsort(stable=True)]
+        strata = known.targets + known.classes * known.is_labelled
+        by_class = leaders[strata[leaders].argsort(stable=True)]
         count = _fold_count(known, leaders)
         held_groups = [by_class[start::count] for start in range(count)]
-    class_sizes = known.targets.bincount()
     for each in held_groups:
         held = torch.isin(groups.leaders, each)
-        wholly_held = known.targets[held].bincount(minlength=len(class_sizes)) == class_sizes
-        held &= ~wholly_held[known.targets]
+        is_last_of_class = ~torch.isin(known.targets, known.targets[known.is_labelled & ~held])
+        held &= ~(known.is_labelled & is_last_of_class)
         if held.any():
             yield Split((~held).nonzero()[:, 0], held.nonzero()[:, 0])
 
@@ -162,11 +169,13 @@ def _whole_groups(
     barred = {leaders[row] for row in (*trained, *selected)}
     most = max(count, len(rows) // 2)  # One large group must not take most of the training set.
     held: list[int] = []
+    groups = 0
     for leader in order:
-        if len(held) >= count:
+        if len(held) >= count and groups >= min(MIN_UNITS, count):
             break
-        if leader not in barred and len(held) + len(members[leader]) <= most:
+        if members[leader] and leader not in barred and len(held) + len(members[leader]) <= most:
             held += members[leader]
+            groups += 1
     return np.isin(np.arange(len(rows)), held)
 
 

@@ -85,9 +85,10 @@ def compare_backbones(
 def _accuracy_and_aurocs(
     images: Embeddings, scorer: ScorerChoice, seed: int, device: torch.device
 ) -> tuple[float, list[float]]:
-    data = FitData.of(images, seed)
+    labelled = [row for row, label in enumerate(images.labels) if label]
+    data = FitData.of(images[labelled] if labelled else images, seed)
     known, images = data.known, data.images
-    splits = list(folds(known, data.is_random, find_groups(known, images.groups)))
+    splits = list(folds(known, data.is_random, find_groups(known, images.rows)))
     require(
         known.classes >= 3 and splits,
         "Comparing backbones leaves classes out, so it needs three, of several images each.",

@@ -165,7 +165,8 @@ def _compare(probe: Probe, loaded: Loaded, images: list[tuple[str, np.ndarray]])
                     probabilities, expected.probabilities[row], 0, _CONFIDENCE_TOLERANCE
                 ),
                 "prediction_set": np.array_equal(
-                    found["prediction_set"], probabilities >= calibration.set_floors
+                    found["prediction_set"],
+                    calibration.sets(probabilities[None], torch.tensor([found["is_ood"]]))[0],
                 ),
                 "abstain": found["abstain"] == (found["is_ood"] or doubtful),
             }

@@ -39,7 +39,9 @@ class ScoreRows:
         for row, record in enumerate(scores.records()):
             most_alike = "" if chunk.errors[row] else next(nearest)
             record["abstain"] = bool(scores.abstain[row])
-            if not record["error"]:
+            if record["error"]:
+                record["is_ood"] = None  # In a table, the reason beside it says what happened.
+            else:
                 record["nearest_known"] = portable(self._relative(most_alike))
                 record["box"] = _json(record["box"]) if record.get("box") else None
                 if "prediction_set" in self.columns:

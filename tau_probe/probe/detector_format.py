@@ -33,10 +33,12 @@ _STORED_ONLY: dict[str, type[Scorer]] = {
 _STORED_PREFIXES = {
     "calibration.scores": "calibration",
     "calibration.predicted": "calibration_classes",
+    "calibration.source_scores": "calibration_sources",
     "calibration.classifier.": "answers.",
     "model.known_scores": "held_out",
     "model.": "",
 }
+_CALIBRATION_FIELDS = ("source_sizes", "units", "effective_units", "lacks")
 # Every setting is stored under its own name, but these two, which the model itself records.
 _SETTINGS = [
     each.name for each in fields(FitSettings) if each.name not in ("classifier", "classes")
@@ -90,6 +92,7 @@ def _description(detector: Detector) -> dict[str, Any]:
         "alpha": calibration.alpha,
         "coverage": calibration.coverage,
         "max_error": calibration.max_error,
+        **{name: getattr(calibration, name) for name in _CALIBRATION_FIELDS},
         "details": summary | {"flagged_by_class": calibration.flagged_by_class},
     }
 
@@ -119,6 +122,8 @@ def rebuild(stored: dict[str, Any], tensors: Outputs, passed: Iterable[type[Scor
     calibration.kind = stored["calibrated"]
     calibration.flagged_by_class = details.get("flagged_by_class", {})
     calibration.coverage, calibration.max_error = stored["coverage"], stored["max_error"]
+    for name in _CALIBRATION_FIELDS:
+        setattr(calibration, name, stored[name])
     detector.calibration = calibration
     detector.restore({name: tensors[_stored_name(name)] for name in detector.state_dict()})
     calibration.set_rules()

@@ -14,7 +14,8 @@ from tau_probe.detect.fitted_images import FittedImages
 
 def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     relative = PathWriter(folder)
-    tensors, texts = {"fitted.digests": images.digests}, {}
+    tensors = {"fitted.digests": images.digests, "fitted.sources": images.sources}
+    texts: dict[str, Any] = {"step": images.step}
     for role, each in (("fitted", images.sample), ("withheld", images.calibration)):
         tensors |= {f"{role}.{name}": value for name, value in each.outputs.items()}
         rows = each.rows.replace(path=map(relative, each.paths))
@@ -23,7 +24,7 @@ def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[
 
 
 def restored(tensors: dict[str, Tensor], texts: dict[str, Any], folder: Path) -> FittedImages:
-    digests = tensors.pop("fitted.digests")
+    digests, sources = tensors.pop("fitted.digests"), tensors.pop("fitted.sources")
 
     def images(role: str) -> Embeddings:
         outputs = {k.partition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{role}.")}
@@ -33,4 +34,4 @@ def restored(tensors: dict[str, Tensor], texts: dict[str, Any], folder: Path) ->
         columns["path"] = locate_all(columns["path"], folder)
         return Embeddings.of(features, Rows.from_columns(len(features), columns), outputs)
 
-    return FittedImages(digests, images("fitted"), images("withheld"))
+    return FittedImages(digests, images("fitted"), images("withheld"), sources, texts["step"])

@@ -21,7 +21,7 @@ from tau_probe.core.registry import split_names
 from tau_probe.core.seeds import seeded
 from tau_probe.data.sources import Source
 from tau_probe.detect.detector import Detector
-from tau_probe.detect.fitted_images import MostlyDuplicatesError
+from tau_probe.detect.leaks import UnusableImagesError
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.sample import ImageSample
 from tau_probe.probe.encoder_choice import choose_encoder
@@ -161,7 +161,7 @@ class Trainer:
         known = trained_on.embed(encoder)
         try:
             detector.fit(known, calibration=withheld, trained_on=True)
-        except MostlyDuplicatesError as error:  # No reason to lose the training.
+        except UnusableImagesError as error:  # No reason to lose the training.
             warn(f"{error} Until `tau-probe calibrate` has them, the probe has no threshold.")
         detector.model.summary.training = {
             "objective": self.recipe.objective,

@@ -27,6 +27,12 @@ def p_values_by_class(
     return torch.where((size < fewest) & (higher == 0), p_values(calibration, scores), within)
 
 
+def p_values_within(source: Tensor, scores: Tensor, fewest: int) -> Tensor:
+    """Among one source's scores. With under `fewest`, it has no say on an image above them all."""
+    found = p_values(source, scores)
+    return found if len(source) >= fewest else found.masked_fill(scores > source.max(), 0)
+
+
 def _exact(scores: Tensor) -> torch.dtype:
     return torch.float32 if scores.device.type == "mps" else torch.float64
 

@@ -60,6 +60,10 @@ class Ridge(Scorer):
         prior = penalty * len(means) / len(rows) * torch.eye(len(means), device=known.device)
         self.mixing = torch.linalg.inv(between + prior).float().contiguous()
 
+    def predictions(self, batch: Batch) -> Tensor:
+        """r, less a constant, [N, classes]."""
+        return self.joined(batch) @ self.directions.T @ self.mixing
+
     def measure(self, batch: Batch) -> Tensor:
         x = self.joined(batch)
         length = (x.square().sum(1) - (x @ self.reduction.T).square().sum(1)).clamp(min=1e-8)

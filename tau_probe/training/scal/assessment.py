@@ -77,7 +77,8 @@ class Assessment:
         detector, encoder = probe.detector, probe.encoder
         assert encoder is not None
         test = self.test.embed(encoder)
-        detector.model.fitted_images.check_unseen(test, "test")
+        test, diagnostics = without_copies(detector.model.fitted_images, test, "test")
+        warn_of(diagnostics)
         record: dict[str, Any] = classification_metrics(detector.model, test)
         record["flagged"] = (
             float(detector.score(test).is_ood.mean()) if detector.calibration.can_flag else None

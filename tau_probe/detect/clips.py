@@ -1,0 +1,143 @@
+"""Finding runs of consecutive frames, which are not independent of each other.
+
+A sequence shows in the data: the next file is among an image's nearest neighbours far more often
+than chance allows. That holds even where no two frames are near-duplicates.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tau_probe.core.clusters import connected_components
+from tau_probe.core.duplicates import MIN_WIDTH, SAME_SCENE, mean_squared_distance
+from tau_probe.core.neighbours import nearest
+from tau_probe.core.ranks import rows_by_group
+
+MIN_UNITS = 3  # A held-out unit must be scored by a fit on at least two others.
+
+_MIN_CLASS_SIZE = 6  # In a smaller class, every image is a near neighbour of every other.
+_NEIGHBOURS = 4  # two frames on either side
+_MAX_REFERENCES = 2000  # a bound on time
+_ROWS_AT_ONCE = 8192  # a bound on memory
+
+# A likelihood ratio test on each window of steps from one file to the next. Of these steps, 64 to
+# 98% reach a near neighbour in video, and up to 16% in photos that are merely sorted by kind.
+_NEAR_IN_VIDEO, _NEAR_IN_PHOTOS = 0.8, 0.2
+_WINDOW = 24
+_MIN_LOG_RATIO = 7.0  # odds of about 1,000 to 1
+_MAX_GAP = 3  # A clip goes on past up to two odd frames, such as a flash.
+
+# A block is this many times as long as it takes frames to get most of the way to their usual
+# distance, so that few of its frames have a close one in another block.
+_BLOCK_LENGTHS = 16
+_MOST_OF_THE_WAY = 0.75
+
+
+class Clips(NamedTuple):
+    first_rows: Tensor  # for each row, the first row of its clip; a lone image is its own
+    step: float  # the squared distance within which a frame follows another; 0 with no clips
+
+
+def find_clips(features: Tensor, paths: Sequence[str], targets: Tensor) -> Clips:
+    """Join the rows of each class that follow each other, by file name or in the given order."""
+    own = torch.arange(len(features))
+    classes = [rows for rows in rows_by_group(targets) if len(rows) >= _MIN_CLASS_SIZE]
+    if not classes or features.shape[1] < MIN_WIDTH:
+        return Clips(own, 0.0)
+    search = _Search(features, classes)
+    by_name = [_by_name(rows, paths) for rows in classes]
+    orders = [by_name] if all(map(torch.equal, by_name, classes)) else [by_name, classes]
+    edges = torch.cat([search.links(order) for order in orders])
+    if not len(edges):
+        return Clips(own, 0.0)
+    first_rows = connected_components(len(features), edges)
+    for rows in by_name:
+        if len(first_rows[rows].unique()) < MIN_UNITS:
+            for clip in rows_by_group(first_rows[rows]):
+                for block in _blocks(features, rows[clip]):
+                    first_rows[block] = block.min()
+    return Clips(first_rows, float(_distances(features, *edges.T).median()))
+
+
+class _Search:
+    """Knows how close each row's nearest neighbours in its class are."""
+
+    def __init__(self, features: Tensor, classes: list[Tensor]) -> None:
+        self._features = features
+        self._duplicate_limit = SAME_SCENE * mean_squared_distance(features, classes)
+        self._radius, self._chance = torch.zeros(2, len(features))
+        for rows in classes:
+            spaced = torch.linspace(0, len(rows) - 1, min(len(rows), _MAX_REFERENCES)).long()
+            count = min(max(len(rows) // 8, 2), _NEIGHBOURS)
+            bank = F.normalize(features[rows[spaced]])
+            # One more, because a reference is its own nearest neighbour.
+            found = nearest(rows, bank, count + 1, lambda part: F.normalize(features[part]))
+            # The margin keeps rounding from putting the last neighbour outside.
+            self._radius[rows] = 2 - 2 * found.similarity[:, -1].cpu() + 1e-6
+            # Either image of a pair may count the other as a neighbour, which adds about half.
+            self._chance[rows] = max(1.5 * count / (len(bank) - 1), _NEAR_IN_PHOTOS)
+
+    def links(self, classes: list[Tensor]) -> Tensor:
+        """The pairs [P, 2] of rows that follow each other in a clip, given each class in order."""
+        order = torch.cat(classes)
+        class_of = torch.arange(len(classes)).repeat_interleave(torch.tensor([*map(len, classes)]))
+        is_joined = torch.zeros(len(order) - 1, dtype=torch.bool)
+        for gap in range(1, _MAX_GAP + 1):
+            first, second = order[:-gap], order[gap:]
+            same_class = class_of[:-gap] == class_of[gap:]
+            distances = _distances(self._features, first, second)
+            is_near = distances <= self._radius[first].maximum(self._radius[second])
+            if gap == 1:
+                steps = distances.masked_fill(~same_class, torch.inf)
+                is_ordered = _in_ordered_window(is_near, self._chance[first], same_class)
+            # While a scene stands still, its frames are all alike and none is the nearest.
+            is_close = same_class & (is_near | (distances <= self._duplicate_limit))
+            for spanned in range(gap):
+                is_joined[spanned : spanned + len(is_close)] |= is_close
+        run = F.pad((~is_joined).cumsum(0), (1, 0))
+        in_clip = torch.isin(run, run[1:][is_joined & is_ordered])
+        # A codec's key frame makes a jump too. A cut is as long as two frames of a run are apart.
+        runs = [order[in_clip][rows] for rows in rows_by_group(run[in_clip])]
+        is_joined |= steps < mean_squared_distance(self._features, runs)
+        return torch.stack([order[:-1], order[1:]], 1)[is_joined & in_clip[:-1] & in_clip[1:]]
+
+
+def _in_ordered_window(is_near: Tensor, chance: Tensor, counts: Tensor) -> Tensor:
+    """Which steps lie in a window where so many are near that the files must be a sequence."""
+    log_ratios = torch.where(
+        is_near, _NEAR_IN_VIDEO / chance, (1 - _NEAR_IN_VIDEO) / (1 - chance)
+    ).log()
+    window = min(_WINDOW, len(is_near))
+    passes = (log_ratios * counts).unfold(0, window, 1).sum(1) > _MIN_LOG_RATIO
+    return F.pad(passes, (window - 1, window - 1)).unfold(0, window, 1).any(1)
+
+
+def _blocks(features: Tensor, frames: Tensor) -> Iterator[Tensor]:
+    """A long clip in parts that are nearly independent. A short or drifting one stays whole."""
+    usual, lag = mean_squared_distance(features, [frames]), 1
+    while 2 * _BLOCK_LENGTHS * lag <= len(frames):
+        if _distances(features, frames[:-lag], frames[lag:]).mean() >= _MOST_OF_THE_WAY * usual:
+            yield from frames.tensor_split(len(frames) // (_BLOCK_LENGTHS * lag))
+            return
+        lag = math.ceil(1.5 * lag)
+
+
+def _distances(features: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """The squared distance between the unit features of each pair of rows."""
+    parts = zip(first.split(_ROWS_AT_ONCE), second.split(_ROWS_AT_ONCE), strict=True)
+    cosines = [F.cosine_similarity(features[a], features[b]).cpu() for a, b in parts]
+    return 2 - 2 * torch.cat(cosines)
+
+
+def _by_name(rows: Tensor, paths: Sequence[str]) -> Tensor:
+    """Numbers in names are compared as numbers, so frame 9 comes before frame 10."""
+
+    def key(row: int) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), paths[row])
+
+    return torch.tensor(sorted(rows.tolist(), key=key))

@@ -1,0 +1,80 @@
+"""Test and calibration images that repeat fitted ones, and so would flatter a probe."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tau_probe.core.duplicates import duplicates_of_known
+from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.errors import TauProbeError
+from tau_probe.core.neighbours import best_similarity
+from .batches import FittingSet
+from .diagnostics import Diagnostic, RepeatsLeftOut
+from .fitted_images import FittedImages
+from .splits import Groups, find_groups
+
+# An image goes on from a fitted clip if it is within this many of its steps of a frame.
+_STEPS = 1.5
+
+
+class UnusableImagesError(TauProbeError):
+    """Images that should test or calibrate a probe cannot."""
+
+
+def without_copies(
+    fitted: FittedImages, images: Embeddings, role: str
+) -> tuple[Embeddings, list[Diagnostic]]:
+    """Leave out the very files that were fitted on."""
+    identities = fitted.identities()
+    is_copy = torch.tensor([key in identities for key in images.identities()], dtype=torch.bool)
+    return _without(images, is_copy, role, "were also fitted on")
+
+
+def without_leaks(
+    fitted: FittedImages, images: Embeddings, role: str
+) -> tuple[Embeddings, list[Diagnostic]]:
+    """Leave out copies, near-duplicates, and the images of a fitted group or clip."""
+    images, diagnostics = without_copies(fitted, images, role)
+    sample = fitted.sample
+    names = set(filter(None, sample.groups))
+    in_group = torch.tensor([name in names for name in images.groups])
+    images, found = _without(images, in_group, role, "share a group with fitted ones", most=1)
+    diagnostics += found
+    if fitted.step:
+        distances = 2 - 2 * best_similarity(
+            images.features, F.normalize(sample.features), F.normalize
+        )
+        leaders = groups_of(images).leaders
+        in_clip = torch.isin(leaders, leaders[distances <= _STEPS * fitted.step])
+        images, found = _without(images, in_clip, role, "are frames of a fitted clip", most=1)
+        diagnostics += found
+    if len(sample) > 1:
+        repeated = duplicates_of_known(images.features, sample.features, _targets(sample))
+        images, found = _without(images, repeated, role, "are near-duplicates of fitted ones")
+        diagnostics += found
+    return images, diagnostics
+
+
+def groups_of(images: Embeddings) -> Groups:
+    """Which of these images depend on each other."""
+    targets = _targets(images)
+    return find_groups(FittingSet(images.outputs, targets, len(targets.unique())), images.rows)
+
+
+def _targets(images: Embeddings) -> Tensor:
+    names = [label or "" for label in images.labels]
+    return torch.from_numpy(np.unique(names, return_inverse=True)[1])
+
+
+def _without(
+    images: Embeddings, leaked: Tensor, role: str, relation: str, most: float = 0.5
+) -> tuple[Embeddings, list[Diagnostic]]:
+    """If more than the share `most` has leaked, or all of it, these are the wrong images."""
+    if not leaked.any():
+        return images, []
+    paths = [images.name(row) for row in leaked.nonzero()[:, 0].tolist()]
+    found = RepeatsLeftOut(role, relation, paths)
+    if len(paths) > most * len(images) or leaked.all():
+        raise UnusableImagesError(f"{found.cause()} Use other images.")
+    return images[~leaked], [found]
