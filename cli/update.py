@@ -18,10 +18,12 @@ def update(
     **options: Any,
 ) -> None:
     """Add images, classes or _junk to a probe, without its old files."""
-    from tau_probe.probe.storage import check_destination
+    from tau_probe.probe.storage import check_destination, check_updatable
 
     loaded = tau_probe.Probe.load(probe, **options)
     check_destination(out or probe)
+    if out is None or out.resolve() == probe.resolve():
+        check_updatable(probe, loaded.detector)
     loaded.update(data, root=root, strict=strict)
     loaded.save(out or probe)
     say_fitted(loaded, out or probe)

@@ -51,7 +51,8 @@ def choose_encoder(
             return None
         encoder = Encoder(_as_asked(of_stored, settings), settings.runtime, settings.cache)
     elif settings.probe_folder is not None:
-        encoder = _of_probe(settings.probe_folder, settings, sample)
+        fitting = None if stored or not sources else to_fit
+        encoder = _of_probe(settings.probe_folder, settings, sample, fitting)
     else:
         encoder = _new(settings, sample, of_stored, has_stored=bool(stored))
 
@@ -72,22 +73,76 @@ def _refuse_picture_options(settings: EncoderSettings) -> None:
         raise TauProbeError(f"{argument(given[0])} applies to images, not to features.")
 
 
-def _of_probe(folder: str, settings: EncoderSettings, sample: ImageSample) -> Encoder:
+def _of_probe(
+    folder: str, settings: EncoderSettings, sample: ImageSample, to_fit: Request | None
+) -> Encoder:
+    """The backbone of a probe. A new one that is fitted on images may run it in another way."""
     saved = storage.read_backbone(folder)
     if saved is None:
         raise TauProbeError(f"The probe at {folder} was fitted on features: it has no backbone.")
     require(
-        settings.given() - PICTURE_OPTIONS == {"backbone"},
-        "A probe as the backbone keeps its own weights and image size.",
+        settings.given() - PICTURE_OPTIONS <= {"backbone", "image_size"},
+        "A probe as the backbone keeps its own weights and preprocessing.",
     )
-    spec = _as_asked(saved.spec, settings)
-    if spec.preprocessing.window is None and (window := sample.window(spec.preprocessing.bands)):
-        warn(
-            f"The probe at {folder} has no intensity window, so each image of more than 8 bits is "
-            f"scaled by its own range. For a new probe, pass {argument('window', window)}."
-        )
-    runtime = settings.runtime.for_probe(saved.precision)
-    return Encoder(spec, runtime, settings.cache, bundle=saved.bundle, graph=saved.graph)
+    spec, usual, side = saved.spec, saved.spec.preprocessing, settings.image_size
+    for_patches = to_fit is not None and PATCHES in to_fit.outputs
+    leaves_patches = to_fit is not None and not for_patches and usual.mode == "area"
+    backbone = None
+    if leaves_patches or (side is not None and (side, side) != usual.size):
+        backbone = _at_size(saved, side)
+        spec = backbone.spec
+    spec = _with_window(folder, _as_asked(spec, settings), sample, learn=to_fit is not None)
+
+    runtime, cache = settings.runtime.for_probe(saved.precision), settings.cache
+    was_int8 = saved.spec.graph is not None
+    int8 = settings.precision == "int8" or (
+        settings.precision == "auto" and was_int8 and not for_patches
+    )
+    if backbone is None and (to_fit is None or int8 == was_int8):
+        return Encoder(spec, runtime, cache, bundle=saved.bundle, graph=saved.graph)
+    in_floats = replace(runtime, precision="fp32") if int8 else runtime
+    encoder = Encoder(spec.in_floats(), in_floats, cache, backbone=backbone, bundle=saved.bundle)
+    if int8:
+        backbone = encoder.backbone()
+        backbone.spec = encoder.spec  # Its own would name the bundle's folder.
+        encoder = quantised_encoder(backbone, sample.items(), settings.runtime, cache)
+        encoder.bundle = saved.bundle
+    return encoder
+
+
+def _at_size(saved: storage.SavedBackbone, side: int | None) -> Backbone:
+    """A probe's backbone for inputs of another side. None is its usual one."""
+    spec, seen = saved.spec.in_floats(), saved.spec.preprocessing
+    if saved.bundle is None and spec.name:
+        backbone = loader.from_name(spec.title, spec.checkpoint, side)
+        framed = backbone.spec.preprocessing.framed(seen.framing)
+        preprocessing = replace(framed, window=seen.window, bands=seen.bands)
+        backbone.spec = replace(backbone.spec, preprocessing=preprocessing)
+        return backbone
+    preprocessing = replace(seen.at(side).framed(seen.framing), multiple=1)
+    spec = replace(spec, image_size=side or spec.image_size, preprocessing=preprocessing)
+    backbone = loader.from_spec(spec, saved.bundle)
+    found = backbone.spec
+    backbone.spec = replace(
+        spec, weights=found.weights, signature=found.signature, widths=found.widths
+    )
+    return backbone
+
+
+def _with_window(
+    folder: str, spec: BackboneSpec, sample: ImageSample, *, learn: bool
+) -> BackboneSpec:
+    """Only a new probe may learn a window: features for the old one must be made as its were."""
+    preprocessing = spec.preprocessing
+    if preprocessing.window is not None or not (window := sample.window(preprocessing.bands)):
+        return spec
+    if learn:
+        return replace(spec, preprocessing=replace(preprocessing, window=window))
+    warn(
+        f"The probe at {folder} has no intensity window, so each image of more than 8 bits is "
+        f"scaled by its own range. For a new probe, pass {argument('window', window)}."
+    )
+    return spec
 
 
 def _new(
@@ -160,9 +215,7 @@ def _sized_for_patches(settings: EncoderSettings, sample: ImageSample) -> Encode
         f"Patch scorers see each image in its own shape, so they take no {argument('resize')}.",
     )
     require(settings.precision != "int8", "Patch scorers do not run in int8. Use bf16.")
-    if settings.probe_folder is not None:
-        settings = _naming_the_probes_model(settings.probe_folder, settings)
-    if settings.image_size or settings.preprocessing or settings.probe_folder:
+    if settings.image_size or settings.preprocessing or _keeps_its_size(settings.probe_folder):
         return settings
     bands: Any = settings.bands
     usual = sample.usual_side(Preprocessing(bands=bands)) or _PATCH_SIDES[0][0]
@@ -170,23 +223,18 @@ def _sized_for_patches(settings: EncoderSettings, sample: ImageSample) -> Encode
     return replace(settings, image_size=side)
 
 
-def _naming_the_probes_model(folder: str, settings: EncoderSettings) -> EncoderSettings:
-    """A probe's own image size is too coarse for patches, so load its model afresh if possible."""
-    saved = storage.read_backbone(folder)
-    if saved is None or saved.spec.preprocessing.mode == "area":
-        return settings
-    spec, preprocessing = saved.spec, saved.spec.preprocessing
-    if saved.bundle or not spec.name:
-        side = preprocessing.size[0]
-        warn(f"The probe at {folder} holds its own weights, which run at {side} pixels.")
-        return settings
-    return replace(
-        settings,
-        backbone=spec.title,
-        checkpoint=spec.checkpoint,
-        window=settings.window or preprocessing.window,
-        bands=settings.bands or preprocessing.bands,
-    )
+def _keeps_its_size(folder: str | None) -> bool:
+    """Whether a probe's own image size should serve for patches. Most are too coarse."""
+    saved = storage.read_backbone(folder) if folder else None
+    if saved is None:
+        return False
+    preprocessing = saved.spec.preprocessing
+    if saved.spec.trained and preprocessing.mode != "area":
+        warn(
+            f"The weights at {folder} run at {preprocessing.size[0]} pixels, as they were trained. "
+            f"{argument('image_size')} changes that."
+        )
+    return saved.spec.trained or preprocessing.mode == "area"
 
 
 def _showing_whole_images(encoder: Encoder) -> Encoder:

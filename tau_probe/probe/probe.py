@@ -14,7 +14,7 @@ from tau_probe.backbones import loader
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
-from tau_probe.core.errors import TauProbeError, require
+from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.datasets.inspection_sets import training_part
@@ -60,8 +60,11 @@ class Probe:
         ['red']
     """
 
-    def __init__(self, encoder: Encoder | None, detector: Detector) -> None:
+    def __init__(
+        self, encoder: Encoder | None, detector: Detector, revision: storage.Revision | None = None
+    ) -> None:
         self.encoder, self.detector = encoder, detector
+        self.revision = revision  # of a loaded probe, so that `save` notices another's save
 
     @classmethod
     def fit(
@@ -192,14 +195,14 @@ class Probe:
             The probe.
         """
         settings = LoadSettings(**options)
-        detector, saved = storage.read(path, scorers)
+        detector, saved, revision = storage.read(path, scorers)
         detector.decide(alpha=alpha, coverage=coverage, max_error=max_error)
         detector.to(settings.torch_device())
         backbone, checkpoint = settings.backbone, settings.checkpoint
         if saved is None:
             named = backbone is not None or checkpoint is not None
             require(not named, "This probe was fitted on features, so it takes no backbone.")
-            return cls(None, detector)
+            return cls(None, detector, revision)
         spec, given = saved.spec, None
         if checkpoint is not None:
             spec = replace(spec, checkpoint=str(expanded(checkpoint).absolute()))
@@ -211,7 +214,7 @@ class Probe:
         encoder = Encoder(
             spec, runtime, settings.cache, backbone=given, bundle=saved.bundle, graph=saved.graph
         )
-        return cls(encoder, detector)
+        return cls(encoder, detector, revision)
 
     def warm_up(self) -> Self:
         """Do the slow first steps now: build the fast graph, load the runtime, run one image.
@@ -227,23 +230,13 @@ class Probe:
         return self
 
     def save(self, path: PathLike, *, bundle: bool = False) -> None:
-        """Write the folder `path`. With `bundle` it holds the backbone's weights too."""
-        encoder = self.encoder
-        if encoder is None:
-            require(
-                not bundle, "This probe was fitted on features: there is no backbone to bundle."
-            )
-            storage.write(path, self.detector, None, None)
-            return
-        save_weights: Callable[[Path], object] | None = None
-        if encoder.bundle is not None and encoder.bundle.exists():
-            save_weights = partial(shutil.copytree, encoder.bundle)
-        elif bundle or encoder.bundle or encoder.spec.trained:
-            save_weights = encoder.backbone().network.save
-        saved = storage.SavedBackbone(encoder.spec, graph=encoder.graph)
-        written = storage.write(path, self.detector, saved, save_weights)
-        if encoder.bundle is not None and not encoder.bundle.exists():
-            encoder.bundle = written  # Saved over its own folder, which renames the weights.
+        """Write the folder `path`. With `bundle` it holds the backbone's weights too.
+
+        A probe there that has images or classes that this one lacks is first copied to
+        `PATH-earlier-N`, with a warning. The save is refused if it would replace trained weights,
+        undo a save made since this probe was loaded, or forget images through `update`.
+        """
+        save_probe(self, path, bundle=bundle)
 
     def calibrate(
         self,
@@ -381,6 +374,32 @@ class Probe:
     def __repr__(self) -> str:
         backbone = self.encoder.spec.title if self.encoder else "features"
         return f"Probe({backbone}, scorers={self.scorers}, classes={len(self.classes)})"
+
+
+def save_probe(
+    probe: Probe, path: PathLike, *, bundle: bool = False, training: str | None = None
+) -> None:
+    """`Probe.save`. A run passes its key as `training`, and may replace what that key trained."""
+    encoder, loaded, saved = probe.encoder, probe.revision, None
+    save_weights: Callable[[Path], object] | None = None
+    if encoder is None:
+        require(not bundle, "This probe was fitted on features: there is no backbone to bundle.")
+    else:
+        stored = encoder.bundle if encoder.bundle and encoder.bundle.exists() else None
+        if stored is not None:
+            save_weights = partial(shutil.copytree, stored)
+        elif bundle or encoder.bundle or encoder.spec.trained:
+            save_weights = encoder.backbone().network.save
+        saved = storage.SavedBackbone(encoder.spec, stored, encoder.graph)
+    written = storage.write(
+        path, probe.detector, saved, save_weights, loaded=loaded, training=training
+    )
+    if encoder and encoder.bundle and not encoder.bundle.exists():
+        encoder.bundle = written.bundle
+    if loaded and loaded.folder == written.revision.folder:
+        probe.revision = written.revision
+    if written.notice:
+        warn(written.notice)
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], EncoderSettings]:

@@ -2,29 +2,36 @@
 
 No two contents share a file name, so a new probe is written beside the old one
 and takes over when `probe.json` is replaced. At no moment does the folder hold half of each.
+Every save goes through `write`, which applies the rules in `replacement`.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from torch import Tensor
 
 from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief, require
 from tau_probe.core.files import PathLike, check_writable, expanded, file_hash, remove, replacing
 from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.detect.detector import Detector
+from tau_probe.detect.model import FitSummary
 from tau_probe.detect.scorers import Scorer
-from . import detector_format, kept_images
+from . import detector_format, kept_images, replacement
 from .migrations.v1 import from_version_1
+from .replacement import Learned, Weights
 
 FORMAT, VERSION = "tau-probe", 2
 MANIFEST = "probe.json"
@@ -54,6 +61,37 @@ class SavedBackbone:
     precision: str | None = None  # that it was fitted in, if known
 
 
+@dataclass(frozen=True)
+class Revision:
+    """Which probe a folder held when it was read or written."""
+
+    folder: Path  # resolved
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Written:
+    revision: Revision
+    bundle: Path | None  # where the backbone's weights now are, if they were stored
+    notice: str  # where the earlier probe was kept and why, if it was
+
+
+@dataclass(frozen=True)
+class _Present:
+    """The probe that a save would replace."""
+
+    revision: Revision
+    manifest: Manifest
+    learned: Learned
+    weights: Weights
+
+    @property
+    def is_as_trained(self) -> bool:
+        """Whether nothing was added since training wrote it."""
+        state = self.manifest["parts"]["state"]["sha256"]
+        return self.manifest.get("training", {}).get("state") == state
+
+
 def is_probe(folder: PathLike) -> bool:
     return (expanded(folder) / MANIFEST).is_file()
 
@@ -65,24 +103,135 @@ def check_destination(folder: PathLike) -> None:
         raise TauProbeError(f"{folder} exists and is not a probe, so it is kept. Choose another.")
 
 
+def check_weights_kept(
+    folder: PathLike, backbone: SavedBackbone | None = None, *, training: str | None = None
+) -> None:
+    """Fail now, before the work, if `write` would refuse to replace the folder's weights."""
+    if present := _present(expanded(folder)):
+        replacement.check_weights(expanded(folder), present.weights, _weights(backbone, training))
+
+
+def check_updatable(folder: PathLike, detector: Detector) -> None:
+    """Fail now, before the work, if `write` would refuse the update of the folder's detector."""
+    replacement.check_not_forgotten(expanded(folder), _learned(detector))
+
+
 def write(
     folder: PathLike,
     detector: Detector,
     backbone: SavedBackbone | None,
     save_weights: Callable[[Path], object] | None,
-) -> Path | None:
-    """Return where the backbone's weights now are, if they were stored."""
+    *,
+    loaded: Revision | None = None,
+    training: str | None = None,
+) -> Written:
+    """`loaded` is where this probe came from. `training` is the key of the run that made it."""
     folder = expanded(folder)
     check_destination(folder)
     with _one_writer(folder):
+        present, notice = _present(folder), ""
+        weights = _weights(backbone, training)
+        if present is not None:
+            notice = _make_way(folder, present, _learned(detector), weights, loaded)
+        elif is_probe(folder):
+            kept = _keep_beside(folder, None)
+            notice = f"The earlier probe is kept as {kept}, because it could not be read."
         # A new probe's folder appears whole. An existing one changes when its manifest does.
         destination = nullcontext(folder) if is_probe(folder) else replacing(folder)
         with destination as place:
-            current = _write_into(place, folder, detector, backbone, save_weights)
+            manifest = _write_parts(place, folder, detector, backbone)
+            parts = manifest["parts"]
+            if save_weights is not None:
+                parts["backbone"] = _write_weights(place, save_weights, present)
+            if training is not None:
+                manifest["training"] = {"key": training, "state": parts["state"]["sha256"]}
+            elif present and present.weights.training and present.weights.are_in(weights):
+                manifest["training"] = present.manifest["training"]
+            revision = Revision(folder.resolve(), checksum(manifest))
+            with replacing(place / MANIFEST) as scratch:
+                scratch.write_text(json.dumps(manifest | {"checksum": revision.checksum}, indent=1))
+        current = {part["name"] for part in parts.values()}
         for stale in folder.iterdir():
-            if _OUR_PART.fullmatch(stale.name) and stale.name not in current.values():
+            if _OUR_PART.fullmatch(stale.name) and stale.name not in current:
                 remove(stale)
-    return (folder / current["backbone"]).absolute() if "backbone" in current else None
+    bundle = (folder / parts["backbone"]["name"]).absolute() if "backbone" in parts else None
+    return Written(revision, bundle, notice)
+
+
+def _make_way(
+    folder: Path, present: _Present, learned: Learned, weights: Weights, loaded: Revision | None
+) -> str:
+    """Refuse the save, or keep the present probe if it has what the new one lacks, and say so."""
+    if loaded and loaded.folder == present.revision.folder and loaded != present.revision:
+        raise TauProbeError(
+            f"The probe at {folder} was saved again after this one was loaded from it, so it is "
+            f"kept. Make this change again on that probe, or choose another {argument('out')}."
+        )
+    replacement.check_weights(folder, present.weights, weights)
+    replacement.check_not_forgotten(folder, present.learned, learned)
+    if present.weights.same_training(weights) and present.is_as_trained:
+        return ""
+    lost = replacement.losses(present.learned, learned, present.weights, weights)
+    if not lost:
+        return ""
+    return replacement.kept_notice(folder, _keep_beside(folder, present.revision), lost)
+
+
+def _keep_beside(folder: Path, revision: Revision | None) -> Path:
+    """Copy the probe to `NAME-earlier-N`. There, its relative paths name the same files."""
+    real = folder.resolve()
+    parent = folder.parent if folder.parent.resolve() == real.parent else real.parent
+    for number in itertools.count(1):
+        kept = parent / f"{real.name}-earlier-{number}"
+        if not os.path.lexists(kept):
+            break
+        if revision and _checksum_of(kept) == revision.checksum:
+            return kept
+    with replacing(kept) as scratch:
+        scratch.mkdir()
+        for part in folder.iterdir():
+            if part.name == MANIFEST or _OUR_PART.fullmatch(part.name):
+                copy = shutil.copytree if part.is_dir() else shutil.copyfile
+                copy(part, scratch / part.name)
+    return kept
+
+
+def _checksum_of(folder: Path) -> str | None:
+    with suppress(TauProbeError):
+        return _reading(folder, lambda base, manifest, parts: checksum(manifest))
+    return None
+
+
+def _present(folder: Path) -> _Present | None:
+    """None if there is no probe, or it cannot be read. No scorer is built, so none is needed."""
+
+    def build(base: Path, manifest: Manifest, parts: Parts) -> _Present:
+        revision = Revision(base.resolve(), checksum(manifest))
+        images = kept_images.restored(*_contents(manifest, parts), base)
+        described = manifest["detector"]
+        summary = FitSummary(**{k: described["details"][k] for k in ("images", "left_out")})
+        weights = Weights(
+            BackboneSpec.from_json(manifest["backbone"]) if manifest["backbone"] else None,
+            manifest["parts"].get("backbone", {}).get("sha256"),
+            manifest.get("training", {}).get("key"),
+        )
+        learned = Learned.of(described["classes"], images, summary)
+        return _Present(revision, manifest, learned, weights)
+
+    with suppress(TauProbeError):
+        return _reading(folder, build)
+    return None
+
+
+def _learned(detector: Detector) -> Learned:
+    return Learned.of(detector.classes, detector.model.fitted_images, detector.model.summary)
+
+
+def _weights(backbone: SavedBackbone | None, training: str | None) -> Weights:
+    if backbone is None:
+        return Weights(training=training)
+    bundle = backbone.bundle
+    return Weights(backbone.spec, _part_hash(bundle) if bundle else None, training)
 
 
 @contextmanager
@@ -99,19 +248,26 @@ def _one_writer(folder: Path) -> Iterator[None]:
 
 def read(
     folder: PathLike, scorers: Iterable[type[Scorer]] = ()
-) -> tuple[Detector, SavedBackbone | None]:
+) -> tuple[Detector, SavedBackbone | None, Revision]:
     def whole(
         base: Path, manifest: Manifest, parts: Parts
-    ) -> tuple[Detector, SavedBackbone | None]:
-        tensors = load(parts["state"].read_bytes())
-        images = json.loads(parts["images"].read_bytes())
-        if manifest["version"] == 1:
-            from_version_1(manifest, tensors, images)
+    ) -> tuple[Detector, SavedBackbone | None, Revision]:
+        revision = Revision(base.resolve(), checksum(manifest))
+        tensors, images = _contents(manifest, parts)
         detector = detector_format.rebuild(manifest["detector"], tensors, scorers)
         detector.model.fitted_images = kept_images.restored(tensors, images, base)
-        return detector, _backbone(base, manifest, parts)
+        return detector, _backbone(base, manifest, parts), revision
 
     return _reading(folder, whole)
+
+
+def _contents(manifest: Manifest, parts: Parts) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the images' rows. They and `manifest` are migrated to today's format."""
+    tensors = load(parts["state"].read_bytes())
+    images = json.loads(parts["images"].read_bytes())
+    if manifest["version"] == 1:
+        from_version_1(manifest, tensors, images)
+    return tensors, images
 
 
 def read_backbone(folder: PathLike) -> SavedBackbone | None:
@@ -208,13 +364,9 @@ def _part_hash(path: Path) -> str:
     return checksum({file.name: _part_hash(file) for file in files})
 
 
-def _write_into(
-    folder: Path,
-    final: Path,
-    detector: Detector,
-    backbone: SavedBackbone | None,
-    save_weights: Callable[[Path], object] | None,
-) -> dict[str, str]:
+def _write_parts(
+    folder: Path, final: Path, detector: Detector, backbone: SavedBackbone | None
+) -> Manifest:
     described, relative = detector_format.describe(detector), PathWriter(final)
     tensors, images = kept_images.stored(detector.model.fitted_images, final)
     tensors |= detector_format.tensors_of(detector)
@@ -229,21 +381,29 @@ def _write_into(
         parts[role] = {"name": f"{role}-{digest[:16]}{suffix}", "sha256": digest}
         with replacing(folder / parts[role]["name"]) as scratch:
             scratch.write_bytes(content)
-    if save_weights is not None:
-        staged = folder / f"backbone-{os.urandom(8).hex()}"
-        with replacing(staged) as scratch:
-            save_weights(scratch)
-            parts["backbone"] = {"name": staged.name, "sha256": _part_hash(scratch)}
     spec = backbone.spec if backbone else None
     if spec is not None and spec.checkpoint:
         spec = replace(spec, checkpoint=relative(spec.checkpoint))
-    manifest = {
+    return {
         "format": FORMAT,
         "version": VERSION,
         "backbone": spec.to_json() if spec else None,
         "detector": described,
         "parts": parts,
     }
-    with replacing(folder / MANIFEST) as scratch:
-        scratch.write_text(json.dumps({**manifest, "checksum": checksum(manifest)}, indent=1))
-    return {role: part["name"] for role, part in parts.items()}
+
+
+def _write_weights(
+    folder: Path, save_weights: Callable[[Path], object], present: _Present | None
+) -> dict[str, str]:
+    """Equal weights keep their name, as a loaded probe reads them only at its first image."""
+    staged = folder / f"backbone-{os.urandom(8).hex()}"  # The next save removes any that is left.
+    with replacing(staged) as scratch:
+        save_weights(scratch)
+        digest = _part_hash(scratch)
+    if present and present.weights.bundle == digest:
+        return present.manifest["parts"]["backbone"]
+    named = folder / f"backbone-{digest[:16]}"
+    remove(named)  # A killed save left it, or it is damaged.
+    staged.rename(named)
+    return {"name": named.name, "sha256": digest}

@@ -93,12 +93,13 @@ def test_two_runs_share_a_cache(encoder, many):
 
 @near_duplicates
 @own_weights
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, 2, 5])
 def test_a_killed_fit_leaves_the_old_probe(count, encoder, data, probe_folder, cli):
     shutil.copytree(probe_folder, "probe")
     killed_at_rename(count, "fit", data.pool, "--backbone", encoder)
     assert Probe.load("probe").info() == Probe.load(probe_folder).info()
-    cli("fit", data.pool, "--backbone", encoder)
+    cli("fit", data.pool, "--backbone", encoder, warns="kept as probe-earlier-1,")
+    assert Probe.load("probe-earlier-1").info() == Probe.load(probe_folder).info()
     assert Probe.load("probe").info()["images"] == 90
 
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from expected import too_few_to_calibrate
+from expected import tolerate, too_few_to_calibrate
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import clusters
 
-from tau_probe import Probe, TauProbeError
+from tau_probe import Probe, TauProbeError, TauProbeWarning
 from tau_probe.probe import storage
 
 
@@ -59,13 +59,15 @@ def test_damage_anywhere_is_found(probe_folder, part, place, cut):
 def test_saving_again_replaces_our_files_only(feature_probe):
     feature_probe.save("probe")
     Path("probe/notes.txt").write_text("mine")
-    Probe.fit_features(clusters(20, seed=5, classes=(3, 4))).save("probe")
+    with pytest.warns(TauProbeWarning, match="kept as probe-earlier-1"):
+        Probe.fit_features(clusters(20, seed=5, classes=(3, 4))).save("probe")
     assert Probe.load("probe").classes == ["c3", "c4"]
     assert len(list(Path("probe").iterdir())) == 4
     assert Path("probe/notes.txt").read_text() == "mine"
 
 
 @too_few_to_calibrate
+@tolerate("The earlier probe is kept")
 def test_saves_at_once_leave_one_whole_probe_for_every_reader():
     probes = [
         Probe.fit_features(clusters(8, seed, classes=(seed, 5)), scorer="knn") for seed in (0, 1)
@@ -89,3 +91,4 @@ def test_saves_at_once_leave_one_whole_probe_for_every_reader():
             saving.set()
         for reader in readers:
             reader.result()
+    assert len(list(Path().glob("probe-earlier-*"))) == 2  # Each is kept once.
