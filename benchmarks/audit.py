@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import tarfile
 from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from tau_probe import Embeddings, Probe, audit, embed
+from tau_probe import Embeddings, Probe, audit, embed, embed_pool
 
 SETS = {"cifar": "cifar/train", "blood_cells": "classes/blood_cells", "trash": "classes/trash"}
 SETS |= {"flowers": "flowers/train"}
@@ -185,7 +186,29 @@ def scale(arguments):
             row(backbone, count, *process(*COMMAND, "audit", "features.npz"))
 
 
+def tar_embeddings(arguments):
+    """The whole command on the embeddings of a tar, whose pictures it reads. It should be linear.
+
+    The images are blends of two cifar images of a class. `--members` gives their numbers.
+    """
+    row("archive", "images", "seconds", "ms an image", "peak MB")
+    classes = [
+        sorted(each.iterdir()) for each in sorted((arguments.data / "cifar/train").iterdir())
+    ]
+    counts = map(int, arguments.members.split(","))
+    for count, (name, mode) in itertools.product(counts, (("a.tar", "w"), ("a.tar.gz", "w:gz"))):
+        random = np.random.default_rng(0)
+        with tarfile.open(name, mode) as archive:
+            for number in range(count):
+                first, second = random.choice(classes[number % len(classes)], 2, replace=False)
+                Image.blend(Image.open(first), Image.open(second), 0.5).save("image.png")
+                archive.add("image.png", f"{first.parent.name}/{number}.png")
+        embed_pool(name, "features.npz", backbone="resnet18", image_size=32, cache=True)
+        taken, peak = process(*COMMAND, "audit", "features.npz")
+        row(name, count, taken, 1000 * taken / count, peak)
+
+
 if __name__ == "__main__":
     options = {"seeds": 3, "backbones": "dinov2-small", "sets": "cifar,blood_cells,trash"}
-    parts = (wrong_labels, strays, strays_of_a_fit, copies, scale)
-    run_parts(__doc__, *parts, rows="25000,100000", **options)
+    parts = (wrong_labels, strays, strays_of_a_fit, copies, scale, tar_embeddings)
+    run_parts(__doc__, *parts, rows="25000,100000", members="500,1000,2500,5000", **options)

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -64,17 +64,36 @@ def seaweed_s3():
 
 
 @contextmanager
-def failing_once(content):
-    """Yields the URL of an image whose first request is answered with 503."""
-    statuses = iter([503])
+def web_server(answer):
+    """Yields its address. `answer(request)` gives the status, the headers and the body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(next(statuses, 200))
+            status, headers, body = answer(self)
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                if value is not None:
+                    self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(content)
+            with suppress(ConnectionError):  # A client may need only the start.
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_CONNECT = do_GET
+
+        def log_message(self, *_):
+            pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/image.jpg"
-        server.shutdown()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def failing_once(content):
+    """Yields the URL of an image whose first request is answered with 503."""
+    statuses = iter([503])
+    with web_server(lambda request: (next(statuses, 200), {}, content)) as address:
+        yield f"{address}/image.jpg"

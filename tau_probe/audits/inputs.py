@@ -18,7 +18,7 @@ from tau_probe.core.errors import ImageError, require, warn
 from tau_probe.core.linear_algebra import centred_on, principal_axes
 from tau_probe.core.spellings import Spellings
 from tau_probe.data.decode.images import decode
-from tau_probe.data.fetch import content_hash, fetched_ahead, read_content
+from tau_probe.data.fetch import content_hash, fetched_ahead, in_reading_order, read_content
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source
 from tau_probe.detect.row_checks import check_finite
@@ -126,7 +126,7 @@ def _miniatures(
                 readable[rows] = True
 
     # Stored features name their files, which are read once the listed images are done.
-    unread = (Item(path) for row, path in enumerate(paths) if path and not readable[row])
+    unread = in_reading_order(path for row, path in enumerate(paths) if path and not readable[row])
     listed = chain.from_iterable(reader.items() for reader in readers)
     with (
         progress.task("Reading pictures", len(paths)) as advance,

@@ -1,7 +1,9 @@
 """The failures and warnings that a user can act on."""
 
 import importlib
+import re
 import warnings
+from functools import cache
 from types import ModuleType
 
 
@@ -58,10 +60,38 @@ def some(names: list[str], limit: int = 3, *, total: int | None = None) -> str:
     return ", ".join(names[:limit]) + more
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(
+    module: str, extra: str, purpose: str, failure: type[TauProbeError] = TauProbeError
+) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise TauProbeError(
-            f"{purpose} needs the `{extra}` extra: install tau-probe[{extra}]."
-        ) from error
+        raise failure(missing_extra(extra, purpose)) from error
+
+
+def missing_extra(extra: str, purpose: str) -> str:
+    """The command names the extra's own packages, because tau-probe is not on PyPI."""
+    packages = " ".join(f'"{package}"' for package in _packages_of(extra))
+    command = f"`pip install {packages}`" if packages else f'`pip install ".[{extra}]"` in a clone'
+    return f"{purpose} needs the `{extra}` extra. Run {command}."
+
+
+@cache  # Each image of a pool may ask.
+def _packages_of(extra: str) -> tuple[str, ...]:
+    """Empty if tau-probe runs from a source tree that was never installed."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    try:
+        declared = requires("tau-probe") or []
+    except PackageNotFoundError:
+        return ()
+    packages: list[str] = []
+    for line in declared:
+        package, _, marker = line.partition(";")
+        if marker.strip() != f'extra == "{extra}"':
+            continue
+        if ours := re.fullmatch(r"tau[-_]probe\[(.*)\]", package):
+            packages += [each for name in ours[1].split(",") for each in _packages_of(name)]
+        else:
+            packages.append(package)
+    return tuple(dict.fromkeys(packages))

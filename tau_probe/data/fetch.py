@@ -1,7 +1,7 @@
 """Reading the stored bytes of an image that is known by its path."""
 
 import hashlib
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -133,9 +133,7 @@ class MemberReader:
     def _find(self, archive: ImageRef, members: set[str]) -> dict[str, Item]:
         container = container_of(archive)
         if container.can_seek():
-            # This puts Parquet's row numbers in order, so that each row group is read once.
-            ordered = sorted(members, key=lambda member: (len(member), member))
-            return {m: _with_content(Item.at(archive.of_member(m))) for m in ordered}
+            return {m: _with_content(Item.at(archive.of_member(m))) for m in _by_row(members)}
         if self._cursor is None or self._cursor.container.archive != container.archive:
             self._cursor = Cursor(container)
         return self._cursor.find(members)
@@ -144,3 +142,32 @@ class MemberReader:
 def with_members(items: Iterable[Item]) -> list[Item]:
     """One batch of `MemberReader`."""
     return MemberReader().fill(items)
+
+
+def in_reading_order(paths: Iterable[str]) -> Iterator[Item]:
+    """Items for these paths, reordered so that reading them takes one pass over each archive.
+
+    A member that its archive no longer holds may be left out.
+    """
+    by_archive: dict[ImageRef, dict[str, list[str]]] = defaultdict(dict)
+    for item in map(Item, paths):
+        if is_unread_member(item):
+            ref = item.ref
+            by_archive[ref.whole_file()].setdefault(ref.member, []).append(item.path)
+        else:
+            yield item
+    for archive, wanted in by_archive.items():
+        container = container_of(archive)
+        if container.can_seek():
+            yield from (Item(path) for member in _by_row(wanted) for path in wanted[member])
+            continue
+        for found in container.stream(Counter()):
+            for path in wanted.pop(found.ref.member, []):
+                yield Item(path, content=found.content, error=found.error)
+            if not wanted:
+                break
+
+
+def _by_row(members: Iterable[str]) -> list[str]:
+    """This puts Parquet's row numbers in order, so that each row group is read once."""
+    return sorted(members, key=lambda member: (len(member), member))

@@ -3,18 +3,22 @@
 import gzip
 import os
 import posixpath
+import shutil
 import stat
 import tarfile
+import tempfile
 import time
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-from tau_probe.core.errors import ImageError, TauProbeError, brief
+from tau_probe.core.errors import ImageError, TauProbeError, brief, missing_extra
 from tau_probe.core.image_ref import ImageRef, is_archive
+from . import web
 from .folders import has_image_suffix, is_hidden, reason_to_pass_over
 from .items import MAX_FILE_BYTES, Item, size_error
 from .urls import is_web, request_url, without_secrets
@@ -38,14 +42,45 @@ _PERMANENT_ERRORS = (
 )
 
 
-def open_file(ref: ImageRef) -> IO[bytes]:
-    """Open `ref.file`, whatever part of it the reference names."""
+def open_file(ref: ImageRef, *, seeks: bool = True) -> IO[bytes]:
+    """Open `ref.file`, whatever part of it the reference names.
+
+    Without `seeks`, the caller reads it once from its start, which any web server allows.
+    """
+    if is_web(ref.file):
+        return _open_seekable(ref) if seeks else _open_stream(ref)
     if ref.is_remote:
         filesystem, inner = _filesystem(ref)
         return filesystem.open(inner, "rb")
     if not stat.S_ISREG(os.stat(ref.file).st_mode):  # Opening a named pipe would wait for ever.
         raise ImageError("not a regular file")
     return open(ref.file, "rb")
+
+
+def _open_stream(ref: ImageRef) -> IO[bytes]:
+    filesystem, url = _filesystem(ref)
+    # Any `size` spares the request that would ask for it. A stream does not use it.
+    return filesystem.open(url, "rb", block_size=0, size=1)
+
+
+def _open_seekable(ref: ImageRef) -> IO[bytes]:
+    """Read by ranges. From a server that has none, download it to a temporary file."""
+    filesystem, url = _filesystem(ref)
+    try:
+        file = filesystem.open(url, "rb")
+    except FileNotFoundError as error:  # fsspec reports every failure as this, a 503 included.
+        raise error.__cause__ or error from None
+    try:
+        file.seek(-1, os.SEEK_END)
+        file.read(1)
+    except ValueError:
+        file.close()
+        with _open_stream(ref) as stream, ExitStack() as on_failure:
+            file = on_failure.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, file)
+            on_failure.pop_all()
+    file.seek(0)
+    return file
 
 
 def read_bytes(ref: ImageRef) -> bytes:
@@ -71,6 +106,8 @@ def wait_to_retry(error: Exception, waits: Iterator[float]) -> bool:
     status = getattr(error, "status", None)
     if status in _PERMANENT_STATUSES or isinstance(error, _PERMANENT_ERRORS):
         return False
+    if web.retry_after(error) is not None:  # The session has waited as long as it may.
+        return False
     wait = next(waits, None)
     if wait is None:
         return False
@@ -82,6 +119,8 @@ def reason(error: Exception) -> str:
     status = getattr(error, "status", None)
     if status == 403:
         return "HTTP 403 (access is denied, or the link has expired)"
+    if web.retry_after(error) is not None:
+        return f"HTTP {status} (the server is busy for over {web.MAX_RETRY_AFTER} seconds)"
     if status:
         return f"HTTP {status}"
     if isinstance(error, FileNotFoundError):
@@ -150,12 +189,14 @@ def _filesystem(ref: ImageRef) -> tuple[Any, str]:
     if scheme in ("s3", "s3a"):
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": MAX_READS_AT_ONCE, **configured}
-    elif requested != url:
-        options["encoded"] = True  # Quoting it afresh would break the signature.
+    elif is_web(url):
+        options["get_client"] = web.session
+        options["encoded"] = requested != url  # Quoting it afresh would break the signature.
     try:
         # Not url_to_fs: it reads `::` in a name as a chain of file systems.
         filesystem = fsspec.filesystem(scheme, **options)
     except (ImportError, ValueError) as error:
-        hint = " Install tau-probe[s3]." if url.startswith(("s3", "http")) else ""
-        raise TauProbeError(f"Cannot open {url}: {brief(error)}.{hint}") from error
+        if isinstance(error, ImportError) and url.startswith(("s3", "http")):
+            raise TauProbeError(missing_extra("s3", f"Opening {url}")) from error
+        raise TauProbeError(f"Cannot open {url}: {brief(error)}.") from error
     return filesystem, requested if is_web(url) else fsspec.core.strip_protocol(url)

@@ -9,20 +9,26 @@ from collections import Counter, OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
-from samples import encoded
+from samples import encoded, rows, write_rows
 
-from tau_probe import TauProbeWarning, audit, embed_pool
+from tau_probe import Embeddings, TauProbeWarning, audit, embed_pool
+from tau_probe.audits.inputs import gather
 from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import ImageRef
 from tau_probe.data import remote
-from tau_probe.data.containers import parquet, registry
-from tau_probe.data.fetch import read_content
+from tau_probe.data.containers import parquet, registry, tar
+from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source
+from tau_probe.encode.reader import Reader
+from tau_probe.labels.table import LabelTable
+from tau_probe.serve.label.startup import open_loop
 
 SEEKABLE = ["a.tar", "a.zip", "a.parquet"]
 
@@ -112,6 +118,27 @@ def test_an_audit_of_stored_embeddings_reads_its_archive_once(name, passes, prob
     with pytest.warns(TauProbeWarning, match="needs at least two classes"):
         assert audit("f.npz").images == 40
     assert 0.9 < passes(name) - before < 1.3
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.tar", 1000), ("a.tar.gz", 200)])
+def test_audit_and_label_read_each_member_once_in_any_order(name, count, monkeypatch):
+    members = pack(name, count, content=lambda n: encoded(Image.new("I;16", (2, 2), n)))
+    paths = random.Random(0).sample(list(members), count)
+    hashes = [content_hash(members[path]) for path in paths]
+    features = np.random.default_rng(0).normal(size=(count, 8))
+    images = Embeddings(features, paths, hashes=hashes)
+    reads, content = [], tar._content
+    monkeypatch.setattr(tar, "_content", lambda *both: reads.append(1) or content(*both))
+    gathered = gather([Reader(images, labelled=False)], None, torch.Generator())
+    assert len(gathered.names) == len(reads) == count
+
+    # A labelled image that has moved makes `label` search the pool for it.
+    reads.clear()
+    write_rows("labels.csv", [{"path": "moved.png", "label": "a", "hash": hashes[-1]}])
+    with pytest.warns(TauProbeWarning, match="1 paths in labels.csv have changed"):
+        open_loop(images, LabelTable("labels.csv"))
+    assert rows("labels.csv")[0]["path"] == paths[-1]
+    assert 0 < len(reads) <= count
 
 
 @pytest.mark.parametrize("name", SEEKABLE)

@@ -24,6 +24,8 @@ class Container(ABC):
     Several threads may share a container.
     """
 
+    stream_seeks = True  # whether `_stream` needs a file that can seek
+
     def __init__(self, archive: ImageRef) -> None:
         self.archive = archive
         # Set with the index: the name or row number of each image, in order.
@@ -33,14 +35,17 @@ class Container(ABC):
         self._lock = threading.Lock()
 
     def stream(self, passed_over: Counter[str], *, labelled: bool = False) -> Iterator[Item]:
-        """Yield each image with its bytes. Damage ends the stream with one error item."""
+        """Yield each image with its bytes. Damage ends the stream with one error item.
+
+        A failed read starts again, and gives up only after attempts that reach no further image.
+        """
         waits, yielded = iter(RETRY_WAITS), 0
         while True:
             counts = Counter[str]()
             try:
-                with open_file(self.archive) as file:
+                with open_file(self.archive, seeks=self.stream_seeks) as file:
                     for item in islice(self._stream(file, counts, labelled), yielded, None):
-                        yielded += 1
+                        waits, yielded = iter(RETRY_WAITS), yielded + 1
                         yield item
             except LabelError:
                 raise

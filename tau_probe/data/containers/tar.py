@@ -24,6 +24,8 @@ _STREAM_BUFFER_BYTES = 1 << 16  # a round number, not tuned
 class TarContainer(Container):
     """The index holds the offset of each image's header."""
 
+    stream_seeks = False
+
     def _stream(self, file: IO[bytes], passed_over: Counter[str], labelled: bool) -> Iterator[Item]:
         with tarfile.open(
             fileobj=file, mode="r|*", bufsize=_STREAM_BUFFER_BYTES, tarinfo=_StrictHeader

@@ -7,7 +7,7 @@ from tau_probe.backbones.preprocessing import Preprocessing, checked_bands, chec
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike, check_not_an_input
-from tau_probe.data.fetch import hash_or_empty
+from tau_probe.data.fetch import hash_or_empty, in_reading_order
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source, entries
@@ -53,7 +53,7 @@ def open_loop(
         images = images[~broken]
 
     with table.editing() as rows:
-        if changed := follow_content(rows, Source(map(Item, images.paths), labelled=False)):
+        if changed := follow_content(rows, Source(in_reading_order(images.paths), labelled=False)):
             warn(f"{len(changed):,} paths in {table.path} have changed: {some(changed)}.")
         fill_metadata(rows, images.rows)
     hashes = set(images.hashes)
