@@ -29,7 +29,7 @@ from .scal import scal
 from .score import score
 from .select import select
 from .simulate import simulate
-from .terminal import say, show_progress
+from .terminal import say, show_progress, write_any_character
 from .train import train
 from .update import update
 from .zoo import zoo
@@ -78,6 +78,7 @@ def _root(
 
 def run(arguments: list[str] | None = None) -> None:
     """Run one command line. Ends in SystemExit: 0, 1 for a failure, 2 for usage."""
+    write_any_character()
     shown: set[str] = set()
 
     def show_warning(message: Any, category: type[Warning], *where: Any) -> None:

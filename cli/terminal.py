@@ -1,5 +1,6 @@
 """Messages and progress on stderr, results on stdout. Users' text is never read as markup."""
 
+import io
 import json
 import sys
 import time
@@ -14,6 +15,14 @@ from rich.text import Text
 
 _LOG_EVERY_SECONDS = 30
 _bars: list[progress.Progress] = []
+
+
+def write_any_character() -> None:
+    """Redirected output is UTF-8, not Windows' code page. A terminal keeps its own encoding."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,14 +35,29 @@ def file_hash(path: PathLike) -> str:
 def check_writable(path: PathLike, *, folder: bool = False) -> None:
     """Fail now, before the work, if `path` could not be written later."""
     path = expanded(path).absolute()
-    if path.exists() and path.is_dir() != folder:
-        raise TauProbeError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}.")
     folders = [path, *path.parents] if folder else path.parents
-    nearest = next(each for each in folders if each.exists())
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        if path.exists() and path.is_dir() != folder:
+            raise TauProbeError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}.")
+        _try_writing(next(each for each in folders if each.exists()))
     except OSError as error:
         raise TauProbeError(f"Cannot write {path}: {brief(error)}.") from error
+
+
+def can_write_in(folder: Path) -> bool:
+    """`os.access` ignores the permissions of Windows."""
+    try:
+        _try_writing(folder)
+    except OSError:
+        return False
+    return True
+
+
+def _try_writing(folder: Path) -> None:
+    # Not tempfile: denied on Windows, it tries two billion other names (CPython issue 66305).
+    trial = folder / f".{secrets.token_hex(8)}.partial"
+    trial.touch(exist_ok=False)
+    trial.unlink()
 
 
 def check_report_output(path: PathLike | None) -> None:

@@ -24,7 +24,15 @@ from torch import Tensor
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief, require
-from tau_probe.core.files import PathLike, check_writable, expanded, file_hash, remove, replacing
+from tau_probe.core.files import (
+    PathLike,
+    can_write_in,
+    check_writable,
+    expanded,
+    file_hash,
+    remove,
+    replacing,
+)
 from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.model import FitSummary
@@ -36,6 +44,7 @@ from .replacement import Learned, Weights
 FORMAT, VERSION = "tau-probe", 2
 MANIFEST = "probe.json"
 _OUR_PART = re.compile(r"(state|images|graph|backbone)-[0-9a-f]{16}(\.safetensors|\.json|\.onnx)?")
+_PASSING_FILE = re.compile(r"\..*\.(partial|lock)")  # of another save, or its `check_writable`
 _SAFE_SUFFIXES = (".json", ".safetensors")
 _DAMAGE = (
     OSError,
@@ -99,7 +108,8 @@ def is_probe(folder: PathLike) -> bool:
 def check_destination(folder: PathLike) -> None:
     folder = expanded(folder)
     check_writable(folder, folder=True)
-    if folder.exists() and any(folder.iterdir()) and not _is_ours(folder):
+    others = (each for each in folder.glob("*") if not _PASSING_FILE.fullmatch(each.name))
+    if any(others) and not _is_ours(folder):
         raise TauProbeError(f"{folder} exists and is not a probe, so it is kept. Choose another.")
 
 
@@ -137,8 +147,8 @@ def write(
             kept = _keep_beside(folder, None)
             notice = f"The earlier probe is kept as {kept}, because it could not be read."
         # A new probe's folder appears whole. An existing one changes when its manifest does.
-        destination = nullcontext(folder) if is_probe(folder) else replacing(folder)
-        with destination as place:
+        in_place = is_probe(folder) or not can_write_in(folder.resolve().parent)
+        with nullcontext(folder) if in_place else replacing(folder) as place:
             manifest = _write_parts(place, folder, detector, backbone)
             parts = manifest["parts"]
             if save_weights is not None:
@@ -241,7 +251,7 @@ def _one_writer(folder: Path) -> Iterator[None]:
 
     real = folder.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
-    place = real.parent if os.access(real.parent, os.W_OK) else real
+    place = real.parent if can_write_in(real.parent) else real
     with FileLock(place / f".{real.name}.lock"):
         yield
 
