@@ -13,7 +13,7 @@ from tau_probe.detect.diagnostics import UnlabelledLeftOut, warn_of
 from tau_probe.detect.row_checks import distinct_rows
 from tau_probe.detect.splits import withhold
 from tau_probe.probe import storage
-from tau_probe.probe.probe import Probe
+from tau_probe.probe.probe import Probe, save_probe
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training import distributed
 from tau_probe.training.image_set import ImageSet, check_calibration
@@ -77,13 +77,15 @@ def train(
         else:
             withheld = load_images(calibration, trainer, root, strict)
             check_calibration(images, withheld)
+        key = trainer.key(images, seed)
+        storage.check_weights_kept(out, training=key)
         target = Path(out).absolute()
         checkpoint = target.with_name(f".{target.name}.checkpoint")
         network, history = trainer.train(images, seed, checkpoint)
 
         def finish() -> None:
             probe = trainer.fit_probe(network, images, withheld, alpha, seed)
-            probe.save(out)
+            save_probe(probe, out, training=key)
             checkpoint.unlink(missing_ok=True)
             if report is not None:
                 from tau_probe.report.train import write_training_report

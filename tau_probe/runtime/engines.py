@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tau_probe.core.errors import TauProbeError, import_extra
+from tau_probe.core.errors import TauProbeError, import_extra, missing_extra
 
 # ONNX Runtime reads this when it is imported. Its official builds send telemetry otherwise.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -50,10 +50,7 @@ def engine_for(precision: str) -> Engine | None:
         raise TauProbeError("TAU_PROBE_ENGINE must be openvino, onnxruntime or torch.")
     engine = _BY_NAME[name]
     if not _is_installed(engine):
-        raise TauProbeError(
-            f"TAU_PROBE_ENGINE={name} needs the `{engine.extra}` extra: install "
-            f"tau-probe[{engine.extra}]."
-        )
+        raise TauProbeError(missing_extra(engine.extra, f"TAU_PROBE_ENGINE={name}"))
     return engine if precision in engine.precisions else None
 
 

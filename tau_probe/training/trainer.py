@@ -96,6 +96,13 @@ class Trainer:
             window = ImageSample([source]).window(self.preprocessing.bands)
             self.preprocessing = replace(self.preprocessing, window=window)
 
+    def key(self, images: ImageSet, seed: int) -> str:
+        """A hash of the settings and images that decide the weights."""
+        rows = images.about[[row for row, label in enumerate(images.about.labels) if label != JUNK]]
+        settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
+        described = [_CHECKPOINT_VERSION, settings, seed, rows.hashes, rows.labels]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
     def train(
         self,
         images: ImageSet,
@@ -105,6 +112,7 @@ class Trainer:
         title: str = "Training",
     ) -> tuple[EncoderNetwork, History]:
         """Train a new encoder, or a copy of `start`."""
+        key = self.key(images, seed)
         images = images[[row for row, label in enumerate(images.about.labels) if label != JUNK]]
         labels = images.about.labels
         classes = sorted(set(filter(None, labels)))
@@ -118,11 +126,7 @@ class Trainer:
         with seeded(torch.device("cpu"), seed):
             network = copy.deepcopy(start) if start else self.new_network()
             objective = self.kind(network.requires_grad_(True), self.recipe, classes)
-        settings = {k: v for k, v in self.recipe.to_json().items() if k not in _QUERY_SETTINGS}
-        key = hashlib.sha256(
-            json.dumps([_CHECKPOINT_VERSION, settings, seed, images.about.hashes, labels]).encode()
-        )
-        resumable = Checkpoint(checkpoint, key.hexdigest()) if checkpoint else None
+        resumable = Checkpoint(checkpoint, key) if checkpoint else None
         history = run_epochs(
             objective, images, targets, self.preprocessing, self.runtime, seed, resumable, title
         )

@@ -8,7 +8,7 @@ from PIL import Image
 from samples import picture
 from torch import nn
 
-from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
+from tau_probe import Preprocessing, Probe, TauProbeError, embed
 from tau_probe.jobs.export_resize import Resize
 
 STRIP = picture("blue", np.random.default_rng(0), (400, 40))
@@ -45,10 +45,10 @@ def test_a_users_preprocessing_is_respected(data):
 
 
 @own_weights
-def test_features_of_another_resize_pass_with_a_warning(cli, probe, data, backbone):
+def test_features_of_another_resize_are_refused(cli, probe, data, backbone):
     cli("embed --resize crop --out f.npz --backbone", backbone, data.train)
-    with pytest.warns(TauProbeWarning, match="resize='crop'.*resize='squash'"):
-        assert len(probe.score("f.npz")) == 60
+    with pytest.raises(TauProbeError, match=r"resize='crop'.*resize='squash'"):
+        probe.score("f.npz")
     for options in ({}, {"backbone": backbone}):
         assert settings_of(Probe.fit("f.npz", **options)).framing == "crop"
     with pytest.raises(TauProbeError, match="other bands"):

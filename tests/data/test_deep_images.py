@@ -220,7 +220,7 @@ def test_raw_is_developed_not_its_thumbnail():
 def test_a_missing_extra_is_named(module, stored, extra, monkeypatch):
     content = stored()
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImageError, match=rf"tau-probe\[{extra}\]"):
+    with pytest.raises(ImageError, match=f'`{extra}` extra. Run `pip install "{module}'):
         shown(content)
 
 

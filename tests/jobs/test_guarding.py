@@ -113,9 +113,9 @@ def test_a_report_never_replaces_labels(cli, data, probe_folder):
 def test_fitting_again_keeps_the_backbone_and_the_classes(cli, data, probe_folder):
     shutil.copytree(probe_folder, "probe")
     before = Probe.load("probe").info()
-    assert "lose its classes blue" in cli("fit --backbone probe", data.novel, code=1).err
-    assert Probe.load("probe").info() == before
-    cli("fit", data.pool, warns="keeps its backbone")
+    cli("fit --backbone probe", data.novel, warns="earlier-1, .* classes blue, green, red")
+    assert Probe.load("probe-earlier-1").info() == before
+    cli("fit", data.pool, warns=["keeps its backbone", "kept as probe-earlier-2"])
     assert Probe.load("probe").info()["weights"] == before["weights"]
 
 

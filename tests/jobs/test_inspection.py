@@ -171,7 +171,7 @@ def test_a_plain_fit_on_alike_images_suggests_it(cli, root, backbone):
         "no --resize" in cli("fit --inspect --resize crop", root, code=1, warns=[layout, kept]).err
     )
     # Over the plain probe, whose size is too coarse.
-    cli("fit --inspect", root / "test/spot", warns=kept)
+    cli("fit --inspect", root / "test/spot", warns=[kept, "earlier probe is kept"])
     assert Probe.load("probe").info()["image_size"] == [224, 224]
     assert "too large to store" in cli("embed --scorer patch", root / "test", code=1).err
 

@@ -108,6 +108,19 @@ def test_deep_images_share_one_window():
     assert seen.framing == "squash"
 
 
+@near_duplicates
+@too_few_to_calibrate
+def test_only_the_same_training_replaces_trained_weights(data, monkeypatch):
+    train(data.test, **TINY)
+    before = train(data.test, **TINY, alpha=0.2).info()
+    monkeypatch.setattr("tau_probe.training.trainer.run_epochs", None)  # It must not start.
+    for images, settings in ((data.train, {}), (data.test, {"learning_rate": 0.001})):
+        with pytest.raises(TauProbeError, match="holds trained weights"):
+            train(images, **TINY, **settings)
+    assert Probe.load("probe").info() == before
+    assert before["alpha"] == 0.2
+
+
 def test_fine_tuning_moves_a_pretrained_backbone(data, backbone, probe):
     tuned = train(data.train, backbone=backbone, calibration=data.test, **TINY)
     before, after = (each.embed(data.test).features for each in (probe, tuned))

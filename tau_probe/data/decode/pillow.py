@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tau_probe.core.errors import ImageError
+from tau_probe.core.errors import ImageError, missing_extra
 from .raster import MAX_PIXELS, Raster, Undecoded
 
 # Pillow's other formats include some that start outside programs, such as Ghostscript.
@@ -96,5 +96,5 @@ def _why_not_an_image(data: bytes) -> str:
     if data[:256].lstrip().startswith(b"<"):
         return "an HTML or XML page, not an image"
     if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and "HEIF" not in formats():
-        return "HEIC needs the `heic` extra: install tau-probe[heic]"
+        return missing_extra("heic", "HEIC")
     return "not an image in a supported format"

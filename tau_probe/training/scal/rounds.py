@@ -23,7 +23,8 @@ from tau_probe.detect.splits import still_withheld, withhold_from_batch
 from tau_probe.encode.encoder import Encoder
 from tau_probe.labels.batches import write_answered_batch, write_batch
 from tau_probe.labels.records import Selected
-from tau_probe.probe.probe import Probe
+from tau_probe.probe.probe import Probe, save_probe
+from tau_probe.probe.replacement import SCAL
 from tau_probe.training import distributed
 from tau_probe.training.image_set import ImageSet, check_calibration
 from tau_probe.training.trainer import Trainer
@@ -152,7 +153,7 @@ class Rounds:
             query, encoder = self._query_and_encoder(probe)
             with seeded(encoder.runtime.torch_device(), seed):
                 measured = self.assessment.record(probe, query, encoder)
-            probe.save(self.run.folder / "probe")
+            save_probe(probe, self.run.folder / "probe", training=SCAL)
             self.run.rounds.append(
                 {
                     "round": number,
