@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .errors import TauProbeError
+from .labels import as_stored
 from .patches import PATCHES, Patches, joined
 from .rows import PLURALS, RowIndex, Rows, row_numbers
 
@@ -111,6 +112,10 @@ class Embeddings:
 
     def labelled(self, labels: Iterable[object]) -> "Embeddings":
         return replace(self, labels=self.rows.labelled(labels).labels)
+
+    def matched_to(self, classes: Iterable[str]) -> "Embeddings":
+        """With each label spelled as the one of a probe's or a model's `classes` that it names."""
+        return replace(self, labels=as_stored(self.labels, classes))
 
     def non_finite(self) -> Tensor:
         """Which rows hold a NaN or an infinity in any output."""

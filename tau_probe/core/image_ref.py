@@ -1,5 +1,6 @@
 """Where an image is: a file, and perhaps an archive's member, a frame and a box within that."""
 
+import hashlib
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -79,6 +80,14 @@ class ImageRef:
 
     def whole_file(self) -> "ImageRef":
         return ImageRef(self.file, url=self.url)
+
+    def without_region(self) -> "ImageRef":
+        """The file, or the archive's member, that holds the frame or box."""
+        return ImageRef(self.file, self.member, url=self.url)
+
+    def hash_within(self, whole: str) -> str:
+        """The SHA-256 that identifies this frame or box of content whose own is `whole`."""
+        return hashlib.sha256((whole + self.region).encode()).hexdigest() if self.region else whole
 
     def of_member(self, member: str) -> "ImageRef":
         return ImageRef(self.file, member, url=self.url)

@@ -4,7 +4,9 @@
 that is added to `Row` is read from tables and kept in embeddings, probes, batches and label tables.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -12,6 +14,10 @@ import numpy as np
 from torch import Tensor
 
 from .errors import TauProbeError
+from .labels import as_list, cell_text, normalise_groups, normalise_labels, plain_text
+
+_MAX_CELL_CHARACTERS = 32_767  # what a spreadsheet's cell holds; a longer one is not carried
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # A table that held one could not be read again.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,25 +32,38 @@ class Row:
     hash: str = field(default="", metadata={"plural": "hashes"})
     # Images of one group, such as a patient or a video, are not independent.
     group: str = ""
+    # The other columns of the user's table, as a JSON object from heading to text.
+    user_columns: str = field(default="", metadata={"plural": "user_columns"})
 
     def values(self) -> dict[str, Any]:
         """The columns by name, without the fields that a subclass adds."""
         return {name: getattr(self, name) for name in COLUMNS}
 
+    def user_cells(self) -> dict[str, str]:
+        return json.loads(self.user_columns) if self.user_columns else {}
+
     def metadata(self) -> dict[str, Any]:
-        """The `METADATA` columns that are known."""
-        return {name: value for name in METADATA if (value := getattr(self, name))}
+        """The `METADATA` columns that are known, and `user_columns`."""
+        return {name: value for name in (*METADATA, USER_COLUMNS) if (value := getattr(self, name))}
 
     def with_metadata_from(self, other: "Row") -> Self:
-        """Fill in the `METADATA` columns that this row lacks. Its own values are kept."""
+        """Fill in the `METADATA` and user's cells that this row lacks. Its own values are kept."""
         offered = other.metadata()
-        return replace(self, **(offered | self.metadata())) if offered else self
+        if not offered:
+            return self
+        filled = offered | self.metadata()
+        if self.user_columns and other.user_columns:
+            filled[USER_COLUMNS] = json.dumps(_filled(self.user_cells(), other.user_cells()))
+        return replace(self, **filled)
 
 
 COLUMNS = tuple(column.name for column in fields(Row))
+USER_COLUMNS = "user_columns"
+# The columns that a table holds under these names. It holds the user's under their own.
+TABLE_COLUMNS = tuple(name for name in COLUMNS if name != USER_COLUMNS)
 # The columns that the user's data supplies. They are read even where labels are not, and tables
 # that we write have one only if some row has a value for it.
-METADATA = tuple(name for name in COLUMNS if name not in ("path", "label", "picked", "hash"))
+METADATA = tuple(name for name in TABLE_COLUMNS if name not in ("path", "label", "picked", "hash"))
 # What a whole column is called in `Embeddings` and in a stored probe.
 PLURALS = {column.name: column.metadata.get("plural", f"{column.name}s") for column in fields(Row)}
 _BLANKS = Row().values()
@@ -60,14 +79,15 @@ class Rows:
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Rows":
-        return cls({name: [getattr(row, name) for row in rows] for name in COLUMNS})
+        columns = {name: [getattr(row, name) for row in rows] for name in COLUMNS}
+        return cls.from_columns(len(rows), columns)
 
     @classmethod
     def from_columns(cls, count: int, given: Mapping[str, Any]) -> "Rows":
         """`count` rows from lists or arrays of any type. A missing or empty column is blank."""
         columns = {}
         for name, blank in _BLANKS.items():
-            values = [label_text(value) or blank for value in _as_list(given.get(name, ()))]
+            values = _normalised(name, given.get(name, ()))
             if values and len(values) != count:
                 raise TauProbeError(
                     f"There are {count:,} feature rows but {len(values):,} {PLURALS[name]}."
@@ -127,7 +147,7 @@ class Rows:
         return Rows.from_columns(len(self), {**self.columns, **columns})
 
     def labelled(self, labels: Iterable[object]) -> "Rows":
-        listed = _as_list(labels)
+        listed = normalise_labels(labels)
         if len(listed) != len(self):
             raise TauProbeError(f"There are {len(self):,} images but {len(listed):,} labels.")
         return self.replace(label=listed)
@@ -138,32 +158,56 @@ def row_numbers(rows: RowIndex, count: int) -> np.ndarray:
     return np.arange(count)[rows.numpy() if isinstance(rows, Tensor) else rows]
 
 
-def metadata_in(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The `METADATA` columns of one record of a user's table or data set, as text."""
-    return {name: (label_text(record.get(name)) or "").strip() for name in METADATA}
+def metadata_in(
+    record: Mapping[str, Any], headings: Mapping[str, str] | None = None, own: Collection[str] = ()
+) -> dict[str, Any]:
+    """The `METADATA` and `user_columns` of one record of a user's table or data set, as text.
+
+    `headings` gives the user's spelling of each key. `own` names other keys that are not theirs.
+    """
+    cells = {}
+    for name, value in record.items():
+        is_ours = not name or name.lower() in TABLE_COLUMNS or name in own
+        if not is_ours and isinstance(value, str | int | float | None):
+            text = cell_text(value)
+            heading = _NOT_TEXT.sub("\ufffd", (headings or {}).get(name, name))
+            cells[heading] = (
+                "" if len(text) > _MAX_CELL_CHARACTERS else _NOT_TEXT.sub("\ufffd", text)
+            )
+    found = {name: plain_text(cell_text(record.get(name))) for name in METADATA}
+    return found | {USER_COLUMNS: json.dumps(cells) if cells else ""}
 
 
-def metadata_columns(rows: Iterable[Row]) -> list[str]:
-    """Those of `METADATA` that any of the rows has a value for."""
-    used = {name for row in rows for name in row.metadata()}
-    return [name for name in METADATA if name in used]
+def metadata_table(
+    rows: Sequence[Row], taken: Collection[str] = ()
+) -> tuple[list[str], list[dict[str, str]]]:
+    """The headings and each row's cells, for the `METADATA` in use and the user's columns.
+
+    A user's column is left out if its name is `taken` by another column of the table.
+    """
+    headings = {name: name for name in METADATA if any(getattr(row, name) for row in rows)}
+    records = []
+    for row in rows:
+        record = {name: getattr(row, name) for name in METADATA if name in headings}
+        for heading, text in row.user_cells().items():
+            if heading.lower() not in taken:
+                record[headings.setdefault(heading.lower(), heading)] = text
+        records.append(record)
+    return list(headings.values()), records
 
 
-def label_text(label: Any) -> str | None:
-    """A label or another cell of any type as text; None, NaN, pandas' NA and "" give None."""
-    if type(label) is str:
-        return label or None
-    if isinstance(label, Tensor | np.generic):
-        label = label.item()
-    # NaN is unequal to itself, and comparing NA gives NA.
-    if label is None or (label == label) is not True:
-        return None
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    return str(label) or None
+def _filled(own: dict[str, str], offered: dict[str, str]) -> dict[str, str]:
+    """Headings that differ only in case are one column, as they are in a table."""
+    headings = {heading.lower(): heading for heading in own}
+    for heading, text in offered.items():
+        heading = headings.get(heading.lower(), heading)
+        own[heading] = own.get(heading) or text
+    return own
 
 
-def _as_list(values: Any) -> list[Any]:
-    if getattr(values, "shape", ())[1:] == (1,):  # shaped [N, 1]
-        values = np.asarray(values)[:, 0]
-    return values.tolist() if hasattr(values, "tolist") else list(values)
+def _normalised(column: str, values: Any) -> list[Any]:
+    if column == "label":
+        return normalise_labels(values)
+    if column == "group":
+        return normalise_groups(values)
+    return [value if type(value) is str else cell_text(value) for value in as_list(values)]

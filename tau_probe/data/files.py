@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -18,7 +19,7 @@ from .items import Item
 from .layouts import UNLABELLED_FOLDERS, FolderLayout
 from .remote import is_one_web_file, walk_url
 from .tables.items import is_table, table_items
-from .tables.reader import TABLE_SUFFIXES, read_table
+from .tables.reader import TABLE_SUFFIXES, NoHeaderError, read_table
 from .urls import parse_given, request_url
 
 _METADATA_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -57,9 +58,11 @@ class FileLister:
         return iter([Item(path)])
 
     def _of_folder(self, folder: str) -> Iterator[Item]:
-        items = walk(folder, self.passed_over)
+        items = walk(folder, self.passed_over, labelled=self._labelled)
         if self._labelled and (metadata := _labelling_metadata(folder)):
             return _labelled_by(metadata, items)
+        if tables := _metadata_tables(folder):
+            items = _described_by(tables[0], items)
         start = len(os.path.join(folder, ""))
         found = ((item, item.path[start:].replace(os.sep, "/")) for item in items)
         return self._with_labels(folder, found)
@@ -67,7 +70,7 @@ class FileLister:
     def _with_labels(self, root: str, found: Iterable[tuple[Item, str]]) -> Iterator[Item]:
         """Check or drop the labels that folders gave. Each item comes with its path in `root`."""
         if not self._labelled:
-            yield from (replace(item, label=None) for item, _ in found)
+            yield from (_labelled(item, None) for item, _ in found)
             return
         spell, layout = Spellings(), FolderLayout(root.partition("*")[0])
         for item, relative in found:
@@ -76,8 +79,12 @@ class FileLister:
             else:
                 layout.add_image(relative)
             label = None if item.label in UNLABELLED_FOLDERS else item.label
-            yield replace(item, label=spell(label, os.path.dirname(item.path)))
+            yield _labelled(item, spell(label, os.path.dirname(item.path)))
         layout.check()
+
+
+def _labelled(item: Item, label: str | None) -> Item:
+    return item if item.label == label else replace(item, label=label)  # A copy is slow.
 
 
 def _shards(pattern: ImageRef) -> list[ImageRef]:
@@ -92,24 +99,40 @@ def _shards(pattern: ImageRef) -> list[ImageRef]:
     return list(map(parse_given, paths))
 
 
+def _metadata_tables(folder: str) -> list[str]:
+    return list(filter(os.path.isfile, (os.path.join(folder, name) for name in _METADATA_TABLES)))
+
+
+def _described_by(metadata: str, items: Iterable[Item]) -> Iterator[Item]:
+    """With the groups and other columns that the table gives, where no labels come from it."""
+    rows = {}
+    with suppress(TauProbeError):  # A fault in it must not stop the images from being scored.
+        listed = table_items(metadata, labelled=False)
+        rows = {os.path.normpath(row.path): row for row in listed if row.metadata()}
+    for item in items:
+        row = rows.get(os.path.normpath(item.path))
+        yield item if row is None else item.with_metadata_from(row)
+
+
 def _labelling_metadata(folder: str) -> str | None:
     """Hugging Face's table of an image folder, if it has one and that holds labels."""
-    for table in filter(os.path.isfile, (os.path.join(folder, name) for name in _METADATA_TABLES)):
+    for table in _metadata_tables(folder):
         try:
             if any(row.get("label", "").strip() for _, row in read_table(table, ("file_name",))):
                 return table
-        except TauProbeError as problem:
+        except NoHeaderError as problem:
             warn(f"No labels are taken from {table}. {problem}")
     return None
 
 
 def _labelled_by(metadata: str, items: Iterable[Item]) -> Iterator[Item]:
     rows = {os.path.normpath(row.path): row for row in table_items(metadata, labelled=True)}
+    by_page = {row.ref.file for row in rows.values() if row.ref.frame is not None}
     unlisted = []
     for item in items:
         if (row := rows.pop(os.path.normpath(item.path), None)) is not None:
             yield replace(row, path=item.path)
-        elif item.path != metadata:
+        elif item.path != metadata and os.path.normpath(item.path) not in by_page:
             unlisted.append(item.path)
             yield replace(item, label=None)
     yield from rows.values()

@@ -38,7 +38,7 @@ def reason_to_pass_over(relative: str) -> str | None:
     return None if has_image_suffix(relative) else NOT_AN_IMAGE
 
 
-def walk(root: str, passed_over: Counter[str]) -> Iterator[Item]:
+def walk(root: str, passed_over: Counter[str], *, labelled: bool = True) -> Iterator[Item]:
     """Yield images and archives, labelled by their first folder under `root` as it is named."""
     real_root = os.path.realpath(root)
     visited = {real_root}
@@ -70,7 +70,7 @@ def walk(root: str, passed_over: Counter[str]) -> Iterator[Item]:
                 passed_over[HIDDEN] += 1
             elif listed != name:
                 if is_new(path):
-                    yield from visit(path, label or name)
+                    yield from visit(path, (label or name) if labelled else None)
             elif (
                 has_image_suffix(name)
                 or is_archive(name)

@@ -1,17 +1,13 @@
 """Hugging Face's columns of images and class labels, in Parquet or in a `Dataset`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tau_probe.core.errors import TauProbeError
-from tau_probe.core.rows import label_text
+from tau_probe.core.labels import LabelError as LabelError
+from tau_probe.core.labels import normalise_label
 
 UNLABELLED = ""  # Unlike None, it keeps a row from taking the name of its archive's folder.
-
-
-class LabelError(TauProbeError):
-    """The images can be read, but their labels do not give one class for each."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +36,19 @@ class LabelColumn:
         names = [*usual, *classes]
         return cls(where, names[0], classes.get(names[0])) if names else None
 
-    def of(self, row: Mapping[str, Any], *, from_hub: bool = True) -> str:
-        """The row's label. The hub writes -1 for a hidden label, as in its test splits."""
+    def of(self, row: Mapping[str, Any]) -> str:
         value = row[self.name]
-        if isinstance(value, list) and len(value) <= 1:
-            value = value[0] if value else None
-        if isinstance(value, list | dict):
-            raise LabelError(f"{self.where}: `{self.name}` holds {value}, not one class an image.")
-        if value == -1 and (from_hub or self.classes):
-            return UNLABELLED
-        if self.classes and isinstance(value, int):
-            if not 0 <= value < len(self.classes):
-                raise LabelError(f"{self.where}: the label {value} has no class name.")
-            return self.classes[value]
-        return label_text(value) or UNLABELLED
+        if self.classes and isinstance(value, int) and not -1 <= value < len(self.classes):
+            raise LabelError(f"{self.where}: the label {value} has no class name.")
+        return class_name(value, self.classes, self.where) or UNLABELLED
+
+
+def class_name(target: Any, classes: Sequence[Any] | None, where: str) -> str | None:
+    """A number is a place in `classes`, if the data set has those."""
+    label = normalise_label(target, where)
+    if label is None or classes is None or isinstance(target, str) or not label.isdecimal():
+        return label
+    return normalise_label(classes[int(label)], where) if int(label) < len(classes) else label
 
 
 def image_column(schema: Any) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tau_probe.core.errors import ImageError
 from .decode.images import may_be_deep, summarise_if_deep
-from .decode.raster import Bands, Raster, Window
+from .decode.raster import Bands, Raster, Window, pixel_scale
 from .fetch import fetched_ahead, read_content
 from .items import Item
 
@@ -61,7 +61,11 @@ def _range(raster: Raster, bands: Bands | None) -> _Range | None:
     values = raster.chosen(bands)
     step = math.ceil(math.sqrt(values[..., 0].size / _MAX_PIXELS_PER_IMAGE))
     values = values[::step, ::step]
-    known = np.sort(values[raster.measured(values)].astype(np.float64), axis=None)
+    known = values[raster.measured(values)]
+    # Grey values beyond such a scale may be measurements, which the window must hold.
+    if raster.own_bands == (1, 2, 3) and (white := pixel_scale(known)):
+        known = known.clip(0, white)
+    known = np.sort(known.astype(np.float64), axis=None)
     if not len(known):
         return None
     # An undeclared no-data value is one constant, far from everything that was measured.
@@ -70,7 +74,7 @@ def _range(raster: Raster, bands: Bands | None) -> _Range | None:
         low, high = _ends(inner)
         near = known[(known >= low - (high - low)) & (known <= high + (high - low))]
         known = near if high > low else known
-    return _Range(*_ends(known), raster.own_window is not None)
+    return _Range(*_ends(known), raster.own_view is not None)
 
 
 def _ends(ordered: np.ndarray) -> Window:

@@ -1,18 +1,15 @@
 """DATA and POOL: folders, tables, archives, URLs and in-memory images, as one stream of items."""
 
-import io
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby, islice
 from typing import Any
 
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import TauProbeError, some, warn
+from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.image_ref import ImageRef, is_url
 from tau_probe.core.spellings import Spellings
@@ -20,20 +17,17 @@ from .containers.registry import count_images, new_container
 from .datasets import public_sets
 from .datasets.collections import held_collection, is_collection
 from .datasets.memory import IN_MEMORY, HeldImages, held_images
-from .decode.images import has_more_pages
 from .fetch import MemberReader, fetched_ahead, is_unread_member, with_members
 from .file_list import FileList
 from .files import FileLister
 from .items import Item
 from .layouts import UNLABELLED_FOLDERS, FolderLayout
-from .remote import open_file
+from .stacks import split, with_pages
 from .urls import parse_given
 
 _MEMBERS_PER_BATCH = 1024  # a bound on memory, as a batch's bytes are held
 _MAX_ARCHIVES_COUNTED = 32  # Opening more would hold up a large job's start.
 _MAX_ITEMS_SAMPLED_FROM = 5000  # a bound on time, where skipping an item means reading it
-_NAMES_IN_WARNING = 3
-_HAS_ONE_PAGE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|avif|heic)$", re.IGNORECASE)
 
 
 class Source:
@@ -48,6 +42,7 @@ class Source:
         self._root = None if root is None else expanded(root)
         self._files = FileLister(labelled, self._root)
         self._in_archives: Counter[str] = Counter()
+        self._remote_pages: dict[str, int] = {}  # how many each remote stack was found to have
         self._begun: Iterator[Item] | None = None  # a pass whose first items `sample` has taken
         self.is_rereadable = not isinstance(data, Iterator)
 
@@ -60,23 +55,14 @@ class Source:
         return begun or self._items()
 
     def stream(self) -> Iterator[Item]:
-        """The items for one pass that decodes them: read ahead, and with skipped pages reported."""
-        examples: list[str] = []
-        multi_page = 0
-        for item in fetched_ahead(self):
-            if _has_more_pages(item):
-                multi_page += 1
-                if len(examples) < _NAMES_IN_WARNING:
-                    examples.append(item.path or "one in memory")
-            yield item
-        if multi_page:
-            warn(
-                f"Pages or frames after the first were skipped in {multi_page:,} of the files, "
-                f"such as {some(examples)}. To read them, save each as its own file."
-            )
+        """The items for one pass that decodes them. Only here is a remote stack found out."""
+        return read_ahead(self, self._remote_pages)
 
     def count(self) -> int | None:
-        """How many items there are, if that is cheap to learn. Listing also finds mistakes."""
+        """How many items there are, if that is cheap to learn. Listing also finds mistakes.
+
+        A stack in an archive or at a URL counts as one.
+        """
         if not self.is_rereadable:
             return None
         total, archives = 0, 0
@@ -135,7 +121,8 @@ class Source:
         return parts
 
     def _list(self, path: str | ImageRef, alone: bool) -> Iterator[Item]:
-        return self._files.of(parse_given(path) if isinstance(path, str) else path, alone=alone)
+        ref = parse_given(path) if isinstance(path, str) else path
+        return with_pages(self._files.of(ref, alone=alone))
 
     def _held(self, entry: Any) -> HeldImages:
         if isinstance(entry, Item):
@@ -163,11 +150,13 @@ class Source:
         for are_members, group in groupby(files, is_unread_member):
             if are_members:
                 while batch := list(islice(group, _MEMBERS_PER_BATCH)):
-                    yield from members.fill(batch)
+                    yield from with_pages(members.fill(batch))
                 continue
             for item in group:
                 if item.is_archive:
-                    yield from self._images_in(item)
+                    yield from with_pages(self._images_in(item))
+                elif item.path in self._remote_pages:
+                    yield from split(item, self._remote_pages[item.path])
                 else:
                     yield item
 
@@ -182,6 +171,39 @@ class Source:
                 label = None if label in UNLABELLED_FOLDERS else spell(label, archive.path)
             yield replace(item, label=label).with_metadata_from(archive)
         layout.check(by_last_folder=True)
+
+
+def read_ahead(items: Iterable[Item], page_counts: dict[str, int] | None = None) -> Iterator[Item]:
+    """The same items with the remote ones read, and so with a remote stack as its pages.
+
+    `page_counts`, if given, is filled with how many pages each of those stacks has.
+    """
+    for item in fetched_ahead(_sharing_downloads(items)):
+        if item.content is None or not is_url(item.path) or item.ref.member:
+            yield item
+            continue
+        pages = list(with_pages([item]))
+        if len(pages) > 1 and page_counts is not None:
+            page_counts[item.path] = len(pages)
+        yield from pages
+
+
+def _sharing_downloads(items: Iterable[Item]) -> Iterator[Item]:
+    """Pages of one remote file that follow each other are given its bytes, from one request."""
+    for file, group in groupby(items, _remote_stack):
+        if file is None:
+            yield from group
+            continue
+        pages = list(group)
+        if len(pages) > 1:  # A lone page is left to the decoding threads, which read many at once.
+            (read,) = fetched_ahead([Item.at(file)])
+            pages = [replace(page, content=read.content, error=read.error) for page in pages]
+        yield from pages
+
+
+def _remote_stack(item: Item) -> ImageRef | None:
+    is_page = item.is_unread and is_url(item.path) and item.ref.frame is not None
+    return item.ref.without_region() if is_page else None
 
 
 def is_path(entry: Any) -> bool:
@@ -227,16 +249,3 @@ def _evenly_spaced(items: Iterable[Item], size: int) -> list[Item]:
         if len(kept) == 2 * size:
             kept, step = kept[::2], 2 * step
     return kept
-
-
-def _has_more_pages(item: Item) -> bool:
-    if _HAS_ONE_PAGE.search(item.path) and item.content is None:
-        return False
-    if item.error or item.ref.region:
-        return False
-    if isinstance(item.content, bytes):
-        return has_more_pages(io.BytesIO(item.content))
-    if item.content is None:
-        with suppress(OSError, TauProbeError), open_file(item.ref) as file:
-            return has_more_pages(file)
-    return False

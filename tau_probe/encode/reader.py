@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from tau_probe.core import progress
 from tau_probe.core.embeddings import SCRAMBLED, VIEWS, Embeddings, as_embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike
+from tau_probe.core.image_ref import ImageRef
+from tau_probe.core.labels import normalise_labels
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.items import Item
 from tau_probe.data.sources import Source, entries
@@ -23,7 +25,7 @@ from .compatibility import check_same_backbone
 from .encoder_protocol import EncoderLike
 from .patch_spill import PatchSpiller
 from .pipeline import Chunk, Pipeline, Request
-from .stored.base import InMemory, StoredEmbeddings, one_label_a_row
+from .stored.base import InMemory, StoredEmbeddings
 from .stored.npz import NpzEmbeddings
 from .stored.parquet import ParquetEmbeddings, embedding_files
 
@@ -132,10 +134,8 @@ class Reader:
             for part in self._parts:
                 if isinstance(part, StoredEmbeddings):
                     check_same_backbone(encoder.spec if encoder else None, part.backbone, part.name)
-                    for chunk in part.chunks(_output_names(request)):
+                    for chunk in part.chunks(_output_names(request), labelled=self._labelled):
                         advance(len(chunk.paths))
-                        if not self._labelled:
-                            chunk.embeddings = replace(chunk.embeddings, labels=[])
                         yield chunk
                 elif encoder is None:
                     raise TauProbeError(
@@ -158,20 +158,20 @@ class Reader:
         self, encoder: EncoderLike | None, request: Request, labels: Iterable[Any] | None = None
     ) -> Embeddings:
         """Everything at once. Unreadable images and their labels are left out, with a warning."""
-        parts, errors = [], []
+        given = None if labels is None else normalise_labels(labels)
+        parts, paths, errors = [], [], []
         spill_patches = PatchSpiller(self.total, sampled=request.sampled)
         for chunk in self.chunks(encoder, request):
             self.unreadable.leave_out(chunk.paths, chunk.errors)
             parts.append(spill_patches(chunk.embeddings))
+            paths += chunk.paths
             errors += chunk.errors
         embeddings = Embeddings.concatenate(parts)
         self.unreadable.warn()
         if not len(embeddings):
             raise self.nothing_found()
-        if labels is not None:
-            given = one_label_a_row(labels)
-            if len(given) != len(errors):
-                raise TauProbeError(f"There are {len(errors):,} images but {len(given):,} labels.")
+        if given is not None:
+            given = _one_for_each_row(given, paths)
             of_readable = [label for label, error in zip(given, errors, strict=True) if not error]
             embeddings = embeddings.labelled(of_readable)
         return embeddings
@@ -187,6 +187,18 @@ def open_stored(entry: Any) -> StoredEmbeddings | None:
         return NpzEmbeddings(entry)
     files = embedding_files(entry) if os.path.exists(entry) else []
     return ParquetEmbeddings(entry, files) if files else None
+
+
+def _one_for_each_row(labels: list[str | None], paths: list[str]) -> list[str | None]:
+    """There is a label for each row already, or one for each file, which its pages then share."""
+    if len(labels) == len(paths):
+        return labels
+    refs = [ImageRef.parse(path) for path in paths]
+    next_pages = [None if ref.frame is None else replace(ref, frame=ref.frame + 1) for ref in refs]
+    starts_a_file = [ref != after for ref, after in zip(refs, [None, *next_pages], strict=False)]
+    if sum(starts_a_file) != len(labels):
+        raise TauProbeError(f"There are {len(paths):,} images but {len(labels):,} labels.")
+    return [labels[files - 1] for files in accumulate(starts_a_file)]
 
 
 def _total(counts: list[int | None]) -> int | None:

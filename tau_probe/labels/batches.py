@@ -13,8 +13,8 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.core.files import PathLike, check_writable, expanded, replacing
-from tau_probe.core.rows import metadata_columns
-from tau_probe.data.decode.images import decode, may_be_deep
+from tau_probe.core.rows import metadata_table
+from tau_probe.data.decode.images import Content, decode, may_be_deep
 from tau_probe.data.decode.pillow import open_image
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.folders import has_image_suffix
@@ -72,7 +72,7 @@ def write_batch(
 ) -> None:
     check_batch_output(out, format)
     if format == "csv":
-        write_table(out, _columns(picks), map(asdict, picks), root)
+        _write_picks(picks, out, root)
         return
     tool = _TOOL_FORMATS[format]
     with replacing(out) as scratch:
@@ -90,18 +90,20 @@ def write_batch(
 
 def write_answered_batch(picks: list[Selected], labels: list[str | None], out: PathLike) -> None:
     """A batch as a table, with the labels that are known already."""
-    rows = ({**asdict(pick), "label": label} for pick, label in zip(picks, labels, strict=True))
-    write_table(out, _columns(picks), rows)
+    answered = [replace(pick, label=label) for pick, label in zip(picks, labels, strict=True)]
+    _write_picks(answered, out, None)
 
 
-def _columns(picks: list[Selected]) -> dict[str, type]:
+def _write_picks(picks: list[Selected], out: PathLike, root: PathLike | None) -> None:
     columns: dict[str, type] = {"path": str, "label": str, "rank": int}
-    for name in ("predicted", "reason", "picked", "hash", *metadata_columns(picks)):
-        columns[name] = str
+    columns |= dict.fromkeys(("predicted", "reason", "picked", "hash"), str)
+    headings, cells = metadata_table(picks, taken=[*columns, "index"])
+    columns |= dict.fromkeys(headings, str)
     # Bare features have no path, so only their place in the pool says which row is meant.
     if not all(pick.path for pick in picks):
         columns["index"] = int
-    return columns
+    records = (asdict(pick) | own for pick, own in zip(picks, cells, strict=True))
+    write_table(out, columns, records, root)
 
 
 def _copy(picks: list[Selected], folder: Path, preprocessing: Preprocessing | None) -> list[Copy]:
@@ -109,7 +111,6 @@ def _copy(picks: list[Selected], folder: Path, preprocessing: Preprocessing | No
     for pick, item in zip(picks, with_members(Item(pick.path) for pick in picks), strict=True):
         try:
             content = read_content(item)
-            assert isinstance(content, bytes)
             shown, kind, size = _viewable(content, preprocessing)
         except ImageError as error:
             raise TauProbeError(f"Cannot copy {pick.path or 'an image'}: {error}.") from error
@@ -122,14 +123,15 @@ def _copy(picks: list[Selected], folder: Path, preprocessing: Preprocessing | No
 
 
 def _viewable(
-    content: bytes, preprocessing: Preprocessing | None
+    content: Content, preprocessing: Preprocessing | None
 ) -> tuple[bytes, str, tuple[int, int]]:
     """The file itself if a browser shows it as the backbone saw it, and a PNG if not."""
-    with suppress(ImageError):
-        image = open_image(content)
-        looks_different = may_be_deep(content) or (preprocessing and preprocessing.bands)
-        if image.format in _VIEWABLE and not looks_different:
-            return content, image.format, image.size
+    if isinstance(content, bytes):
+        with suppress(ImageError):
+            image = open_image(content)
+            looks_different = may_be_deep(content) or (preprocessing and preprocessing.bands)
+            if image.format in _VIEWABLE and not looks_different:
+                return content, image.format, image.size
     decoder = preprocessing.decode if preprocessing else decode
     image, buffer = decoder(content, Image.Image.copy), io.BytesIO()
     image.save(buffer, "PNG")

@@ -9,11 +9,11 @@ from xml.etree.ElementTree import ParseError
 
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, expanded
-from tau_probe.core.rows import Row, metadata_in
+from tau_probe.core.rows import Row
 from tau_probe.core.spellings import SAVE_AS_UTF8
 from tau_probe.data.folders import reason_to_pass_over, walk
 from tau_probe.data.layouts import UNLABELLED_FOLDERS
-from tau_probe.data.tables.items import recorded_hash
+from tau_probe.data.tables.items import recorded_hash, table_metadata
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import TABLE_SUFFIXES, read_table
 from tau_probe.data.tables.writer import holds_predictions
@@ -110,10 +110,12 @@ def _zip_annotations(path: Path) -> Iterator[Annotation]:
 
 
 def _table_annotations(path: Path, root: PathLike | None) -> Iterator[Annotation]:
-    for line, row in read_table(path, ("path", "file_name", "image")):
+    headings: dict[str, str] = {}
+    for line, row in read_table(path, ("path", "file_name", "image"), headings):
         if holds_predictions(row):
             raise TauProbeError(f"{path} is a table of scores: its labels are only predictions.")
-        name = row.get("path", row.get("file_name"))
+        column = "path" if "path" in row else "file_name"
+        name = row.get(column)
         if name is None:
             yield label_studio.flat_annotation(row)
             continue
@@ -125,6 +127,6 @@ def _table_annotations(path: Path, root: PathLike | None) -> Iterator[Annotation
             located,
             picked=row.get("picked", "").strip(),
             hash=recorded_hash(row.get("hash", "")),
-            **metadata_in(row),
+            **table_metadata(row, headings, column),
         )
         yield Annotation(name, labels, recorded)

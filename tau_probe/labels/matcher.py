@@ -11,7 +11,7 @@ from tau_probe.core.image_ref import ImageRef
 from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.sources import Source
+from tau_probe.data.sources import Source, read_ahead
 from .records import HASH_DIGITS, Annotation, parse_copy_name, plain_stem
 from .tools.label_studio import as_uploaded, names_before_upload
 
@@ -29,16 +29,24 @@ def match(annotations: list[Annotation], pool: Source) -> list[Match]:
     stems = [_stems(annotation) for annotation in annotations]
     wanted = set().union(*stems)
     by_stem: dict[str, list[Row]] = defaultdict(list)
-    for item in pool:
-        name = _parts(item.path)[0]
-        if shared := {plain_stem(name), plain_stem(as_uploaded(name))} & wanted:
-            image = _pool_image(item)
-            for stem in shared:
-                by_stem[stem].append(image)
+    pages: dict[str, list[Row]] = defaultdict(list)  # of each stack
+    for item in read_ahead(item for item in pool if _own_stems(item) & wanted):
+        images = [_pool_image(item)]
+        if item.ref.frame is not None:
+            stack = absolute(str(item.ref.without_region()))
+            pages[stack].append(images[0])
+            if len(pages[stack]) == 1:
+                images.append(_pool_image(replace(item, path=stack)))
+        for stem in _own_stems(item) & wanted:
+            by_stem[stem] += images
     matches = []
     for annotation, own_stems in zip(annotations, stems, strict=True):
         by_path = {image.path: image for stem in sorted(own_stems) for image in by_stem[stem]}
-        matches.append(_best_match(annotation, [by_path[path] for path in sorted(by_path)]))
+        found = _best_match(annotation, [by_path[path] for path in sorted(by_path)])
+        if len(found.images) == 1 and found.images[0].path in pages:  # It labels every page.
+            matches += [replace(found, images=[page]) for page in pages[found.images[0].path]]
+        else:
+            matches.append(found)
     # An image that was renamed can still be found by its content.
     unmatched = {each.annotation.row.hash for each in matches if not each.images}
     renamed = by_content(pool, unmatched - {""})
@@ -53,7 +61,7 @@ def by_content(pool: Source, hashes: Collection[str]) -> dict[str, Row]:
     found: dict[str, Row] = {}
     if not hashes:
         return found
-    for item in pool:
+    for item in read_ahead(pool):
         image = _pool_image(item)
         for key in (image.hash, image.hash[:HASH_DIGITS]):
             if key in hashes:
@@ -61,6 +69,11 @@ def by_content(pool: Source, hashes: Collection[str]) -> dict[str, Row]:
         if len(found) == len(hashes):
             break
     return found
+
+
+def _own_stems(item: Item) -> set[str]:
+    name = _parts(item.path)[0]
+    return {plain_stem(name), plain_stem(as_uploaded(name))}
 
 
 def _pool_image(item: Item) -> Row:
@@ -103,8 +116,8 @@ def _stems(annotation: Annotation) -> set[str]:
 
 def _best_match(annotation: Annotation, similar: list[Row]) -> Match:
     """`similar` holds the pool's images whose names resemble the annotation's."""
-    recorded = annotation.row
-    at_path = [image for image in similar if image.path and image.path == absolute(recorded.path)]
+    recorded, path = annotation.row, absolute(annotation.row.path)
+    at_path = [image for image in similar if image.path and image.path == path]
     if recorded.hash:
         path_changed = bool(at_path) and not at_path[0].hash.startswith(recorded.hash)
         same = [image for image in (*at_path, *similar) if image.hash.startswith(recorded.hash)]

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
-from tau_probe.core.rows import METADATA, Row
+from tau_probe.core.rows import Row
 from tau_probe.core.spellings import Spellings
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source
+from tau_probe.data.stacks import with_pages
 from .exports import read_export
 from .matcher import Match, by_content, match
 from .table import LabelRow, LabelTable, find_row
@@ -52,7 +53,7 @@ def merge_labels(
 ) -> Merge:
     """Add the labels in a tool's export to a label table, with each image's path in the pool.
 
-    An image's `group` comes from the pool, or else from the export.
+    An image's `group` and your other columns come from the pool, or else from the export.
 
     Args:
         export: A filled-in table, a labelling tool's export, or class folders.
@@ -90,6 +91,7 @@ def merge_labels(
 
 def follow_content(rows: list[LabelRow], pool: Source) -> list[str]:
     """Give each row a hash, and the path where that content is now. Say which paths changed."""
+    rows[:] = [page for row in rows for page in _by_page(row)]
     at_paths = Source([Item(row.path) for row in rows], labelled=False)
     hashes_now = {item.path: hash_or_empty(item) for item in at_paths}
     stale = []
@@ -111,17 +113,23 @@ def follow_content(rows: list[LabelRow], pool: Source) -> list[str]:
     return lines
 
 
+def _by_page(row: LabelRow) -> list[LabelRow]:
+    """A row that labels a whole stack becomes one for each page, as the pool's images are."""
+    pages = list(with_pages([Item(row.path, hash=row.hash, group=row.group)])) if row.label else []
+    if len(pages) < 2 or row.hash not in ("", hash_or_empty(Item(row.path))):
+        return [row]
+    first, *rest = (replace(row, path=p.path, hash=p.hash, group=p.group) for p in pages)
+    return [first, *(replace(page, line=None) for page in rest)]
+
+
 def fill_metadata(rows: list[LabelRow], pool: Iterable[Row]) -> None:
-    """Fill in missing groups from the pool, so that earlier labels are grouped as new ones are."""
-    lacking: dict[str, list[int]] = defaultdict(list)
+    """Fill in missing groups and user's cells from the pool, so that earlier labels have them."""
+    places: dict[str, list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
-        if len(row.metadata()) < len(METADATA):
-            lacking[row.path].append(place)
-    if not lacking:
-        return
-    for image in pool:
+        places[row.path].append(place)
+    for image in pool if rows else ():
         if image.metadata():
-            for place in lacking.get(absolute(image.path), []):
+            for place in places.get(absolute(image.path), []):
                 rows[place] = rows[place].with_metadata_from(image)
 
 

@@ -7,17 +7,22 @@ from dataclasses import dataclass, field
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.files import PathLike, expanded, replacing
-from tau_probe.core.rows import METADATA, Row, metadata_in
+from tau_probe.core.rows import METADATA, TABLE_COLUMNS, Row, metadata_table
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.items import absolute
-from tau_probe.data.tables.items import recorded_hash
+from tau_probe.data.tables.items import recorded_hash, table_metadata
 from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.data.tables.reader import read_table
-from tau_probe.data.tables.writer import check_table_output, holds_predictions, write_table
+from tau_probe.data.tables.writer import (
+    check_table_output,
+    holds_findings,
+    holds_predictions,
+    write_table,
+)
 from .table_edits import Cells, TableEdit, editor_for
 
-# A table gains one of these columns only when a row has a value for it.
-_OPTIONAL = (*METADATA, "reviewed")
+# A table gains any other column only when a row has a value for it.
+_REQUIRED = tuple(name for name in TABLE_COLUMNS if name not in METADATA)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +33,12 @@ class LabelRow(Row):
     line: int | None = field(default=None, repr=False)  # None until it is saved
 
     def cells(self) -> Cells:
-        values = self.values() | {"reviewed": self.reviewed}
-        return {name: value or "" for name, value in values.items()}
+        """Those of our own columns."""
+        return {name: getattr(self, name) or "" for name in (*TABLE_COLUMNS, "reviewed")}
 
 
 class LabelTable:
-    """Columns that a `LabelRow` lacks are the user's, and stay as they are."""
+    """Only the cells that an edit changes are written. The rest stay as they were saved."""
 
     def __init__(self, path: PathLike, root: PathLike | None = None) -> None:
         self.path = expanded(path)
@@ -44,9 +49,10 @@ class LabelTable:
 
     def rows(self, spell: Spellings | None = None) -> list[LabelRow]:
         spell, rows = spell or Spellings(), []
-        for line, cells in read_table(self.path) if self._exists() else []:
+        headings: dict[str, str] = {}
+        for line, cells in read_table(self.path, headings=headings) if self._exists() else []:
             where = f"{self.path}, line {line}"
-            if holds_predictions(cells) or {"issue", "severity"} <= cells.keys():
+            if holds_predictions(cells) or holds_findings(cells):
                 raise TauProbeError(
                     f"{self.path} is a table of scores or issues, not labels. Choose another "
                     f"{argument('out')}."
@@ -60,7 +66,7 @@ class LabelTable:
                 label=spell(cells.get("label"), where),
                 picked=cells.get("picked", "").strip(),
                 hash=recorded_hash(cells.get("hash", "")),
-                **metadata_in(cells),
+                **table_metadata(cells, headings),
                 reviewed=cells.get("reviewed", ""),
                 line=line,
             )
@@ -76,23 +82,24 @@ class LabelTable:
         # Two writers at once would each save the table without the other's labels.
         with FileLock(self.path.with_name(f".{self.path.name}.lock")):
             rows = self.rows(spell)
-            before = {row.line: row.cells() for row in rows if row.line is not None}
+            before = {row.line: row for row in rows if row.line is not None}
             yield rows
             self._save(rows, before)
 
     def _exists(self) -> bool:
         return self.path.exists() and self.path.stat().st_size > 0
 
-    def _save(self, rows: list[LabelRow], before: dict[int, Cells]) -> None:
-        """`before` holds the cells that were read, by line. Only those that differ are written."""
+    def _save(self, rows: list[LabelRow], before: dict[int, LabelRow]) -> None:
+        """`before` holds the rows that were read, by line."""
         if not self._exists():
             if rows:
-                self._create([row.cells() for row in rows])
+                self._create(rows)
             return
         relative = PathWriter(self._folder)
 
-        def differing(row: LabelRow, earlier: Cells) -> Cells:
-            cells = {k: v for k, v in row.cells().items() if v != earlier.get(k)}
+        def differing(row: LabelRow, earlier: LabelRow) -> Cells:
+            old, new = earlier.cells() | earlier.user_cells(), row.cells() | row.user_cells()
+            cells = {k: new.get(k, "") for k in new | old if new.get(k, "") != old.get(k, "")}
             if "path" in cells:
                 cells["path"] = relative(row.path)
             return cells
@@ -102,17 +109,19 @@ class LabelTable:
         added = []
         for row in rows:
             if row.line is None:
-                added.append(differing(row, dict.fromkeys(_OPTIONAL, "")))
-            elif cells := differing(row, before[row.line]):
+                added.append(dict.fromkeys(_REQUIRED, "") | differing(row, LabelRow()))
+            elif row != before[row.line] and (cells := differing(row, before[row.line])):
                 changed[row.line] = cells
         if changed or added:
             with replacing(self.path) as scratch:
                 editor_for(self.path)(self.path, TableEdit(changed, added), scratch)
 
-    def _create(self, records: list[Cells]) -> None:
-        unused = [name for name in _OPTIONAL if not any(cells[name] for cells in records)]
-        columns = {name: str for name in records[0] if name not in unused}
-        write_table(self.path, columns, records, self._folder)
+    def _create(self, rows: list[LabelRow]) -> None:
+        headings, cells = metadata_table(rows)
+        if any(row.reviewed for row in rows):
+            headings.append("reviewed")
+        records = (row.cells() | own for row, own in zip(rows, cells, strict=True))
+        write_table(self.path, dict.fromkeys([*_REQUIRED, *headings], str), records, self._folder)
 
 
 def find_row(rows: list[LabelRow], candidates: Iterable[int], image: Row) -> int | None:

@@ -7,9 +7,11 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from tau_probe.core.rows import TABLE_COLUMNS
 from tau_probe.data.tables.paths import portable
-from tau_probe.data.tables.reader import find_header
+from tau_probe.data.tables.reader import find_header, unescaped
 from tau_probe.data.tables.writer import needs_quotes, text_cell
 
 Cells = dict[str, str]
@@ -22,9 +24,10 @@ class TableEdit:
     changed: dict[int, Cells | None]
     added: list[Cells]
 
-    def columns(self) -> list[str]:
+    def columns(self) -> dict[str, str]:
+        """The heading of each column that is written, by its lower-case name."""
         rows = [*self.added, *filter(None, self.changed.values())]
-        return list(dict.fromkeys(name for cells in rows for name in cells))
+        return {heading.lower(): heading for cells in rows for heading in cells}
 
 
 def editor_for(table: Path) -> Callable[[Path, TableEdit, Path], None]:
@@ -44,14 +47,14 @@ def _text(table: Path, edit: TableEdit, out: Path) -> None:
     lines[-1] += "" if lines[-1].endswith(("\n", "\r")) else ending
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True)
     header = next(reader)
-    names = [name.strip().lower() for name in header]
+    names = [unescaped(name).strip().lower() for name in header]
     new = [name for name in edit.columns() if name not in names]
 
     def line(cells: list[str], values: Cells) -> str:
         cells = cells[: len(names)]
         cells += [""] * (len(names) + len(new) - len(cells))
         for name, value in values.items():
-            cells[[*names, *new].index(name)] = text_cell(value)
+            cells[[*names, *new].index(name.lower())] = text_cell(value)
         text = io.StringIO()
         csv.writer(
             text,
@@ -61,7 +64,7 @@ def _text(table: Path, edit: TableEdit, out: Path) -> None:
         ).writerow(cells)
         return text.getvalue()
 
-    start, headings = above + reader.line_num, {name: name for name in new}
+    start, headings = above + reader.line_num, {name: edit.columns()[name] for name in new}
     written = [*lines[:above], line(header, headings)] if new else lines[:start]
     for cells in reader:
         end, values = above + reader.line_num, edit.changed.get(start + 1, {})
@@ -84,7 +87,7 @@ def _json_lines(table: Path, edit: TableEdit, out: Path) -> None:
         if values:
             record = json.loads(line)
             spelled = {name.strip().lower(): name for name in record}
-            line = json.dumps(record | {spelled.get(k, k): v for k, v in values.items()})
+            line = json.dumps(record | {spelled.get(k.lower(), k): v for k, v in values.items()})
         if values is not None:
             written.append(line.rstrip("\r\n"))
     written += map(json.dumps, edit.added)
@@ -98,14 +101,18 @@ def _parquet(table: Path, edit: TableEdit, out: Path) -> None:
     with pq.ParquetFile(table) as file:
         stored = file.read()
     kept = [row for row in range(len(stored)) if edit.changed.get(row + 1, {}) is not None]
-    values = [edit.changed.get(row + 1) or {} for row in kept] + edit.added
+    edits = [edit.changed.get(row + 1) or {} for row in kept] + edit.added
+    values = [{heading.lower(): text for heading, text in cells.items()} for cells in edits]
     rows = pa.array(kept + [None] * len(edit.added), pa.int64())
     columns, names = [column.take(rows) for column in stored.columns], stored.column_names
     metadata = stored.schema.metadata
-    for name in edit.columns():
+    for name, spelled in edit.columns().items():
         if name not in (heading.strip().lower() for heading in names):
-            columns, names = [*columns, pa.nulls(len(rows), pa.string())], [*names, name]
+            columns, names = [*columns, pa.nulls(len(rows), pa.string())], [*names, spelled]
         place = [heading.strip().lower() for heading in names].index(name)
+        if name not in TABLE_COLUMNS:
+            columns[place] = _in_own_type(columns[place], [cells.get(name) for cells in values])
+            continue
         before = columns[place].cast(pa.string()).to_pylist()
         texts = [
             (portable(cells[name]) or None) if name in cells else old
@@ -121,3 +128,17 @@ def _parquet(table: Path, edit: TableEdit, out: Path) -> None:
         else:  # A class name has joined a column of numbers, which the metadata describes.
             columns[place], metadata = column, None
     pq.write_table(pa.Table.from_arrays(columns, names, metadata=metadata), out)
+
+
+def _in_own_type(column: Any, texts: list[str | None]) -> Any:
+    """A user's Parquet column with some cells replaced, unless its type cannot hold their text."""
+    import pyarrow as pa
+
+    if pa.types.is_null(column.type):
+        column = column.cast(pa.string())
+    try:
+        new = pa.array([text or None for text in texts], pa.string()).cast(column.type)
+    except pa.ArrowException:
+        return column
+    places = [row if text is None else len(texts) + row for row, text in enumerate(texts)]
+    return pa.chunked_array([*column.chunks, new]).take(places)

@@ -14,7 +14,7 @@ from samples import files, fill_in, write_rows
 from tau_probe import Embeddings, Probe, TauProbeError, embed, embed_pool, merge_labels, select
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.files import file_hash
-from tau_probe.core.rows import COLUMNS, METADATA, Row, Rows
+from tau_probe.core.rows import METADATA, TABLE_COLUMNS, Row, Rows
 from tau_probe.data.file_list import from_json
 from tau_probe.data.sources import Source
 from tau_probe.encode.pipeline import Request
@@ -29,7 +29,7 @@ from tau_probe.training.scal.pool import Pool
 def table_of(folder, name):
     """Write a table in which every column has a value, and return its rows."""
     records = [
-        {column: f"{column} {name} {number // 2}" for column in COLUMNS}
+        {column: f"{column} {name} {number // 2}" for column in (*TABLE_COLUMNS, "My Note")}
         | {"path": str(path), "label": path.parent.name, "picked": "random"}
         | {"hash": file_hash(path)}
         for number, path in enumerate(files(folder))
@@ -39,8 +39,19 @@ def table_of(folder, name):
 
 
 def values(rows):
-    found = (row.values() | {"path": os.path.abspath(row.path)} for row in rows)
+    found = (
+        {name: getattr(row, name) for name in TABLE_COLUMNS}
+        | row.user_cells()
+        | {"path": os.path.abspath(row.path)}
+        for row in rows
+    )
     return sorted(found, key=lambda record: record["path"])
+
+
+def in_a_probe(records):
+    """A probe does not keep the user's own columns."""
+    own = [{name: record[name] for name in TABLE_COLUMNS} for record in records]
+    return sorted(own, key=lambda record: record["path"])
 
 
 @pytest.fixture
@@ -60,16 +71,16 @@ def test_listing_shards_and_training_images(expected):
 
 def test_metadata_of_images_in_an_archive_or_in_memory(data):
     content, metadata = files(data.test)[0].read_bytes(), {name: name for name in METADATA}
-    records = [{"image": content, **metadata}]
+    records = [{"image": content, **metadata, "age": 7}]
     pq.write_table(pa.Table.from_pylist(records), "own.parquet")
     pq.write_table(pa.table({"image": [content]}), "bare.parquet")
-    write_rows("t.csv", [{"path": "bare.parquet", **metadata}])
+    write_rows("t.csv", [{"path": "bare.parquet", **metadata, "age": 7}])
     found = Source(["own.parquet", "t.csv", pd.DataFrame(records)], labelled=False)
-    assert [item.metadata() for item in found] == [metadata] * 3
+    assert [item.metadata() for item in found] == [metadata | {"user_columns": '{"age": "7"}'}] * 3
 
 
 def test_an_npz_with_an_unreadable_image_converts_to_parquet(expected, probe_folder):
-    write_rows("t.csv", [*expected, dict.fromkeys(COLUMNS, "") | {"path": "missing.png"}])
+    write_rows("t.csv", [*expected, dict.fromkeys(expected[0], "") | {"path": "missing.png"}])
     embed_pool("t.csv", "f.npz", backbone=probe_folder)
     assert embed_pool("f.npz", "f.parquet").unreadable == 1
     with pytest.warns(match="1 unreadable.*missing.png"):
@@ -80,17 +91,18 @@ def test_an_npz_with_an_unreadable_image_converts_to_parquet(expected, probe_fol
 @pytest.mark.parametrize("out", ["f.npz", "f.parquet"])
 def test_stored_embeddings_a_probe_and_its_update(out, expected, data, probe_folder):
     # An unreadable row must not shift the others' columns.
-    write_rows("t.csv", [dict.fromkeys(COLUMNS, "") | {"path": "missing.png"}, *expected])
+    write_rows("t.csv", [dict.fromkeys(expected[0], "") | {"path": "missing.png"}, *expected])
     embed_pool("t.csv", out, backbone=probe_folder)
     with pytest.warns(match="1 unreadable"):
         assert values(Reader(out, labelled=True).read(None, Request()).rows) == expected
     with pytest.warns(match="1 unreadable"):
         Probe.fit(out, scorer="knn").save("probe")
-    assert values(Probe.load("probe").detector.model.fitted_images.sample.rows) == expected
+    kept = values(Probe.load("probe").detector.model.fitted_images.sample.rows)
+    assert kept == in_a_probe(expected)
     expected += table_of(data.test, "more.csv")
     Probe.load("probe").update("more.csv").save("probe")
     kept = values(Probe.load("probe").detector.model.fitted_images.sample.rows)
-    assert kept == sorted(expected, key=lambda record: record["path"])
+    assert kept == in_a_probe(expected)
 
 
 def test_select_and_labels(expected, backbone):

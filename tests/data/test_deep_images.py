@@ -10,12 +10,15 @@ import pydicom
 import pytest
 import tifffile
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from pydicom.pixels import apply_modality_lut, apply_voi_lut
 from samples import encoded, picture
 
-from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
+from tau_probe import Preprocessing, Probe, TauProbeError, embed
 from tau_probe.core.errors import ImageError
-from tau_probe.data.decode.images import decode, may_be_deep, summarise_if_deep
+from tau_probe.data.decode.images import Page, Stack, decode, may_be_deep, summarise_if_deep
 from tau_probe.data.sources import Source
 from tau_probe.encode.sample import ImageSample
 from tau_probe.jobs.export_resize import Resize
@@ -72,9 +75,8 @@ SAME = {  # how it is stored, the options, and what it shows
     "12-bit colour TIFF": (lambda: tiff(TWELVE_BITS, compression="lzw"), {}, COLOUR),
     "float colour TIFF": (lambda: tiff(COLOUR / 255, photometric="rgb"), {}, COLOUR),
     "big-endian": (lambda: tiff(GREY_12, byteorder=">"), {}, GREY),
-    # As measured, since stored probes hold windows in those values.
-    "WhiteIsZero": (lambda: tiff(GREY_12, photometric="miniswhite"), {}, GREY),
-    "float WhiteIsZero": (lambda: tiff(GREY / 255, photometric="miniswhite"), {}, GREY),
+    "WhiteIsZero": (lambda: tiff(65535 - GREY_12, photometric="miniswhite"), {}, GREY),
+    "float WhiteIsZero": (lambda: tiff(1 - GREY / 255, photometric="miniswhite"), {}, GREY),
     "JPEG 2000 TIFF": (lambda: tiff(GREY_12, compression="jpeg2000"), {}, GREY),
     "BigTIFF": (lambda: tiff(TWELVE_BITS, bigtiff=True), {}, COLOUR),
     "turned": (
@@ -180,6 +182,101 @@ def test_a_deep_tiff_gives_the_values_that_were_written(dtype, byteorder, compre
     assert np.array_equal(summarise_if_deep(content, lambda raster: raster.values[..., 0]), values)
 
 
+@settings(max_examples=200)
+@given(
+    dtype=st.sampled_from(["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"]),
+    photometric=st.sampled_from(["minisblack", "miniswhite", "rgb"]),
+    compression=st.sampled_from([None, "lzw", "zlib", "packbits", "zstd", "lerc", "jpeg2000"]),
+    byteorder=st.sampled_from("<>"),
+    bigtiff=st.booleans(),
+    tile=st.sampled_from([None, (16, 16)]),
+    planar=st.booleans(),
+)
+def test_any_tiff_gives_what_tifffile_reads(dtype, photometric, compression, planar, **options):
+    values = (COLOUR if photometric == "rgb" else GREY).astype(int)
+    values = (values if dtype[0] == "u" else values - 128).astype(dtype)
+    unwritable = {"lerc": ["f2"], "jpeg2000": ["u4", "i4", "f2", "f4", "f8"]}
+    assume(dtype not in unwritable.get(compression, []))
+    assume((compression, options["byteorder"]) != ("lerc", ">"))
+    if planar := planar and photometric == "rgb":
+        values, options["planarconfig"] = values.transpose(2, 0, 1), "separate"
+    content = tiff(values, photometric=photometric, compression=compression, **options)
+    expected = tifffile.imread(io.BytesIO(content))
+    expected = expected.transpose(1, 2, 0) if planar else np.atleast_3d(expected)
+    if photometric == "miniswhite":
+        expected = 1 - expected if dtype[0] == "f" else ~expected
+    if dtype == "u1":
+        assert (shown(content) == expected).all()
+    else:
+        found = summarise_if_deep(content, lambda raster: raster.values)
+        assert found.dtype == expected.dtype
+        assert np.array_equal(found, expected)
+
+
+def test_no_data_in_an_inverted_tiff_is_still_cut_off():
+    bordered = np.pad(255 - GREY.astype(np.uint16), 4, constant_values=999)
+    content = tiff(bordered, photometric="miniswhite", extratags=[(42113, "s", 0, "999")])
+    assert np.array_equal(shown(content, window=(65280, 65535), trim=True)[..., 0], GREY)
+
+
+def holding(**tags):
+    dataset = pydicom.Dataset()
+    dataset.update(tags)
+    return dataset
+
+
+def lookup_table():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [4096, 0, 12])
+    table.add_new("LUTData", "US", (4095 * np.linspace(0, 1, 4096) ** 0.5).astype(int).tolist())
+    return [table]
+
+
+WINDOW = {"WindowCenter": 2000, "WindowWidth": 1500}
+VIEWS = {
+    "lookup table": {"VOILUTSequence": lookup_table()},
+    "table before window": {"VOILUTSequence": lookup_table(), **WINDOW},
+    "sigmoid": {"VOILUTFunction": "SIGMOID", **WINDOW},
+    "exact": {"VOILUTFunction": "LINEAR_EXACT", "WindowCenter": 2000, "WindowWidth": 8},
+    "two windows": {"WindowCenter": [2000, 9], "WindowWidth": [1500, 9]},
+}
+
+
+@pytest.mark.parametrize("model", ["MONOCHROME1", "MONOCHROME2"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_dicom_is_shown_as_pydicom_gives_it(view, model):
+    content = dicom(GREY_12, model, RescaleSlope=1, RescaleIntercept=0, **VIEWS[view])
+    dataset = pydicom.dcmread(io.BytesIO(content))
+    levels = apply_voi_lut(apply_modality_lut(dataset.pixel_array, dataset).astype(int), dataset)
+    expected = (4095 - levels if model == "MONOCHROME1" else levels) * (255 / 4095)
+    assert np.abs(shown(content)[..., 0] - expected).max() <= 0.51
+
+
+@pytest.mark.parametrize("tags", [{}, WINDOW])
+@pytest.mark.parametrize("padding", [0, 4095])
+def test_the_padding_of_an_inverted_dicom_is_black(padding, tags):
+    inside = 1000 + GREY_12 // 2
+    content = dicom(
+        np.pad(inside, 4, constant_values=padding), "MONOCHROME1", PixelPaddingValue=padding, **tags
+    )
+    expected = np.pad(shown(dicom(inside, "MONOCHROME1", **tags))[..., 0], 4)
+    assert np.array_equal(shown(content)[..., 0], expected)
+
+
+def test_each_frame_of_an_enhanced_dicom_has_its_own_settings():
+    rescales = [holding(RescaleSlope=1, RescaleIntercept=-offset) for offset in (0, 500)]
+    window = holding(WindowCenter=128, WindowWidth=256)
+    content = dicom(
+        np.stack([GREY, GREY.astype(np.uint16) + 500]),
+        PerFrameFunctionalGroupsSequence=[
+            holding(PixelValueTransformationSequence=[each]) for each in rescales
+        ],
+        SharedFunctionalGroupsSequence=[holding(FrameVOILUTSequence=[window])],
+    )
+    for frame in (0, 1):
+        assert np.array_equal(shown(Page(Stack(content), frame, ""))[..., 0], GREY)
+
+
 @pytest.mark.parametrize(
     ("claimed", "message"),
     [
@@ -239,19 +336,6 @@ def test_undeclared_bands_must_be_chosen(count):
 def test_bad_options(options):
     with pytest.raises(TauProbeError, match=f"`{next(iter(options))}` takes"):
         Preprocessing(**options)
-
-
-def test_skipped_pages_are_reported():
-    Path("one.tif").write_bytes(tiff(BANDS.transpose(2, 0, 1), ome=True, metadata={"axes": "CYX"}))
-    with tifffile.TiffWriter("overviews.tif") as writer:
-        writer.write(GREY)
-        writer.write(GREY[::2, ::2], subfiletype=1)
-    Path("photo.dng").write_bytes(dng())
-    assert len(list(Source(".", labelled=False).stream())) == 3
-    Path("IM0001").write_bytes(dicom(np.stack([GREY_12] * 2)))
-    Path("stack.tif").write_bytes(tiff(np.stack([GREY] * 5), photometric="minisblack"))
-    with pytest.warns(TauProbeWarning, match=r"skipped in 2 of the files.*IM0001.*stack"):
-        assert len(list(Source(".", labelled=False).stream())) == 5
 
 
 def frames(count, seed):

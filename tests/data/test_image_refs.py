@@ -48,7 +48,10 @@ def test_a_frame_or_box_is_never_read_as_the_whole_file(probe, data):
     for pool in (paths, "t.csv"):
         scores = probe.score(pool)
         assert list(scores.path) == paths
-        assert ["only whole images" in error for error in scores.error] == [True] * 3 + [False]
+        first, box, second, whole = scores.error
+        assert (first, whole) == ("", "")
+        assert "only whole images" in box
+        assert "no page 1" in second
 
 
 def test_a_file_whose_name_holds_the_separator_is_read(probe, data):

@@ -21,6 +21,8 @@ from tau_probe import Preprocessing, Probe, TauProbeError, score_pool
 from tau_probe.core.errors import ImageError
 from tau_probe.data.decode.images import decode
 from tau_probe.data.folders import walk
+from tau_probe.data.sources import Source
+from tau_probe.encode.sample import ImageSample
 
 PHOTO = picture("red", np.random.default_rng(0), (60, 44))
 GREY = ImageOps.autocontrast(PHOTO.convert("L"))
@@ -51,11 +53,6 @@ SAME = {  # how it is stored, what it shows, and the mean error allowed
     ),
     "float": (lambda: encoded(Image.fromarray(LEVELS / np.float32(255)), "TIFF"), GREY, 0),
     "transparent": (ink_on_nothing, GREY, 0),
-    "animated": (
-        lambda: encoded(PHOTO, save_all=True, append_images=[GREY.convert("RGB")]),
-        PHOTO,
-        0,
-    ),
     "cmyk": (lambda: encoded(PHOTO.convert("CMYK"), "JPEG", quality=95), PHOTO, 3),
     "palette": (lambda: encoded(PHOTO.quantize()), PHOTO, 3),
     "avif": (lambda: encoded(PHOTO, "AVIF", quality=95), PHOTO, 3),
@@ -112,6 +109,17 @@ def test_every_form_in_memory_scores_alike(probe):
     assert probe.score(forms).score == pytest.approx([probe.score(PHOTO).score[0]] * 8, abs=1e-2)
     with pytest.raises(TauProbeError, match="look normalised"):
         probe.score((array / 255 - 0.45) / 0.22)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_floats_that_a_resize_took_out_of_range_count_as_clipped(white, channels, probe):
+    sharp = torch.rand(4, channels, 9, 9, generator=torch.Generator().manual_seed(0)).round()
+    batch = torch.nn.functional.interpolate(white * sharp, (40, 40), mode="bicubic")
+    assert batch.max() > 1.25 * white
+    assert np.array_equal(probe.embed(batch).features, probe.embed(batch.clip(0, white)).features)
+    if channels == 3:
+        assert ImageSample([Source(batch, labelled=False)]).window(None) == (0, white)
 
 
 def test_odd_names_get_distinct_rows_that_open(probe):

@@ -178,8 +178,18 @@ def test_a_users_own_npz():
     found = Reader("f.npz", labelled=True).read(None, Request())
     assert (found.paths, found.labels) == (["a", "b", "c"], ["0", "1", "1"])
     np.savez("f.npz", features=features, labels=features)
-    with pytest.raises(TauProbeError, match="one-hot"):
-        Probe.fit("f.npz")
+    assert Reader("f.npz", labelled=True).read(None, Request()).labels == ["0", "1", "2"]
+
+
+def test_a_folders_metadata_gives_groups_without_labels(data):
+    shutil.copytree(data.test / "red", "pool")
+    Path("pool/metadata.csv").write_text("file_name,group,Site\nr001.png,p1,Oslo\n")
+    second = list(Source("pool", labelled=False))[1]
+    assert (second.group, second.user_cells()) == ("p1", {"Site": "Oslo"})
+    Path("pool/metadata.csv").write_text('file_name,label\nr001.png,"red\n')
+    with pytest.raises(TauProbeError, match="Check its quotes"):
+        Source("pool", labelled=True).count()
+    assert Source("pool", labelled=False).count() == 10
 
 
 def test_an_npz_in_any_order_is_read_and_a_pickle_never_is():
@@ -212,6 +222,8 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 @own_weights
 def test_a_folder_is_listed_once(data, backbone, monkeypatch):
     walked, walk = [], listing.walk
-    monkeypatch.setattr(listing, "walk", lambda *given: walked.append(given) or walk(*given))
+    monkeypatch.setattr(
+        listing, "walk", lambda *given, **options: walked.append(given) or walk(*given, **options)
+    )
     Probe.fit(data.train, backbone=backbone)
     assert len(walked) == 1

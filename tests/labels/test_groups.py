@@ -1,12 +1,15 @@
-"""A pool's `group` column reaches the label table, however the labels come back."""
+"""A pool's `group` and other columns reach the label table, however the labels come back."""
 
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from samples import files, fill_in, rows, write_rows
 
 from tau_probe import TauProbeError, merge_labels, run_scal, score_pool, select
 from tau_probe.data.sources import Source
+from tau_probe.data.tables.reader import read_table
 from tau_probe.labels.table import LabelTable
 
 
@@ -49,6 +52,56 @@ def test_earlier_rows_gain_a_group_and_keep_the_rest(groups):
     merge_labels("export.csv", "pool.csv")
     found = [(row["note"], row["Group"]) for row in rows("labels.csv")]
     assert found == [("x", "00"), ("y", "mine"), ("", "02")]
+
+
+OWN = {"Site": "007", "=Note": "=SUM(1); x", "id": "a", "reason": "scratched"}
+
+
+@pytest.fixture
+def described(data):
+    write_rows("pool.csv", [{"path": path, **OWN} for path in files(data.test)])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_other_columns_reach_a_batch_and_the_label_table(suffix, described, probe):
+    out = f"labels.{suffix}"
+    for batch in ("first.csv", "second.csv"):
+        select("pool.csv", 2, probe=probe, out=batch, exclude=list(Path().glob("first.csv")))
+        found = rows(batch)[0]
+        assert (found["Site"], found["'=Note"], found["id"]) == ("007", "'=SUM(1); x", "a")
+        assert found["reason"] != OWN["reason"]
+        write_rows(batch, [row | {"Checked by": batch} for row in rows(batch)])
+        fill_in(batch)
+        merge_labels(batch, "pool.csv", out)
+    expected = [OWN | {"Checked by": f"{name}.csv"} for name in ("first", "second") for _ in "12"]
+    assert [row.user_cells() for row in LabelTable(out).rows()] == expected
+
+
+def test_other_columns_join_an_earlier_table_as_text(described, data):
+    first, second = files(data.test)[:2]
+    Path("labels.csv").write_text(f"path,label,SITE\n{first},a,mine\n")
+    Path("export.csv").write_text(f"path,label\n{second},b\n")
+    merge_labels("export.csv", "pool.csv")
+    found = [(row["SITE"], row["'=Note"]) for row in rows("labels.csv")]
+    assert found == [("mine", "'=SUM(1); x"), ("007", "'=SUM(1); x")]
+
+
+def test_a_parquet_table_keeps_the_types_of_other_columns(data):
+    first, second = map(str, files(data.test)[:2])
+    own = {"age": [50], "box": [[1, 2]]}
+    pq.write_table(before := pa.table({"path": [first], "label": ["a"], **own}), "labels.parquet")
+    write_rows("export.csv", [{"path": second, "label": "b", "age": 61, "box": "[3, 4]"}])
+    merge_labels("export.csv", data.test, "labels.parquet")
+    after = pq.read_table("labels.parquet").select(before.column_names)
+    assert (after["age"].to_pylist(), after["box"].to_pylist()) == ([50, 61], [[1, 2], None])
+
+
+def test_cells_that_a_table_could_not_hold_are_not_carried_as_they_are(probe, data):
+    record = {"path": str(files(data.test)[0]), "long": "x" * 200_000, "odd": "a\0b"}
+    pq.write_table(pa.Table.from_pylist([record | {"features": [0.5] * 99}]), "pool.parquet")
+    select("pool.parquet", 1, probe=probe, out="selected.csv")
+    ((_, row),) = read_table("selected.csv")
+    assert (row["long"], row["odd"], row["features"]) == ("", "a\ufffdb", "")
 
 
 def test_no_empty_column_appears(probe, data):

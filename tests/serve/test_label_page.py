@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from expected import tolerate
+from expected import own_weights, tolerate
 from fastapi.testclient import TestClient
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from samples import COMMAND, files, rows, write_rows
 
-from tau_probe import TauProbeError, embed_pool
+from tau_probe import Probe, TauProbeError, embed_pool
+from tau_probe.core.labels import StoredName
 from tau_probe.labels.table import LabelTable
 from tau_probe.serve.label.server import application, listening
 from tau_probe.serve.label.session import Session
@@ -108,6 +109,17 @@ def test_the_server_answers_only_its_own_page(probe):
     assert client.post("/token/answer", json=body).json()["question"] is None
 
 
+@own_weights
+def test_an_older_probes_classes_are_those_of_the_table(stored, data):
+    names = [StoredName(name) for name in ("1.0", "2.0", "a|b") for _ in range(30)]
+    older = Probe.fit(stored, names, scorer="knn", keep_strays=True)
+    session = started(data.novel, probe=older, budget=2)
+    answered(session, "1")
+    state = answered(session, "2")
+    assert state["classes"] == [["1", 1], ["2", 1]]
+    assert state["question"]["suggested"] in ("1", "2", "a|b")
+
+
 def test_a_port_in_use():
     with listening(0) as taken, pytest.raises(TauProbeError, match="Cannot use port"):
         listening(taken.getsockname()[1])
@@ -139,6 +151,22 @@ def test_groups_survive_a_review(table_exists, data):
     answered(Session(open_review("audit.csv", "train.csv", table)[0], table, []), "red")
     found = sorted((row["group"], row["label"]) for row in rows("labels.csv"))
     assert found == [("p1", "red"), ("p2", "blue"), ("p3", "blue")]
+
+
+def test_other_columns_reach_the_table_from_the_page_and_a_review(probe, data):
+    paths = files(data.test)[:3]
+    write_rows("pool.csv", [{"path": path, "label": "1.0", "Site": path.stem} for path in paths])
+    session = started("pool.csv", probe=probe)
+    answered(session, "blue")
+    answered(session, "blue")
+    session.undo()
+    (row,) = rows("labels.csv")
+    assert row["Site"] == Path(row["path"]).stem
+    Path("issues.csv").write_text(f"path,label,issue\n{paths[0]},1.0,stray\n")
+    table = LabelTable("reviewed.csv")
+    answered(Session(open_review("issues.csv", "pool.csv", table)[0], table, []), "2")
+    found = [(row["Site"], row["label"]) for row in rows("reviewed.csv")]
+    assert found == [("b000", "2"), ("b001", "1"), ("b002", "1")]
 
 
 @tolerate(".* has folders within folders")

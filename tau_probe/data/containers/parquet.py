@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import is_url
-from tau_probe.core.rows import METADATA, metadata_in
+from tau_probe.core.rows import metadata_in
 from tau_probe.data.folders import NOT_AN_IMAGE
 from tau_probe.data.hub_columns import LabelColumn, image_column
 from tau_probe.data.items import Item
@@ -35,6 +35,7 @@ class ParquetContainer(Container):
     """
 
     def _stream(self, file: IO[bytes], passed_over: Counter[str], labelled: bool) -> Iterator[Item]:
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
         table = pq.ParquetFile(file, pre_buffer=False, buffer_size=_STREAM_BUFFER_BYTES)
@@ -43,15 +44,17 @@ class ParquetContainer(Container):
         if column is None:
             passed_over[NOT_AN_IMAGE] += 1
             return
-        wanted = [column, *(name for name in METADATA if name in schema.names)]
+        plain = (each.name for each in schema if not pa.types.is_nested(each.type))
+        wanted = list(dict.fromkeys([column, *plain]))
         labels = self._label_column(schema) if labelled else None
         if labels and labels.name not in wanted:
             wanted.append(labels.name)
         batches = table.iter_batches(_ROWS_PER_BATCH, columns=wanted, use_threads=False)
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             image = row[column]
-            label = labels.of(row, from_hub=isinstance(image, dict)) if labels else None
-            item = Item.at(self.archive.of_member(str(number)), label=label, **metadata_in(row))
+            label = labels.of(row) if labels else None
+            metadata = metadata_in(row, own=[column])
+            item = Item.at(self.archive.of_member(str(number)), label=label, **metadata)
             try:
                 yield replace(item, content=self._content(image))
             except ImageError as error:

@@ -1,8 +1,9 @@
 """What notebooks hold: a DataFrame, a torch Dataset or DataLoader, a Hugging Face Dataset."""
 
+import bisect
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +13,16 @@ from torch.utils import data as torch_data
 
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike
-from tau_probe.core.rows import label_text, metadata_in
+from tau_probe.core.rows import metadata_in
+from tau_probe.data.decode.raster import pixel_scale
 from tau_probe.data.file_list import FileList
-from tau_probe.data.hub_columns import LabelColumn
+from tau_probe.data.hub_columns import LabelColumn, class_name
 from tau_probe.data.items import Item
+from tau_probe.data.stacks import with_pages
 from tau_probe.data.tables.items import PATH_COLUMNS, row_items
 from tau_probe.data.tables.paths import locate_ref
 from tau_probe.data.tables.reader import cells_as_text
-from .memory import IN_MEMORY, OVERSHOOT, HeldImages, array_content, channels_last, contents
+from .memory import IN_MEMORY, HeldImages, array_content, channels_last, contents, held_item
 
 _IMAGE_KEYS = ("image", "img", "pixel_values", "jpg", "png")
 _LABEL_KEYS = ("label", "labels", "target", "cls")
@@ -69,7 +72,11 @@ def _of_frame(frame: Any, labelled: bool, root: PathLike) -> HeldImages:
         for number, record in enumerate(records):
             yield number, cells_as_text(f"The DataFrame, row {number}", record.items())
 
-    files = FileList(row_items("The DataFrame", rows, headings, root, labelled, "row"))
+    return _listed(row_items("The DataFrame", rows, headings, root, labelled, "row"))
+
+
+def _listed(items: Iterable[Item]) -> HeldImages:
+    files = FileList(with_pages(items))
     return HeldImages(None if files.archives else files.files, lambda: iter(files))
 
 
@@ -86,7 +93,7 @@ def _of_hub_dataset(dataset: Any, labelled: bool, root: PathLike) -> HeldImages:
     labels = LabelColumn.find("The Dataset", columns, features) if labelled else None
     return HeldImages(
         len(dataset) if isinstance(dataset, Sized) else None,
-        lambda: (_of_row(row, candidates[0], labels, root) for row in dataset),
+        lambda: with_pages(_of_row(row, candidates[0], labels, root) for row in dataset),
     )
 
 
@@ -104,7 +111,7 @@ def _of_row(
     row: Mapping[str, Any], column: str, labels: LabelColumn | None, root: PathLike
 ) -> Item:
     label = (labels.of(row) or None) if labels else None
-    return replace(_item(row[column], root), label=label, **metadata_in(row))
+    return replace(_item(row[column], root), label=label, **metadata_in(row, own=[column]))
 
 
 def _item(image: Any, root: PathLike) -> Item:
@@ -116,32 +123,69 @@ def _item(image: Any, root: PathLike) -> Item:
         return Item.at(locate_ref(os.fspath(image), root))
     if not isinstance(image, IN_MEMORY) or getattr(image, "ndim", 0) > 3:
         raise TauProbeError(f"Each row must hold one image, not this {type(image).__name__}.")
-    return Item("", content=next(contents(image)))
+    return held_item(next(contents(image)))
 
 
 def _of_torch(data: Any, labelled: bool, root: PathLike) -> HeldImages:
-    dataset = data.dataset if isinstance(data, torch_data.DataLoader) else data
-    base = dataset
-    while isinstance(base, torch_data.Subset):
-        base = base.dataset
-    classes = None if getattr(base, "target_transform", None) else getattr(base, "classes", None)
-    undo = _normalisation(getattr(base, "transform", None))
+    dataset: Any = data.dataset if isinstance(data, torch_data.DataLoader) else data
 
-    def item(sample: Any) -> Item:
+    def item(sample: Any, base: Any) -> Item:
+        """`base` is the data set that made the sample, and knows its classes and transform."""
         image, target = _image_and_target(sample)
         if isinstance(image, Tensor) and image.is_floating_point():
-            image = _pixels(image, undo)
-        return replace(_item(image, root), label=_class_name(target, classes) if labelled else None)
+            image = _pixels(image, _normalisation(base))
+        label = class_name(target, _classes(base), "The Dataset") if labelled else None
+        return replace(_item(image, root), label=label)
 
     if dataset is not data and not _takes_every_sample(data):
+        base = _common_base(dataset, labelled)
         return HeldImages(
-            None, lambda: (item(each) for batch in data for each in _unbatched(data, batch))
+            None, lambda: (item(each, base) for batch in data for each in _unbatched(data, batch))
         )
     if isinstance(dataset, torch_data.IterableDataset):
-        return HeldImages(None, lambda: map(item, dataset))
-    files = _files_of(dataset)
-    samples: Any = dataset if files is None else files
-    return HeldImages(len(samples), lambda: (item(samples[row]) for row in range(len(samples))))
+        return HeldImages(None, lambda: (item(each, b) for b in _bases(dataset) for each in b))
+
+    def at(row: int) -> Item:
+        base, place = _origin(dataset, row)
+        if _is_plain_image_folder(base):
+            path, target = base.samples[place]
+            return item((os.path.abspath(path), target), base)
+        return item(dataset[row], base)
+
+    rows = range(len(dataset))
+    if all(map(_is_plain_image_folder, _bases(dataset))):
+        return _listed(map(at, rows))
+    return HeldImages(len(rows), lambda: with_pages(map(at, rows)))
+
+
+def _origin(dataset: Any, row: int) -> tuple[Any, int]:
+    """The data set that a row of a subset or a sum comes from, and its place there."""
+    if isinstance(dataset, torch_data.Subset):
+        return _origin(dataset.dataset, int(dataset.indices[row]))
+    if isinstance(dataset, torch_data.ConcatDataset):
+        part = bisect.bisect_right(dataset.cumulative_sizes, row)
+        return _origin(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+    return dataset, row
+
+
+def _bases(dataset: Any) -> list[Any]:
+    if isinstance(dataset, torch_data.Subset):
+        return _bases(dataset.dataset)
+    if isinstance(dataset, torch_data.ConcatDataset | torch_data.ChainDataset):
+        return [base for part in dataset.datasets for base in _bases(part)]
+    return [dataset]
+
+
+def _common_base(dataset: Any, labelled: bool) -> Any:
+    """A batch does not say which data set each sample is from, so they must all be alike."""
+    bases = _bases(dataset)
+    kinds = {repr((_classes(base) if labelled else None, _normalisation(base))) for base in bases}
+    if len(kinds) > 1:
+        raise TauProbeError(
+            "The DataLoader mixes data sets that differ in their classes or normalisation. Pass "
+            "`loader.dataset`, or a Subset of it."
+        )
+    return bases[0]
 
 
 def _takes_every_sample(loader: Any) -> bool:
@@ -152,18 +196,13 @@ def _takes_every_sample(loader: Any) -> bool:
     return is_plain and is_whole and len(sampler) == len(loader.dataset)
 
 
-def _files_of(dataset: Any) -> list[tuple[str, int]] | None:
+def _is_plain_image_folder(dataset: Any) -> bool:
     """An ImageFolder that alters nothing is read by its paths, so that the rows have names."""
-    if isinstance(dataset, torch_data.Subset):
-        files = _files_of(dataset.dataset)
-        return None if files is None else [files[row] for row in dataset.indices]
     library = sys.modules.get("torchvision.datasets.folder")
     if library is None or type(dataset) is not library.ImageFolder:
-        return None
+        return False
     is_plain = not (dataset.transform or dataset.target_transform)
-    if not is_plain or dataset.loader is not library.default_loader:
-        return None
-    return [(os.path.abspath(path), target) for path, target in dataset.samples]
+    return is_plain and dataset.loader is library.default_loader
 
 
 def _unbatched(loader: Any, batch: Any) -> Iterator[Any]:
@@ -184,23 +223,13 @@ def _image_and_target(sample: Any) -> tuple[Any, Any]:
     return sample, None
 
 
-def _class_name(target: Any, classes: list[str] | None) -> str | None:
-    if isinstance(target, np.ndarray | np.generic | Tensor) and np.prod(target.shape) == 1:
-        target = target.item()
-    if not isinstance(target, str | int | float | None):
-        raise TauProbeError(
-            f"A sample's target must be one class, not this {type(target).__name__}. Give the "
-            "images alone, or their classes as `labels`."
-        )
-    if target == -1:
-        return None
-    if classes is not None and isinstance(target, int) and 0 <= target < len(classes):
-        return label_text(classes[target])
-    return label_text(target)
+def _classes(dataset: Any) -> Any:
+    return None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
 
 
-def _normalisation(transform: Any) -> Any:
+def _normalisation(dataset: Any) -> Any:
     """The step, if any, that has a `mean` and a `std`, as torchvision's Normalize has."""
+    transform = getattr(dataset, "transform", None)
     steps = getattr(transform, "transforms", [transform])
     return next((step for step in steps if hasattr(step, "mean") and hasattr(step, "std")), None)
 
@@ -210,6 +239,6 @@ def _pixels(image: Tensor, normalised: Any) -> Any:
     pixels = channels_last(image)[0]
     if normalised is not None:
         pixels = pixels * np.ravel(normalised.std) + np.ravel(normalised.mean)
-    if pixels.min() >= -OVERSHOOT and pixels.max() <= 1 + OVERSHOOT:
+    if pixel_scale(pixels) == 1:
         pixels = (pixels * 255).round().clip(0, 255).astype(np.uint8)
     return array_content(pixels)

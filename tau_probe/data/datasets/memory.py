@@ -10,12 +10,15 @@ from torch import Tensor
 
 from tau_probe.core.errors import TauProbeError
 from tau_probe.data.decode import array
-from tau_probe.data.decode.images import Content
+from tau_probe.data.decode.pillow import is_whole_stack
+from tau_probe.data.decode.raster import pixel_scale
 from tau_probe.data.items import Item
 
 _CHANNELS = (1, 3, 4)
 _LARGEST_NORMALISED = 8  # No usual mean and deviation take a pixel further from 0.
-OVERSHOOT = 0.05  # how far resizing or rounding may take a pixel outside 0 to 1
+_WHOLE_STACK = (
+    "a PIL image of several pages or frames: pass its file's path, or a `.copy()` of each frame"
+)
 IN_MEMORY = (bytes, bytearray, memoryview, Image.Image, np.ndarray, Tensor)
 
 
@@ -32,10 +35,16 @@ class HeldImages:
 
 def held_images(value: Any) -> HeldImages:
     count = len(value) if getattr(value, "ndim", 0) == 4 else 1
-    return HeldImages(count, lambda: (Item("", content=content) for content in contents(value)))
+    return HeldImages(count, lambda: map(held_item, contents(value)))
 
 
-def contents(value: Any) -> Iterator[Content]:
+def held_item(content: bytes | Image.Image) -> Item:
+    if isinstance(content, Image.Image) and is_whole_stack(content):
+        return Item(error=_WHOLE_STACK)
+    return Item(content=content)
+
+
+def contents(value: Any) -> Iterator[bytes | Image.Image]:
     """One image, or each of a batch."""
     if isinstance(value, Image.Image):
         yield value
@@ -68,7 +77,7 @@ def channels_last(value: np.ndarray | Tensor) -> np.ndarray:
     return batch.transpose(0, 2, 3, 1) if channels_first else batch
 
 
-def array_content(pixels: np.ndarray) -> Content:
+def array_content(pixels: np.ndarray) -> bytes | Image.Image:
     """[H, W, C] as a picture, or as measured values if it has more than 8 bits or 4 channels."""
     if pixels.dtype.kind == "f":
         pixels = _from_floats(pixels)
@@ -87,8 +96,7 @@ def _from_floats(pixels: np.ndarray) -> np.ndarray:
         levels = pixels * 255.0
         if np.abs(levels - levels.round()).max() < 0.01:  # 8-bit pixels, divided by 255
             return levels.round().astype(np.uint8)
-    is_outside = low < -OVERSHOOT or high > 1 + OVERSHOOT
-    if pixels.shape[2] == 3 and is_outside and max(-low, high) < _LARGEST_NORMALISED:
+    if pixels.shape[2] == 3 and max(-low, high) < _LARGEST_NORMALISED and pixel_scale(pixels) != 1:
         raise TauProbeError(
             f"These pixels run from {low:.2f} to {high:.2f}, so they look normalised. Pass "
             "uint8 pixels, or floats from 0 to 1: the probe resizes and normalises them itself."

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import IO, TypeVar
 
 import numpy as np
@@ -11,9 +12,19 @@ from PIL import Image
 
 from tau_probe.core.errors import ImageError, brief
 from . import array, camera_raw, dicom, pillow, tiff
-from .raster import MAX_PIXELS, Bands, Raster, Undecoded, Window, to_picture
+from .raster import (
+    MAX_PAGES,
+    MAX_PIXELS,
+    Bands,
+    Pages,
+    Raster,
+    Undecoded,
+    Window,
+    to_picture,
+    too_many_pages,
+)
 
-DECODER_VERSION = 3  # part of the cache key: raise it when any file would decode differently
+DECODER_VERSION = 4  # part of the cache key: raise it when any file would decode differently
 
 SUFFIX = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|tiff?|btf|bmp|gif|avif|hei[cf]|hif|jp2|j2k|p[bgpn]m"
@@ -34,7 +45,36 @@ _UPRIGHT = {  # by EXIF orientation
 _HUGE_PIXELS = 30_000_000
 _one_huge_image = threading.Lock()
 
-Content = bytes | Image.Image
+
+class Stack:
+    """A file's bytes, whose headers are read once for all its pages."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._pages: Pages | None = None
+        self._lock = threading.Lock()
+
+    def page(self, number: int) -> Undecoded:
+        with self._lock:
+            if self._pages is None:
+                self._pages = _pages(self.data, None)
+        if number >= self._pages.count:
+            raise ImageError(
+                f"no page {number}: the file has {self._pages.count:,}, counted from 0"
+            )
+        return self._pages.page(number)
+
+
+@dataclass(frozen=True)
+class Page:
+    """One image of a stack. `hash` covers the file's content and the page's number."""
+
+    stack: Stack
+    number: int
+    hash: str
+
+
+Content = bytes | Image.Image | Page
 Result = TypeVar("Result")
 
 
@@ -50,9 +90,10 @@ def decode(
     """Decode an image and return `shrink` of it, so that the full picture is soon freed.
 
     A large photo may be decoded at a reduced size that leaves twice `side` pixels each way.
-    `Preprocessing.decode` calls this with a probe's own window and bands.
+    `Preprocessing.decode` calls this with a probe's own window and bands. A whole stack is an
+    error, as its first page must not answer for the rest.
     """
-    with _loaded(content, side) as image:
+    with _loaded(content, side, alone=True) as image:
         if bands and isinstance(image, Image.Image):
             image = _as_raster(image)
         if isinstance(image, Raster):
@@ -81,14 +122,18 @@ def summarise_if_deep(content: Content, summarise: Callable[[Raster], Result]) -
         return summarise(image) if isinstance(image, Raster) and image.is_deep else None
 
 
-def has_more_pages(file: IO[bytes]) -> bool:
-    """Whether it is a TIFF or DICOM file with pages or frames after the first."""
+def count_pages(file: IO[bytes]) -> int:
+    """How many images it holds. Previews, masks and a microscope's channels do not count."""
     head = file.read(_HEAD_BYTES)
     file.seek(0)
+    if camera_raw.recognises(head):
+        return 1
+    decoder = next((each for each in (dicom, tiff) if each.recognises(head)), pillow)
     try:
-        return any(kind.has_more_pages(file) for kind in (dicom, tiff) if kind.recognises(head))
+        count: int = decoder.count_pages(file)
     except Exception:  # Decoding says what is wrong with it.
-        return False
+        return 1
+    return count if 1 < count <= MAX_PAGES else 1
 
 
 def looks_like_image(path: str) -> bool:
@@ -106,9 +151,11 @@ def looks_like_image(path: str) -> bool:
 
 
 @contextmanager
-def _loaded(content: Content, side: int | None) -> Iterator[Image.Image | Raster]:
+def _loaded(
+    content: Content, side: int | None, *, alone: bool = False
+) -> Iterator[Image.Image | Raster]:
     try:
-        found = _undecoded(content, side)
+        found = _undecoded(content, side, alone=alone)
         pixels = found.width * found.height
         if not pixels:
             raise ImageError("the image has no pixels")
@@ -127,14 +174,36 @@ def _loaded(content: Content, side: int | None) -> Iterator[Image.Image | Raster
         raise ImageError(f"damaged image: {brief(error)}") from error
 
 
-def _undecoded(content: Content, side: int | None) -> Undecoded:
+def _undecoded(content: Content, side: int | None, *, alone: bool = False) -> Undecoded:
+    """Of a whole stack, this is the first page, or with `alone` an error."""
+    if isinstance(content, Page):
+        return content.stack.page(content.number)
     if isinstance(content, Image.Image):
         return pillow.of_image(content)
-    head = content[:_HEAD_BYTES]
-    for decoder in (dicom, camera_raw, tiff, array):  # Canon's RAW also begins as a TIFF does.
-        if decoder.recognises(head):
-            return decoder.undecoded(content, side)
-    return pillow.undecoded(content, side)
+    pages = _pages(content, side)
+    if alone and pages.count > 1:
+        raise ImageError(
+            f"a stack of {pages.count:,} pages or frames, where one image was expected: give it as "
+            "a file with its format's own extension, or give each page alone"
+        )
+    return pages.page(0)
+
+
+def _pages(data: bytes, side: int | None) -> Pages:
+    head = data[:_HEAD_BYTES]
+    if dicom.recognises(head):
+        pages = dicom.pages(data)
+    elif camera_raw.recognises(head):  # Canon's also begins as a TIFF does.
+        pages = Pages.of(camera_raw.undecoded(data, side))
+    elif tiff.recognises(head):
+        pages = tiff.pages(data, side)
+    elif array.recognises(head):
+        pages = Pages.of(array.undecoded(data, side))
+    else:
+        pages = pillow.pages(data, side)
+    if pages.count > MAX_PAGES:
+        raise too_many_pages()
+    return pages
 
 
 def _as_raster(image: Image.Image) -> Raster:

@@ -3,15 +3,20 @@
 import functools
 import importlib.util
 import io
+import threading
 from collections.abc import Iterator
+from typing import IO
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tau_probe.core.errors import ImageError
-from .raster import MAX_PIXELS, Raster, Undecoded
+from .raster import MAX_PIXELS, Pages, Raster, Undecoded
 
 # Pillow's other formats include some that start outside programs, such as Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
+# The further pictures in an MPO or HEIC file are previews, or other views of the first.
+_WITH_PAGES = ("PNG", "WEBP", "GIF", "AVIF", "TIFF")
+_HEAD_BYTES = 4096  # Most PNG files reach their pixels within this.
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # bit depth and colour type
@@ -38,9 +43,58 @@ def open_image(data: bytes) -> Image.Image:
         return Image.open(io.BytesIO(b"".join(_without_metadata(data))), formats=["PNG"])
 
 
-def undecoded(data: bytes, side: int | None) -> Undecoded:
+def count_pages(file: IO[bytes]) -> int:
+    head = file.read(_HEAD_BYTES)
+    if not _may_be_animated(head):
+        return 1
+    return _count(open_image(head + file.read()))
+
+
+def pages(data: bytes, side: int | None) -> Pages:
     """A large JPEG is decoded at a reduced size that leaves twice `side` pixels each way."""
     image = open_image(data)
+    if (count := _count(image)) == 1:
+        return Pages.of(_only_page(data, image, side))
+    # A frame is drawn on those before it. Each thread has its own image, so that none goes back.
+    own = threading.local()
+
+    def frame(number: int) -> Image.Image:
+        opened = vars(own).pop("image", None)  # After a failure, it is not used again.
+        if opened is None or opened.tell() > number:
+            opened = open_image(data)
+        opened.seek(number)
+        found = opened.copy()
+        own.image = opened
+        return found
+
+    def page(number: int) -> Undecoded:
+        return Undecoded(*image.size, lambda: frame(number), of_image(image).may_be_deep)
+
+    return Pages(count, page)
+
+
+def is_whole_stack(image: Image.Image) -> bool:
+    """Whether it is a file of several pages that is still as it was opened, at the first."""
+    try:
+        return _count(image) > 1 and image.tell() == 0
+    except ValueError:  # Its file has been closed, which leaves one picture.
+        return False
+
+
+def _count(image: Image.Image) -> int:
+    return getattr(image, "n_frames", 1) if image.format in _WITH_PAGES else 1
+
+
+def _may_be_animated(head: bytes) -> bool:
+    """Most files are told by their first bytes, so that listing them need not read the rest."""
+    if head.startswith(_PNG):  # An animation is declared before the pixels.
+        return b"acTL" in head or b"IDAT" not in head
+    if head[8:12] == b"WEBP":
+        return head[12:16] == b"VP8X" and bool(head[20] & 2)
+    return head.startswith(b"GIF8") or (head[4:8] == b"ftyp" and b"avis" in head[:64])
+
+
+def _only_page(data: bytes, image: Image.Image, side: int | None) -> Undecoded:
     if data.startswith(_PNG) and data[24:26] in _PNG_DEEP_COLOUR:
         return Undecoded(*image.size, lambda: _deep_colour_png(data, image))
     if side and image.width * image.height <= MAX_PIXELS:

@@ -10,7 +10,11 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.errors import ImageError
 
 MAX_PIXELS = 160_000_000  # a bound on memory, a little under the size that Pillow refuses
-_FLOAT_OVERSHOOT = 0.05  # Resampling leaves float data a little outside its range.
+MAX_PAGES = 100_000  # a bound on time and memory, as a damaged file can claim any number
+# How far float data may lie outside a full scale, as shares of it. At a sharp corner, a bicubic
+# resize overshoots by up to 0.45, but it takes few pixels that far.
+_MAX_OVERSHOOT = 0.5
+_MAX_MEAN_OVERSHOOT = 0.05
 
 Window = tuple[float, float]  # the values shown as black and as white
 Bands = tuple[int, ...]  # one or three, counted from 1
@@ -22,7 +26,7 @@ class Raster:
     own_bands: Bands | None  # those that the file declares to be its grey, or its RGB
     alpha: bool = False  # whether the band after those is opacity
     no_data: float | None = None
-    own_window: Window | None = None
+    own_view: Callable[[], np.ndarray] | None = None  # 8-bit levels, as the file asks to be shown
     orientation: int = 1  # as in EXIF
 
     @classmethod
@@ -69,6 +73,22 @@ class Undecoded:
     may_be_deep: bool = True
 
 
+@dataclass(frozen=True)
+class Pages:
+    """The images of one file. Several threads may take them at once."""
+
+    count: int
+    page: Callable[[int], Undecoded]
+
+    @classmethod
+    def of(cls, only: Undecoded) -> "Pages":
+        return cls(1, lambda _: only)
+
+
+def too_many_pages() -> ImageError:
+    return ImageError(f"over the limit of {MAX_PAGES:,} pages or frames a file")
+
+
 def to_picture(
     raster: Raster, window: Window | None, bands: Bands | None, trim: bool
 ) -> Image.Image:
@@ -76,18 +96,18 @@ def to_picture(
 
     With `trim` and a window, the outer rows and columns that hold no data are cut off.
     """
+    if raster.own_view and (window is None or not raster.is_deep):
+        raster = Raster.of(raster.own_view())
     if trim and window and raster.is_deep:
         raster = _trimmed(raster, raster.measured(raster.chosen(bands)))
     values = raster.chosen(bands)
-    if window is None or not raster.is_deep:
-        window = raster.own_window
-    if window or raster.is_deep:
+    if raster.is_deep:
         values = _levels(values, raster.measured(values), window)
     picture = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
     if raster.alpha and raster.own_bands and not bands:
-        opacity = raster.values[..., len(raster.own_bands)].astype(np.float32)
-        opaque = _full_scale(0, float(opacity.max()), raster.values.dtype.kind == "f")
-        picture.putalpha(Image.fromarray(_scaled(opacity, opaque)))
+        opacity = raster.values[..., len(raster.own_bands)]
+        opaque = _full_scale(np.array([0, opacity.max()], opacity.dtype))
+        picture.putalpha(Image.fromarray(scaled(opacity, opaque)))
     return picture
 
 
@@ -103,26 +123,44 @@ def _trimmed(raster: Raster, measured: np.ndarray) -> Raster:
 def _levels(values: np.ndarray, measured: np.ndarray, window: Window | None) -> np.ndarray:
     if not measured.any():
         raise ImageError("every pixel is NaN or the no-data value")
-    floating = values.dtype.kind == "f"
     if window is None:
         known = values if measured.all() else values[measured]
-        levels = _scaled(values, _full_scale(float(known.min()), float(known.max()), floating))
+        levels = scaled(values, _full_scale(known))
         levels[~measured] = 0
         return levels
-    return _filled(_scaled(values, window), measured)
+    return _filled(scaled(values, window), measured)
 
 
-def _full_scale(low: float, high: float, floating: bool) -> Window:
+def pixel_scale(values: np.ndarray) -> int | None:
+    """1 or 255, if these are float pixels from 0 to that, apart from what a resize overshoots."""
+    if values.dtype.kind != "f" or not values.size:
+        return None
+    low, high = float(values.min()), float(values.max())
+    for white in (1, 255):
+        overshoot = max(-low, high - white) / white
+        if overshoot <= _MAX_MEAN_OVERSHOOT:
+            return white
+        if overshoot <= _MAX_OVERSHOOT:
+            outside = np.abs(values - values.clip(0, white))
+            if outside.mean(dtype=np.float64) <= _MAX_MEAN_OVERSHOOT * white:
+                return white
+    return None
+
+
+def _full_scale(values: np.ndarray) -> Window:
     """White is the smallest usual full scale that holds every value; other data is stretched."""
-    scales = (1, 255, 4095, 65535) if floating else (255, 4095, 65535)
-    slack = _FLOAT_OVERSHOOT if floating else 0
-    for white in scales:
+    if scale := pixel_scale(values):
+        return 0, scale
+    low, high = float(values.min()), float(values.max())
+    slack = _MAX_MEAN_OVERSHOOT if values.dtype.kind == "f" else 0
+    for white in (255, 4095, 65535):
         if -slack * white <= low and high <= white * (1 + slack):
             return 0, white
     return low, high
 
 
-def _scaled(values: np.ndarray, window: Window) -> np.ndarray:
+def scaled(values: np.ndarray, window: Window) -> np.ndarray:
+    """As 8-bit levels."""
     low, high = window
     with np.errstate(over="ignore"):  # The largest float is a common no-data value.
         levels = values.astype(np.float32)

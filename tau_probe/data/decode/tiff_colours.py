@@ -47,7 +47,10 @@ def to_raster(samples: np.ndarray, page: Any) -> Raster:
     colours = 3 if is_colour else 1
     alpha = _alpha_kind(samples, page, colours)
     if _is_inverted(page):
-        samples[..., 0] = 255 - samples[..., 0]
+        white = _white(samples, page)
+        samples = np.concatenate([white - samples[..., :1], samples[..., 1:]], axis=2)
+        if no_data is not None:  # In the samples' own precision, so that the two stay equal.
+            no_data = float(white - no_data if samples.dtype.kind == "f" else int(white) - no_data)
     if alpha == _PREMULTIPLIED_ALPHA and samples.dtype == np.uint8:
         samples = _unpremultiplied(samples)
 
@@ -121,6 +124,11 @@ def _unpremultiplied(samples: np.ndarray) -> np.ndarray:
 
 
 def _is_inverted(page: Any) -> bool:
-    """Deeper data is left as measured, because a window is in the file's own values."""
     is_grey = page.samplesperpixel - len(page.extrasamples) == 1
-    return page.photometric == _WHITE_IS_ZERO and is_grey and not is_deep(page)
+    return bool(page.photometric == _WHITE_IS_ZERO and is_grey)
+
+
+def _white(samples: np.ndarray, page: Any) -> Any:
+    """The value from which a sample is subtracted, to mirror it within its stored range."""
+    white = {"u": 2 ** max(page.bitspersample, 8) - 1, "i": -1, "f": 1}[samples.dtype.kind]
+    return samples.dtype.type(white)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tau_probe.core.arguments import argument
@@ -15,7 +15,7 @@ from tau_probe.data.hub_columns import image_column
 from tau_probe.data.items import Item
 from .paths import PathFinder
 from .reader import TABLE_SUFFIXES, NoHeaderError, TableRow, read_table
-from .writer import holds_predictions
+from .writer import holds_findings, holds_predictions
 
 # Where a table has no `path`, the first of these that it has names the images.
 PATH_COLUMNS = (
@@ -23,6 +23,7 @@ PATH_COLUMNS = (
     *("image_name", "image", "img", "image_id", "imageid", "id_code", "id"),
 )
 _NOT_LABEL_COLUMNS = {"", *PATH_COLUMNS, *COLUMNS, "error", "unnamed: 0"}
+_BATCH_COLUMNS = {"rank", "predicted", "reason"}  # what `select` adds to an image's own
 _ONE = ("1", "1.0", "true")
 _ZERO = ("0", "0.0", "false", "")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -64,10 +65,13 @@ def row_items(
 ) -> Iterator[Item]:
     """`headings` gives each lower-case column name its own spelling."""
     column = next((name for name in PATH_COLUMNS if name in headings), "path")
+    if labelled and holds_predictions(headings):
+        raise TauProbeError(
+            f"{table} is a table of scores, so its labels are only a probe's predictions, and its "
+            "images may be unfamiliar. Choose images with `tau-probe select`, label them, and use "
+            "that table. If you have checked every row, keep only `path` and `label`."
+        )
     classes = _one_hot_columns(table, rows, headings) if labelled else []
-    is_scores = holds_predictions(headings)
-    if labelled and is_scores:
-        warn(f"{table} is a table of scores: its labels are a probe's predictions.")
     spell, find = Spellings(), PathFinder(folder)
     labelled_at: dict[str, tuple[str, int]] = {}
     for line, row in rows():
@@ -75,9 +79,7 @@ def row_items(
         if not row.get(column, "").strip():
             raise TauProbeError(f"{where}: the path is empty.")
         ref = find(row[column], where)
-        path, metadata = str(ref), metadata_in(row)
-        if is_scores:  # There, `group` numbers the clusters of flagged images.
-            del metadata["group"]
+        path, metadata = str(ref), table_metadata(row, headings, column)
         if not all(map(is_text, metadata.values())) or not (is_text(path) or _exists(ref)):
             raise TauProbeError(f"{where} {SAVE_AS_UTF8}.")
         if not labelled:
@@ -103,6 +105,20 @@ def row_items(
         yield Item.at(ref, label=label, picked=picked, hash=content_hash, **metadata)
 
 
+def table_metadata(
+    row: Mapping[str, str], headings: Mapping[str, str], path_column: str = "path"
+) -> dict[str, str]:
+    """A row's group and the user's own columns, without those that one of our commands added."""
+    if holds_predictions(row):  # There, even `group` is ours: it numbers the flagged clusters.
+        return {}
+    own = {path_column, "reviewed"}
+    if holds_findings(row):
+        own |= row.keys()
+    elif row.keys() >= _BATCH_COLUMNS:
+        own |= {*_BATCH_COLUMNS, "index"}
+    return metadata_in(row, headings, own)
+
+
 def recorded_hash(cell: str) -> str:
     """Empty unless the cell holds a SHA-256: it may be an MD5, or rounded by a spreadsheet."""
     cell = cell.strip().lower()
@@ -119,7 +135,7 @@ def _one_hot_columns(
 ) -> list[str]:
     """The classes of a table that has no `label`, but a column of 0 and 1 for each."""
     others = [name for name in headings if name not in _NOT_LABEL_COLUMNS]
-    if "label" in headings or not others or holds_predictions(headings):
+    if "label" in headings or not others:
         return []
     binary = others
     for _, row in rows():

@@ -1,7 +1,6 @@
 """The one table reader: CSV, TSV, xlsx, Parquet and JSON Lines, with every cell as text."""
 
 import csv
-import datetime
 import json
 import re
 import zipfile
@@ -13,7 +12,7 @@ from typing import IO, Any
 
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike
-from tau_probe.core.rows import label_text
+from tau_probe.core.labels import as_list, cell_text, normalise_label
 from tau_probe.core.spellings import SAVE_AS_UTF8
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".ndjson")
@@ -23,6 +22,7 @@ MAX_XLSX_BYTES = 1 << 30  # unpacked
 MAX_LINE_CHARACTERS = 1 << 20
 _PARQUET_BATCH_ROWS = 4096
 _HEADER_WITHIN_ROWS = 50  # room for a title and notes above the header
+_MAX_ENTRIES_AS_TEXT = 64  # A longer list, such as an embedding, is of no use as text.
 _DELIMITERS = ",;\t|"
 _ESCAPED_FORMULA = re.compile(r"'+[=+\-@\t\r]")
 
@@ -101,17 +101,23 @@ def _repeats(header: list[str], cells: list[Any]) -> bool:
 def cells_as_text(where: str, cells: Iterable[tuple[str, Any]]) -> dict[str, str]:
     row = {}
     for name, value in cells:
-        if name == "label" and isinstance(value, datetime.date | datetime.time | list | dict):
-            kind = "list" if isinstance(value, list | dict) else "date"
-            raise TauProbeError(
-                f"{where}: the label is a {kind} ({value}). Store one label as text."
-            )
-        if isinstance(value, bool):
+        entries = 0 if isinstance(value, str) or not _has_entries(value) else len(value)
+        if name == "label" and entries > 1 and not isinstance(value, bytes):
+            value = as_list(value)  # As text it is refused, but only where labels are read.
+        elif name == "label" and not isinstance(value, str):
+            value = normalise_label(value, where)  # As text, a date would pass for a class.
+        elif entries > _MAX_ENTRIES_AS_TEXT:
+            value = None
+        elif isinstance(value, bool):
             value = str(value).lower()
         elif isinstance(value, float):
-            value = label_text(value)  # NaN is blank, and 1.0 is 1.
+            value = cell_text(value)  # NaN is blank, and 1.0 is 1.
         row[name] = "" if value is None else str(value)
     return row
+
+
+def _has_entries(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | dict | bytes) or getattr(value, "ndim", 0) > 0
 
 
 def _open_text(path: Path) -> IO[str]:
@@ -140,6 +146,11 @@ def find_header(top: list[str], keys: Collection[str]) -> tuple[int, str]:
     return len(top), ","
 
 
+def unescaped(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running it."""
+    return cell[1:] if _ESCAPED_FORMULA.match(cell) else cell
+
+
 def _text_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
     with _open_text(path) as file:
         lines = _lines(path, file)
@@ -151,7 +162,7 @@ def _text_cells(path: Path, keys: Collection[str]) -> Iterator[_Cells]:
         start = above + 1
         try:
             for cells in reader:
-                yield start, [cell[1:] if _ESCAPED_FORMULA.match(cell) else cell for cell in cells]
+                yield start, list(map(unescaped, cells))
                 start = above + reader.line_num + 1
         except csv.Error as error:
             raise TauProbeError(f"{path}, line {start}: {error}. Check its quotes.") from error

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,11 @@ def holds_predictions(row: Record) -> bool:
     return "p_value" in row and "score" in row
 
 
+def holds_findings(row: Record) -> bool:
+    """Whether a row, or a header, is one of a table that `audit` wrote."""
+    return all(name in row for name in ("issue", "severity", "related"))
+
+
 def write_table(
     path: PathLike, columns: Columns, records: Iterable[Record], root: PathLike | None = None
 ) -> None:
@@ -91,9 +96,8 @@ def _write_text(path: Path, columns: Columns, rows: Iterable[Record]) -> None:
     with open(path, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         plain = csv.writer(file, delimiter=delimiter, lineterminator="\n")
         quoted = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL)
-        plain.writerow(columns)
-        for row in rows:
-            cells = [text_cell(value) for value in row.values()]
+        for values in chain([columns], (row.values() for row in rows)):
+            cells = [text_cell(value) for value in values]
             writer = quoted if needs_quotes(cells) else plain
             writer.writerow(cells)
 

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
@@ -25,8 +24,8 @@ class StoredEmbeddings:
     def count(self) -> int:
         raise NotImplementedError
 
-    def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
-        """Yield every row, with those of `outputs` that were stored."""
+    def chunks(self, outputs: Collection[str], *, labelled: bool) -> Iterator[Chunk]:
+        """Yield every row, with those of `outputs` that were stored, and labels if `labelled`."""
         raise NotImplementedError
 
     def _describe(self, about: str | bytes | None) -> None:
@@ -44,24 +43,11 @@ class InMemory(StoredEmbeddings):
     def count(self) -> int:
         return len(self._embeddings)
 
-    def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, outputs: Collection[str], *, labelled: bool) -> Iterator[Chunk]:
         for start in range(0, self.count(), ROWS_PER_CHUNK):
             part = self._embeddings[start : start + ROWS_PER_CHUNK]
             part.extras = {name: value for name, value in part.extras.items() if name in outputs}
-            yield Chunk.of(part)
-
-
-def one_label_a_row(labels: Any) -> list[Any]:
-    """From a list, or an array shaped [N] or [N, 1]."""
-    shape = tuple(getattr(labels, "shape", ()))
-    if shape[1:] not in ((), (1,)):
-        raise TauProbeError(
-            f"The labels are shaped {list(shape)}, but an image has one class. For one-hot rows, "
-            "pass `labels.argmax(1)`."
-        )
-    if not shape:
-        return list(labels)
-    return labels.tolist() if len(shape) == 1 else np.ravel(labels).tolist()
+            yield Chunk.of(part if labelled else replace(part, labels=[]))
 
 
 def describe(backbone: dict[str, Any] | None, label_problem: str | None) -> str:

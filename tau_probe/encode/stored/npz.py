@@ -13,11 +13,12 @@ import numpy as np
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, replacing
-from tau_probe.core.rows import PLURALS, Rows
+from tau_probe.core.labels import as_list, normalise_labels
+from tau_probe.core.rows import PLURALS, TABLE_COLUMNS, USER_COLUMNS, Rows
 from tau_probe.data.tables.paths import PathWriter, locate_all
 from tau_probe.data.unreadable import failures_in
 from tau_probe.encode.pipeline import Chunk
-from .base import ROWS_PER_CHUNK, StoredEmbeddings, one_label_a_row
+from .base import ROWS_PER_CHUNK, StoredEmbeddings
 
 _UNREADABLE_PATHS = "unreadable_path"
 _UNREADABLE_ERRORS = "unreadable_error"
@@ -41,12 +42,15 @@ class NpzEmbeddings(StoredEmbeddings):
     def count(self) -> int:
         return self._count
 
-    def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, outputs: Collection[str], *, labelled: bool) -> Iterator[Chunk]:
         folder = os.path.dirname(self.name)
         with self._opened() as file:
             numbers = {name: _load(file, name) for name in file if name in outputs}
             texts = {column: _load(file, name) for column, name in _column_names(file).items()}
             count = len(numbers["features"])
+            if USER_COLUMNS in file:
+                lines = _load(file, USER_COLUMNS).tobytes().decode().split("\n")
+                texts[USER_COLUMNS] = np.array(lines, dtype=object)
             for name, array in (numbers | texts).items():
                 if array.shape[:1] != (count,):
                     raise ValueError(f"`{name}` and `features` differ in length")
@@ -54,10 +58,13 @@ class NpzEmbeddings(StoredEmbeddings):
             if _UNREADABLE_PATHS in file:
                 failed = _load(file, _UNREADABLE_PATHS).tolist()
                 errors = _load(file, _UNREADABLE_ERRORS).tolist()
+        stored_labels = texts.pop("label", ())
+        labels = normalise_labels(stored_labels) if labelled else []
 
         def embeddings_of(span: slice) -> Embeddings:
-            columns = {name: one_label_a_row(array[span]) for name, array in texts.items()}
+            columns = {name: as_list(array[span]) for name, array in texts.items()}
             columns["path"] = locate_all(map(str, columns.get("path", [])), folder)
+            columns["label"] = labels[span]
             extras = {name: array[span] for name, array in numbers.items()}
             features = extras.pop("features")
             rows = Rows.from_columns(len(features), columns)
@@ -100,7 +107,7 @@ def _column_names(file: _Arrays) -> dict[str, str]:
     return {
         column: column if column in stored else plural
         for column, plural in PLURALS.items()
-        if column in stored or plural in stored
+        if column in TABLE_COLUMNS and (column in stored or plural in stored)
     }
 
 
@@ -130,6 +137,9 @@ def write_npz(path: PathLike, chunks: Iterable[Chunk], about: str) -> None:
         _UNREADABLE_ERRORS: [error for _, error in failures],
     }
     arrays: dict[str, Any] = {"about": np.array(about)}
+    # As lines of bytes, because an array of text would pad every row to the longest.
+    if any(lines := texts.pop(USER_COLUMNS)):
+        arrays[USER_COLUMNS] = np.frombuffer("\n".join(lines).encode(), np.uint8)
     for name, column in texts.items():
         arrays[name] = np.array([text or "" for text in column], dtype=str)
     for name, output in embeddings.outputs.items():

@@ -63,15 +63,16 @@ class ParquetEmbeddings(StoredEmbeddings):
         except (OSError, ValueError) as error:
             raise TauProbeError(f"Cannot read {self.name}: {brief(error)}.") from error
 
-    def chunks(self, outputs: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, outputs: Collection[str], *, labelled: bool) -> Iterator[Chunk]:
         import pyarrow.parquet as pq
 
+        wanted = [name for name in COLUMNS if labelled or name != "label"]
         for file in self._files:
             try:
                 with pq.ParquetFile(file, pre_buffer=False) as table:
                     stored = json.loads(table.schema_arrow.metadata[_SHAPES])
                     shapes = {name: shape for name, shape in stored.items() if name in outputs}
-                    texts = [name for name in COLUMNS if name in table.schema_arrow.names]
+                    texts = [name for name in wanted if name in table.schema_arrow.names]
                     for batch in table.iter_batches(
                         ROWS_PER_CHUNK, columns=[*texts, "error", *shapes]
                     ):

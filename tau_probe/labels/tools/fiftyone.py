@@ -22,7 +22,7 @@ def write(folder: Path, batch: ToolBatch) -> None:
 def read(stored: dict[str, Any]) -> Iterator[Annotation]:
     def name(value: Any) -> str:
         value = value["label"] if isinstance(value, dict) else value
-        is_class_number = isinstance(value, int) and stored["classes"]
+        is_class_number = isinstance(value, int) and value >= 0 and stored["classes"]
         return stored["classes"][value] if is_class_number else str(value)
 
     for key, value in stored["labels"].items():

@@ -10,6 +10,7 @@ from tau_probe.active.query import Query
 from tau_probe.active.strategies.filters import like_junk
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.labels import StoredName, plain_text
 from tau_probe.core.linear_algebra import centred_on
 from tau_probe.core.neighbours import best_similarity
 from tau_probe.core.rows import Rows
@@ -44,6 +45,8 @@ class Loop(Questions):
         self.pool = pool.rows.replace(path=map(absolute, pool.paths))
         self.preprocessing = preprocessing
         self.classes = []
+        # An older probe's `1.0` is the class that the table calls `1`.
+        fitted = fitted.labelled(label and StoredName(plain_text(label)) for label in fitted.labels)
         self._images = Embeddings.concatenate([pool, elsewhere, fitted])
         self._budget, self._random, self._seed = budget, round(random_share * budget), seed
         self._generator = torch.Generator().manual_seed(seed)

@@ -8,10 +8,12 @@ from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike, expanded
-from tau_probe.core.rows import Row, Rows, metadata_columns
+from tau_probe.core.image_ref import ImageRef
+from tau_probe.core.labels import normalise_label
+from tau_probe.core.rows import Row, Rows
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.sources import Source
+from tau_probe.data.sources import Source, read_ahead
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import read_table
 from tau_probe.labels.merge import fill_metadata
@@ -43,16 +45,19 @@ class Review(Questions):
             return absolute(locate(cells[column], folder)) if cells.get(column) else ""
 
         named = {located(cells, column) for cells in found for column in ("path", "related")}
-        images = {row.path: row for row in (_as_row(i) for i in pool if absolute(i.path) in named)}
+        # A remote stack is listed as one file until it has been read.
+        named |= {str(ImageRef.parse(path).without_region()) for path in named}
+        listed = read_ahead(item for item in pool if absolute(item.path) in named)
+        images = {row.path: row for row in map(_as_row, listed)}
         self.pool, self.preprocessing = Rows.of(list(images.values())), preprocessing
         place = {path: number for number, path in enumerate(images)}
         self._questions = [
             Question(
                 place[path],
                 _REASONS[cells["issue"]].format(cells.get("related")),
-                None if cells.get("related") else (cells.get("suggested") or None),
+                None if cells.get("related") else normalise_label(cells.get("suggested")),
                 issue=cells["issue"],
-                label=cells.get("label") or None,
+                label=normalise_label(cells.get("label")),
                 related=place.get(located(cells, "related")),
             )
             for cells in found
@@ -68,10 +73,10 @@ class Review(Questions):
     def start_table(self, table: LabelTable, data: Source) -> int:
         """Copy the audited labels into a new table, or it would hold the corrections alone.
 
-        Return how many. A table that has labels only gains the groups that it lacks.
+        Return how many. A table that has labels only gains the cells that it lacks.
         """
         if any(row.label for row in table.rows()):
-            if metadata_columns(self.pool):
+            if any(image.metadata() for image in self.pool):
                 with table.editing() as rows:
                     fill_metadata(rows, data)
             return 0
@@ -83,6 +88,7 @@ class Review(Questions):
             f"the audited data as the pool, or the audited table as {argument('out')}.",
         )
         with table.editing() as rows:
+            fill_metadata(given, rows)
             rows[:] = [row for row in rows if row.path not in labels] + given
         return len(given)
 

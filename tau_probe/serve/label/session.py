@@ -4,11 +4,13 @@ import os
 import threading
 import unicodedata
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require
+from tau_probe.core.labels import LabelError, normalise_label, plain_text
 from tau_probe.core.rows import Row
 from tau_probe.core.spellings import Spellings
 from tau_probe.data.fetch import hash_or_empty, read_content
@@ -39,8 +41,13 @@ class Session:
         self._questions, self._table = questions, table
         self._rows = table.rows()
         self._classes: list[str] = []
-        for name in (*classes, *questions.classes, *(row.label or "" for row in self._rows)):
+        for name in classes:
             self._class_named(name)
+        for name in questions.classes:
+            with suppress(LabelError):  # An older probe may hold a class that no label can name.
+                self._class_named(plain_text(name))
+        for row in self._rows:
+            self._class_named(row.label or "")
         self._queue: list[Question] = []
         self._skipped: set[tuple[int, str]] = set()
         self._steps: list[_Step] = []
@@ -77,7 +84,10 @@ class Session:
             if label is None:
                 self._skipped.add((image, question.issue))
             else:
-                require(label.strip() or question.issue, "A class needs a name.")
+                is_named = normalise_label(label, "The class") or (
+                    question.issue and not label.strip()
+                )
+                require(is_named, "A class needs a name, and -1 means no label.")
                 for each in others:
                     self._check(each)
                 changes = self._record(question, self._class_named(label), others)
@@ -127,11 +137,11 @@ class Session:
 
     def _class_named(self, typed: str) -> str:
         """A known class that differs only in case is that class. Any other name adds one."""
-        name = Spellings()(typed.strip(), "The class") or ""
+        name = Spellings()(typed, "The class") or ""
         for known in (JUNK, "", *self._classes):
             if known.casefold() == name.casefold():
                 return known
-        is_plain = not any(unicodedata.category(each) in ("Cc", "Cs") for each in name)
+        is_plain = not any(unicodedata.category(each) in ("Cc", "Cs") for each in typed.strip())
         require(
             is_plain and len(name) <= _LONGEST_LABEL,
             f"A class name is plain text of at most {_LONGEST_LABEL} characters.",
