@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError, brief, require, some, warn
+from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import joined
 from tau_probe.data.datasets.inspection_sets import inspection_set
 from tau_probe.data.datasets.masks import Masks, find_masks
+from tau_probe.data.decode.mask import read_mask
 from tau_probe.data.input_types import Images, ImageSets, named_sets
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.evaluation import Measured
@@ -20,8 +20,6 @@ from tau_probe.detect.patches.pixel_metrics import pixel_metrics
 from tau_probe.encode.reader import Reader
 
 _DEFECTIVE = "defective"
-_SAME_SHAPE = 0.02  # the difference in aspect ratio that rounding a resized mask may cause
-_JPEG_NOISE = 127  # JPEG blurs a mask's edges, so only values above this mark a defect.
 
 
 def sets_in(known: Images, ood: ImageSets | None) -> tuple[Images, ImageSets | None, Masks]:
@@ -79,30 +77,10 @@ def located(good: Measured, defective: Measured, masks: Masks) -> dict[str, floa
         for heat, own in zip(each, files, strict=True):
             marked = np.zeros(heat.size, bool)
             for file in own:
-                marked |= _read_mask(file, heat.size)
+                marked |= read_mask(file, heat.size)
             yield heat.at(heat.size), marked
 
     found = pixel_metrics(pairs(), max(float(heat.grid.max()) for heat in each))
     if found is None:
-        raise TauProbeError("The masks mark nothing. A defect is any pixel that is not zero.")
+        raise TauProbeError("The masks mark nothing. A defect is any colour but the background's.")
     return dict(zip(("pixel_auroc", "pro"), found, strict=True))
-
-
-def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
-    try:
-        with Image.open(path) as stored:
-            noise = _JPEG_NOISE if stored.format == "JPEG" else 0
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise TauProbeError(f"Cannot read the mask {path}: {brief(error)}.") from error
-    require(
-        abs(image.height * size[1] / (image.width * size[0]) - 1) <= _SAME_SHAPE,
-        f"The mask {path} is {image.width} x {image.height} pixels, and its image "
-        f"{size[1]} x {size[0]}. They must have one shape.",
-    )
-    values = np.atleast_3d(np.asarray(image.resize(size[::-1], Image.Resampling.NEAREST)))
-    if image.mode in ("RGBA", "LA"):
-        colours, alpha = values[..., :-1], values[..., -1:]
-        # A mask that was painted on a transparent layer is its alpha channel.
-        values = colours if alpha.all() else alpha
-    return np.asarray((values > noise).any(2))
