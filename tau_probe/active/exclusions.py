@@ -12,6 +12,7 @@ from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
 from tau_probe.data.sources import Source, entries
+from tau_probe.data.stacks import with_pages
 from tau_probe.data.tables.items import is_table, recorded_hash
 from tau_probe.data.tables.paths import locate
 from tau_probe.data.tables.reader import read_table
@@ -41,7 +42,7 @@ class Exclusions:
     def add(self, rows: Iterable[Row]) -> None:
         """A recorded hash decides: after a renumbering, the row's path is another image's."""
         unhashed: dict[str, str | None] = {}
-        for row in rows:
+        for row in with_pages(Item(**row.values()) for row in rows):
             label = JUNK if row.label == JUNK else None
             if row.hash:
                 self.hashes[row.hash] = self.hashes.get(row.hash) or label

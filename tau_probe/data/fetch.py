@@ -12,8 +12,10 @@ from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import SEPARATOR, ImageRef, is_url
 from .containers.base import Cursor
 from .containers.registry import container_of
+from .decode.images import Content, Page
 from .items import Item
 from .remote import MAX_READS_AT_ONCE, read_bytes
+from .stacks import read_page
 
 CHANGED = (
     "not the image that was labelled: its content no longer matches the table's `hash`. If the "
@@ -26,30 +28,29 @@ _READS_ADDED_PER_WAIT = 4
 _MAX_BYTES_AHEAD = 256 << 20  # a bound on memory
 
 
-def read_content(item: Item) -> bytes | Image.Image:
+def read_content(item: Item) -> Content:
     """The image of a file, URL or archive member, still encoded. Any failure is an ImageError."""
     if item.error:
         raise ImageError(item.error)
     ref = item.ref
-    if ref.region:
-        part = "a box" if ref.box is not None else "a frame or page"
-        raise ImageError(f"the path names {part}, and only whole images can be read")
-    content = _read(ref) if item.content is None else item.content
+    if ref.box is not None:
+        raise ImageError("the path names a box, and only whole images can be read")
+    content = _content(item, ref)
     if item.hash and content_hash(content, ref) != item.hash:
         raise ImageError(CHANGED)
     return content
 
 
-def content_hash(content: bytes | Image.Image, ref: ImageRef | None = None) -> str:
+def content_hash(content: Content, ref: ImageRef | None = None) -> str:
     """The SHA-256 of a file's bytes. A frame or box of it, if `ref` names one, has its own."""
+    if isinstance(content, Page):
+        return content.hash
     if isinstance(content, Image.Image):
         is_deep = content.mode.startswith(("I", "F"))  # RGB would clip these at 255.
         pixels = content if is_deep else content.convert("RGB")
         content = f"{content.size}".encode() + pixels.tobytes()
     whole = hashlib.sha256(content).hexdigest()
-    if ref is None or not ref.region:
-        return whole
-    return hashlib.sha256((whole + ref.region).encode()).hexdigest()
+    return whole if ref is None else ref.hash_within(whole)
 
 
 def hash_or_empty(item: Item) -> str:
@@ -58,9 +59,15 @@ def hash_or_empty(item: Item) -> str:
         return ""
     ref = item.ref
     try:
-        return content_hash(_read(ref) if item.content is None else item.content, ref)
+        return content_hash(_content(item, ref), ref)
     except ImageError:
         return ""
+
+
+def _content(item: Item, ref: ImageRef) -> Content:
+    if ref.frame is not None:
+        return read_page(ref, item.content, _read)
+    return _read(ref) if item.content is None else item.content
 
 
 def _read(ref: ImageRef) -> bytes:

@@ -101,7 +101,8 @@ class Detector(FittedModule):
         """
         if trained_on is None:
             trained_on = self.settings.uses_model_head
-        fit = self._fit(as_embeddings(features, labels), trained_on)
+        images = as_embeddings(features, labels).matched_to(self.settings.classes or ())
+        fit = self._fit(images, trained_on)
         if calibration is not None:
             return self.calibrate(calibration)
         self._warn_of_calibration(fit)
@@ -119,11 +120,8 @@ class Detector(FittedModule):
         )
         with full_precision_gradients(device):
             fresh = Calibration(fit.model, rules.alpha, per_class=rules.per_class)
-            fresh.coverage, fresh.max_error, fresh.lacks = (
-                rules.coverage,
-                rules.max_error,
-                fit.lacks,
-            )
+            fresh.coverage, fresh.max_error = rules.coverage, rules.max_error
+            fresh.lacks = fit.lacks
             can_calibrate = fit.lacks not in ("units", "separate")
             fresh.fit(fit.model, fit.held_out, fit.is_random & can_calibrate, "out-of-fold")
             self.model, self.calibration = fit.model, fresh.to(device)
@@ -153,7 +151,8 @@ class Detector(FittedModule):
             >>> detector.calibrate(features[1::2], labels[1::2]).calibrated
             'separate'
         """
-        images, diagnostics = usable_images(self.model, as_embeddings(features, labels))
+        given = as_embeddings(features, labels).matched_to(self.classes)
+        images, diagnostics = usable_images(self.model, given)
         warn_of(diagnostics)
         self._calibrate(images)
         self._warn_of_calibration()
@@ -201,7 +200,7 @@ class Detector(FittedModule):
             >>> Detector().fit(features, labels).update(novel, ["new"] * len(novel)).classes
             ['c0', 'c1', 'c2', 'new']
         """
-        new, earlier = as_embeddings(features, labels), self.model
+        new, earlier = as_embeddings(features, labels).matched_to(self.classes), self.model
         earlier.check_inputs(new.outputs)
         needed = self.calibration.images_needed
         refit = earlier.fitted_images.joined_by(new, list(earlier.widths), needed)

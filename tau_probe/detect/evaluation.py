@@ -35,6 +35,7 @@ def score_test_set(
     detector: Detector, images: Embeddings, name: str, *, unfamiliar: bool = False
 ) -> Measured:
     role, fitted = "test" if name == "id" else name, detector.model.fitted_images
+    images = images.matched_to(detector.classes)
     check_finite(images)
     distinct_rows(images.rows)
     images = images[[row for row, label in enumerate(images.labels) if label != JUNK]]

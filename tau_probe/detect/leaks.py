@@ -37,8 +37,8 @@ def without_leaks(
     """Leave out copies, near-duplicates, and the images of a fitted group or clip."""
     images, diagnostics = without_copies(fitted, images, role)
     sample = fitted.sample
-    names = set(filter(None, sample.groups))
-    in_group = torch.tensor([name in names for name in images.groups])
+    names = {name.casefold() for name in sample.groups if name}
+    in_group = torch.tensor([name.casefold() in names for name in images.groups])
     images, found = _without(images, in_group, role, "share a group with fitted ones", most=1)
     diagnostics += found
     if fitted.step:

@@ -13,7 +13,7 @@ from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
 from tau_probe.core.patches import PATCHES, Patches, Size
 from tau_probe.core.rows import Rows
-from tau_probe.data.decode.images import DECODER_VERSION
+from tau_probe.data.decode.images import DECODER_VERSION, Content
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.items import Item
 from tau_probe.runtime.runner import Pending
@@ -158,9 +158,7 @@ class Pipeline:
         row.vectors = {keys[key]: vector for key, vector in found.items()}
         return list(dict.fromkeys(view for key, (view, _) in keys.items() if key not in found))
 
-    def _render(
-        self, content: bytes | Image.Image, row: _Image, views: list[str]
-    ) -> list[np.ndarray]:
+    def _render(self, content: Content, row: _Image, views: list[str]) -> list[np.ndarray]:
         preprocessing = self._encoder.spec.preprocessing
 
         def rendered(image: Image.Image) -> list[np.ndarray]:

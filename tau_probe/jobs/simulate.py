@@ -20,8 +20,10 @@ from tau_probe.core.registry import split_names
 from tau_probe.data.input_types import Images
 from tau_probe.data.tables.writer import check_table_output, write_table
 from tau_probe.detect.detector import Detector
+from tau_probe.detect.diagnostics import warn_of
 from tau_probe.detect.evaluation import classification_metrics
 from tau_probe.detect.fit_data import FitData
+from tau_probe.detect.leaks import without_leaks
 from tau_probe.detect.model import Model
 from tau_probe.detect.model_fit import fit_model
 from tau_probe.detect.scorers.base import MIN_HELD_OUT
@@ -96,7 +98,10 @@ def simulate(
     settings = EncoderSettings(**options)
     encoder, device = choose_encoder(readers[0], settings), settings.torch_device()
     pool, held = (reader.read(encoder, fitting_request(Detector(seed=seed))) for reader in readers)
-    classes = _check_data(pool, held, budget * rounds)
+    given = FitData.of(pool, 0)
+    _check_data(given.classes, pool, held, budget * rounds)
+    held, diagnostics = without_leaks(given.fitted_images, held, "test")
+    warn_of(diagnostics)
     held = held[[row for row, label in enumerate(held.labels) if label != JUNK]]
 
     rows = []
@@ -107,7 +112,7 @@ def simulate(
             for name, each in names.items():
                 steps = label_in_rounds(drawn, each, budget, rounds, repeat, device)
                 for number, step in enumerate(steps):
-                    quality = _quality(step.model, step.labelled, held, classes)
+                    quality = _quality(step.model, step.labelled, held, given.classes)
                     where = {"strategy": name, "seed": repeat, "round": number + 1}
                     rows.append({**where, **quality, "query_seconds": step.query_seconds})
                     advance(1)
@@ -157,19 +162,16 @@ def _can_fit_tau(labelled: Embeddings) -> bool:
     return len(sizes) >= 2 and sum(size for size in sizes.values() if size > 1) >= MIN_HELD_OUT
 
 
-def _check_data(pool: Embeddings, test: Embeddings, needed: int) -> list[str]:
+def _check_data(classes: list[str], pool: Embeddings, test: Embeddings, needed: int) -> None:
     if None in pool.labels or None in test.labels:
         raise TauProbeError(
             f"simulate needs a label for every image, in the data and in {argument('test')}."
         )
-    given = FitData.of(pool, 0)
-    given.fitted_images.check_unseen(test, "test")
-    require(len(given.classes) >= 2, "simulate needs two or more classes.")
-    if unknown := sorted(set(filter(None, test.labels)) - {*given.classes, JUNK}):
+    require(len(classes) >= 2, "simulate needs two or more classes.")
+    if unknown := sorted(set(filter(None, test.labels)) - {*classes, JUNK}):
         raise TauProbeError(f"{argument('test')} has classes that the data lacks: {some(unknown)}.")
     if needed > len(pool):
         raise TauProbeError(f"These rounds need {needed:,} images, and there are {len(pool):,}.")
-    return given.classes
 
 
 def _quality(

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.rows import PLURALS, Rows
+from tau_probe.core.labels import StoredName
+from tau_probe.core.rows import PLURALS, USER_COLUMNS, Rows
 from tau_probe.data.tables.paths import PathWriter, locate_all
 from tau_probe.detect.fitted_images import FittedImages
 
@@ -20,6 +21,7 @@ def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[
         tensors |= {f"{role}.{name}": value for name, value in each.outputs.items()}
         rows = each.rows.replace(path=map(relative, each.paths))
         texts[role] = {PLURALS[name]: column for name, column in rows.columns.items()}
+        del texts[role][USER_COLUMNS]  # A probe is shared, and has no use for them.
     return tensors, texts
 
 
@@ -32,6 +34,7 @@ def restored(tensors: dict[str, Tensor], texts: dict[str, Any], folder: Path) ->
         saved = texts.get(role, {})
         columns = {name: saved.get(plural, []) for name, plural in PLURALS.items()}
         columns["path"] = locate_all(columns["path"], folder)
+        columns["label"] = [label and StoredName(label) for label in columns["label"]]
         return Embeddings.of(features, Rows.from_columns(len(features), columns), outputs)
 
     return FittedImages(digests, images("fitted"), images("withheld"), sources, texts["step"])

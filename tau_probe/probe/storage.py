@@ -39,9 +39,10 @@ from tau_probe.detect.model import FitSummary
 from tau_probe.detect.scorers import Scorer
 from . import detector_format, kept_images, replacement
 from .migrations.v1 import from_version_1
+from .migrations.v2 import from_version_2
 from .replacement import Learned, Weights
 
-FORMAT, VERSION = "tau-probe", 2
+FORMAT, VERSION = "tau-probe", 3
 MANIFEST = "probe.json"
 _OUR_PART = re.compile(r"(state|images|graph|backbone)-[0-9a-f]{16}(\.safetensors|\.json|\.onnx)?")
 _PASSING_FILE = re.compile(r"\..*\.(partial|lock)")  # of another save, or its `check_writable`
@@ -277,6 +278,8 @@ def _contents(manifest: Manifest, parts: Parts) -> tuple[dict[str, Tensor], dict
     images = json.loads(parts["images"].read_bytes())
     if manifest["version"] == 1:
         from_version_1(manifest, tensors, images)
+    if manifest["version"] <= 2:
+        from_version_2(manifest, tensors, images)
     return tensors, images
 
 

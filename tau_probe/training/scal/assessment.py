@@ -11,7 +11,9 @@ from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.data.input_types import named_sets
 from tau_probe.data.sources import Source
+from tau_probe.detect.diagnostics import warn_of
 from tau_probe.detect.evaluation import classification_metrics
+from tau_probe.detect.leaks import without_copies
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
 from tau_probe.training.image_set import ImageSet
