@@ -25,13 +25,14 @@ def info(
     if as_json:
         print_json(described)
         return
+    no_rate = "nothing" if described["threshold"] is None else "a share that is not known"
     rows = [
         ("Backbone", _backbone(described)),
         ("Weights", _weights(described)),
         ("Fitted on", _images(described)),
         ("Left out", _counts(described["left_out"])),
         ("Scorers", ", ".join(described["scorers"])),
-        ("Flags", false_alarm_rate(described) or "nothing"),
+        ("Flags", false_alarm_rate(described) or no_rate),
         ("By class", rates_by_class(described)),
         ("Sets", _rule("hold the true class {:g}% of the time", described["coverage"])),
         ("Abstains", _rule("so that at most {:g}% of labels are wrong", described["max_error"])),

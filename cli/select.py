@@ -46,8 +46,14 @@ def select(
         ),
     ] = None,
     random_share: Annotated[
-        float, typer.Option(min=0, max=1, help="The share drawn at random, to calibrate on.")
-    ] = 0.0,
+        float | None,
+        typer.Option(
+            min=0,
+            max=1,
+            help="The share drawn at random, to calibrate on.",
+            show_default="what a threshold for this pool needs",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(help="A table, or a folder.", show_default="selected.csv or selected"),
@@ -88,6 +94,9 @@ def select(
         f"in a pool of {selection.images:,}."
     )
     say_counts("Left out", selection.left_out)
+    drawn = sum(pick.picked == "random" for pick in selection.picks)
+    if 0 < drawn < len(selection.picks):
+        say(f"{drawn:,} are drawn at random, so that they can set the threshold. Label them all.")
     balance = Counter(pick.predicted for pick in selection.picks if pick.predicted)
     say_counts("By suggested label", dict(balance.most_common(_MAX_CLASSES_LISTED)))
     if format == "label-studio":

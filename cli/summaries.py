@@ -1,5 +1,6 @@
 """The closing lines that several commands print."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ _MOST_FOR_A_CURVE = 3000  # labels; each point of the curve costs a cross-valida
 def say_fitted(probe: "tau_probe.Probe", out: Path) -> None:
     info = probe.info()
     classes = f"in {len(probe.classes)} classes" if probe.classes else "with no labels"
+    if probe.classes and (unlabelled := info["images"] - sum(info["class_counts"].values())) > 0:
+        classes += f", {unlabelled:,} of them with no label"
     say(
         f"Fitted {', '.join(probe.scorers)} on {info['images']:,} images {classes} "
         f"({info['backbone'] or 'given features'}). Saved to {out}."
@@ -54,24 +57,39 @@ def say_threshold(probe: "tau_probe.Probe") -> None:
 
 
 def false_alarm_rate(info: dict[str, Any]) -> str:
-    """Empty if the probe has no threshold."""
-    if info["threshold"] is None:
+    """Empty if the probe has no threshold, or none whose rate is known."""
+    if info["false_alarm_interval"] is None:
         return ""
-    bound = "at most" if info["calibration"] == "separate" else "about"
+    low, high = (100 * end for end in info["false_alarm_interval"])
+    alpha, images, units = (info[k] for k in ("alpha", "calibration_images", "calibration_units"))
+    basis = f"{images:,} {info['calibration']} calibration images"
+    if units < (needed := math.ceil(1 / alpha - 1 - 1e-9)):
+        return (
+            f"{low:.0f} to {high:.0f}% of known images: its {basis} come from just {units} "
+            f"independent clips or groups. To hold {100 * alpha:g}% takes {needed:,}; "
+            "add others with `tau-probe update DATA`"
+        )
+    basis += ", all independent" if units == images else f" in {units:,} independent groups"
+    if sources := info["calibration_sources"]:
+        basis += f"; {min(sources):,} set it for the hardest source"
+    bound = "at most" if info["calibration"] == "separate" and not sources else "about"
     return (
-        f"{bound} {100 * info['alpha']:g}% of known images on average "
-        f"({info['calibration_images']:,} {info['calibration']} calibration images)"
+        f"{bound} {100 * alpha:g}% of known images on average, and this probe likely {low:.1f} to "
+        f"{high:.1f}% ({basis})"
     )
 
 
 def rates_by_class(info: dict[str, Any]) -> str:
-    """The most often flagged class first. Empty without a threshold, or with one class."""
+    """The most often flagged class first. Empty without a rate, or with one class."""
     counts = info["flagged_by_class"]
-    if info["threshold"] is None or len(counts) < 2:
+    if info["false_alarm_interval"] is None or not counts or len(info["classes"]) < 2:
         return ""
     rates = [(name, flagged / total, total) for name, (flagged, total) in counts.items()]
     rates.sort(key=lambda each: each[1], reverse=True)
-    return some([f"{name} {rate:.0%} of {n:,}" for name, rate, n in rates], CLASSES_SHOWN)
+    text = some([f"{name} {rate:.0%} of {n:,}" for name, rate, n in rates], CLASSES_SHOWN)
+    if unmeasured := [name for name in info["class_counts"] if name not in counts]:
+        text += f"; not measured for {some(unmeasured, CLASSES_SHOWN)}"
+    return text
 
 
 def say_read(verb: str, summary: "PoolSummary", out: Path) -> None:

@@ -21,6 +21,7 @@ from .diagnostics import (
     ClassesFlaggedTooOften,
     Diagnostic,
     EveryImageAbstains,
+    FewDistinctImages,
     Lack,
     NewSourceNotCalibrated,
     TooFewCalibrationImages,
@@ -195,7 +196,7 @@ class Calibration(FittedModule):
         Above the k-th highest of n independent scores lies a share that follows Beta(k, n + 1 - k).
         Dependent images count as their units, as if all of one were flagged together.
         """
-        if not self.can_flag or self.lacks == "scenes" or self.source_diagnostics():
+        if not self.can_flag or self.rate_diagnostics():
             return None
         from scipy.special import betaincinv
 
@@ -233,6 +234,12 @@ class Calibration(FittedModule):
         if self.can_flag:
             return []
         return [TooFewCalibrationImages(self.size, self.images_needed, self.alpha, self.lacks)]
+
+    def rate_diagnostics(self) -> list[Diagnostic]:
+        """Why it flags, but at no known rate."""
+        if self.lacks == "scenes":
+            return [FewDistinctImages(self.size), *self.source_diagnostics()]
+        return self.source_diagnostics()
 
     def source_diagnostics(self) -> list[Diagnostic]:
         fewest = min(self.source_sizes, default=self.images_needed)

@@ -102,21 +102,22 @@ class Detector(FittedModule):
         if trained_on is None:
             trained_on = self.settings.uses_model_head
         images = as_embeddings(features, labels).matched_to(self.settings.classes or ())
-        fit = self._fit(images, trained_on)
+        fit = self._fit(images, self.settings, trained_on)
         if calibration is not None:
             return self.calibrate(calibration)
         self._warn_of_calibration(fit)
         return self
 
-    def _fit(self, images: Embeddings, trained_on: bool, sources: Tensor | None = None) -> Fit:
+    def _fit(
+        self,
+        images: Embeddings,
+        settings: FitSettings,
+        trained_on: bool,
+        sources: Tensor | None = None,
+    ) -> Fit:
         device, rules = self.device, self.calibration
         fit = fit_model(
-            images,
-            self._unfitted,
-            self.settings,
-            trained_on=trained_on,
-            sources=sources,
-            device=device,
+            images, self._unfitted, settings, trained_on=trained_on, sources=sources, device=device
         )
         with full_precision_gradients(device):
             fresh = Calibration(fit.model, rules.alpha, per_class=rules.per_class)
@@ -133,7 +134,7 @@ class Detector(FittedModule):
         calibration = self.calibration
         if fit is not None and calibration.kind == "out-of-fold":
             warn_of(fit.fold_diagnostics + calibration.class_diagnostics())
-        warn_of(calibration.flag_diagnostics() + calibration.source_diagnostics())
+        warn_of(calibration.flag_diagnostics() + calibration.rate_diagnostics())
         warn_of(calibration.abstain_diagnostics())
 
     def calibrate(self, features: Features, labels: Labels | None = None) -> Self:
@@ -205,20 +206,22 @@ class Detector(FittedModule):
         needed = self.calibration.images_needed
         refit = earlier.fitted_images.joined_by(new, list(earlier.widths), needed)
         warn_of(refit.diagnostics)
-        # On a copy, so that a refusal half way leaves this detector whole.
-        fresh = copy.deepcopy(self)
-        if self.settings.uses_model_head:
-            fresh.settings = replace(self.settings, classes=self.classes)
-        fit = fresh._fit(refit.images, earlier.trained_on, refit.sources)
-        if refit.calibration is not None:
-            fresh._calibrate(refit.calibration, fit)
-        fresh._warn_of_calibration(fit)
-        model = fresh.model
+        rules, settings = self.calibration, self.settings
+        if settings.uses_model_head:
+            settings = replace(settings, classes=self.classes)
+        try:
+            fit = self._fit(refit.images, settings, earlier.trained_on, refit.sources)
+            if refit.calibration is not None:
+                self._calibrate(refit.calibration, fit)
+            self._warn_of_calibration(fit)
+        except BaseException:  # A refusal half way leaves this detector whole.
+            self.model, self.calibration = earlier, rules
+            raise
+        model = self.model
         model.summary.precision = earlier.summary.precision
         model.summary.training = earlier.summary.training
         digests = torch.cat([earlier.fitted_images.digests, model.fitted_images.digests])
         model.fitted_images = replace(model.fitted_images, digests=digests.unique(dim=0))
-        self.model, self.calibration = model, fresh.calibration
         return self
 
     def decide(
@@ -254,7 +257,7 @@ class Detector(FittedModule):
             *self.model.summary.diagnostics(),
             *calibration.class_diagnostics(),
             *calibration.flag_diagnostics(),
-            *calibration.source_diagnostics(),
+            *calibration.rate_diagnostics(),
             *calibration.abstain_diagnostics(),
         ]
 

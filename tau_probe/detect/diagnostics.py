@@ -54,11 +54,10 @@ class StraysLeftOut(Diagnostic):
 @dataclass(frozen=True)
 class FewDistinctImages(Diagnostic):
     images: int
-    groups: int
 
     def __str__(self) -> str:
         return (
-            f"Most of these {self.images:,} images are near-duplicates of just {self.groups} "
+            f"Most of these {self.images:,} images are near-duplicates of just a few "
             "pictures, so anything unlike those will be flagged, and no rate is promised. If "
             "other scenes are normal too, add them with `tau-probe update DATA`."
         )
@@ -133,7 +132,8 @@ class TooFewCalibrationImages(Diagnostic):
                 f"never saw. If it saw none of these, fit with {argument('trained_on', False)}."
             )
         if self.lacks == "random":
-            return f"Images that a strategy chose cannot calibrate. {_label_more(self.needed - self.images)}"
+            more = _label_more(self.needed - self.images)
+            return f"Images that a strategy chose cannot calibrate. {more}"
         return f"Fit on more images, or pass {argument('calibration')}."
 
 

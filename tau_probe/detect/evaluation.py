@@ -10,11 +10,13 @@ from tau_probe.core import metrics
 from tau_probe.core.arguments import argument
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import require
+from .calibration import Calibration
 from .conformal.p_values import counts_by_class
 from .detector import Detector
 from .diagnostics import warn_of
 from .leaks import without_copies, without_leaks
 from .model import Model
+from .pool_tally import PoolTally
 from .row_checks import check_finite, distinct_rows
 from .scores import Verdicts
 
@@ -77,8 +79,11 @@ def decision_metrics(detector: Detector, data: Measured) -> dict[str, Any]:
     conformal = detector.calibration.classifier
     right = found.label[data.labelled] == targets
     flags = counts_by_class(found.is_ood[data.labelled], targets, detector.classes)
+    estimate, low, high = _estimated_accuracy(detector.calibration, found) or (None, None, None)
     return {
-        "estimated_accuracy": conformal.estimated_accuracy(found.confidence.numpy()),
+        "estimated_accuracy": estimate,
+        "estimated_accuracy_low": low,
+        "estimated_accuracy_high": high,
         "coverage": _mean(found.prediction_set[data.labelled, targets]) if conformal.size else None,
         "set_size": _mean(found.prediction_set.sum(1)) if conformal.size else None,
         "abstained": _mean(found.abstain),
@@ -86,6 +91,23 @@ def decision_metrics(detector: Detector, data: Measured) -> dict[str, Any]:
         "risk_coverage": _risk_coverage(found.confidence[data.labelled], right),
         "flagged_by_class": flags if detector.calibration.can_flag else {},
     }
+
+
+def _estimated_accuracy(calibration: Calibration, found: Verdicts) -> tuple[float, ...] | None:
+    """With its 95% interval. There is none for images unlike those that calibrated it."""
+    conformal, tally = calibration.classifier, PoolTally(calibration)
+    tally.add(found.p_value.numpy())
+    if not conformal.size or calibration.source_sizes or tally.has_drifted():
+        return None
+    from scipy.special import betaincinv
+
+    estimate = conformal.estimated_accuracy(found.confidence.numpy())
+    # On each of the two sets, both the errors and the low confidences come by chance.
+    independent = calibration.effective_units / max(calibration.size, 1)
+    count = independent / (2 / conformal.size + 2 / len(found.confidence))
+    right, wrong = estimate * count, (1 - estimate) * count
+    low, high = betaincinv(right + 0.5, wrong + 0.5, [0.025, 0.975]).tolist()  # Jeffreys'
+    return estimate, min(low, estimate), max(high, estimate)
 
 
 def _risk_coverage(confidence: torch.Tensor, right: torch.Tensor) -> list[list[float]]:

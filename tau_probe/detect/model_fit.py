@@ -19,7 +19,6 @@ from .cross_fit import cross_fit
 from .diagnostics import (
     ClassesNotHeldOut,
     Diagnostic,
-    FewDistinctImages,
     Lack,
     UnansweredPicksLeftOut,
 )
@@ -117,7 +116,9 @@ def _fit(
 
     strays = torch.zeros(len(known), dtype=torch.bool)
     if not (settings.keep_strays or trained_on or PATCHES in known):
-        eligible = is_random & groups.distinct & ~groups.is_frame
+        # A few images from a new camera, or one clip, would look just like strays.
+        in_main_source = data.sources == data.sources.mode().values
+        eligible = is_random & groups.distinct & in_main_source & ~groups.is_frame
         strays = suspects(model.first_scorer, classifier, known, eligible, groups.leaders)
     parts = dict(scorers)
     if len(data.junk):
@@ -164,9 +165,7 @@ def _fit(
         held_out[is_unseen[rows]],
         is_random[rows[is_unseen[rows]]],
         lacks="separate" if trained_on else _lacks(data, groups, rows),
-        diagnostics=_data_diagnostics(data, groups)
-        + task.diagnostics
-        + model.summary.diagnostics(),
+        diagnostics=_data_diagnostics(data) + task.diagnostics + model.summary.diagnostics(),
         fold_diagnostics=_fold_diagnostics(data, groups, rows),
     )
 
@@ -218,13 +217,8 @@ def _junk_scorer(first: Scorer, known: FittingSet, junk: Embeddings) -> JunkLike
     return JunkLikeness(pooled, Batch(junk.outputs).to(known.device))
 
 
-def _data_diagnostics(data: FitData, groups: Groups) -> list[Diagnostic]:
-    found: list[Diagnostic] = []
-    if NO_LABEL in data.left_out:
-        found.append(UnansweredPicksLeftOut(data.left_out[NO_LABEL]))
-    if _has_few_scenes(groups):
-        found.append(FewDistinctImages(len(data.known), len(groups.oversized)))
-    return found
+def _data_diagnostics(data: FitData) -> list[Diagnostic]:
+    return [UnansweredPicksLeftOut(data.left_out[NO_LABEL])] if NO_LABEL in data.left_out else []
 
 
 def _has_few_scenes(groups: Groups) -> bool:

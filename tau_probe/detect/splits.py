@@ -176,6 +176,8 @@ def _whole_groups(
         if members[leader] and leader not in barred and len(held) + len(members[leader]) <= most:
             held += members[leader]
             groups += 1
+    if groups < min(MIN_UNITS, count):  # So few could set no threshold, so they may as well train.
+        held = []
     return np.isin(np.arange(len(rows)), held)
 
 

@@ -128,7 +128,7 @@ def score_pool(
     reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
     vocabulary = None if words is None else _vocabulary(probe, words)
     if fdr is None:
-        warn_of(calibration.flag_diagnostics())
+        warn_of(calibration.flag_diagnostics() + calibration.source_diagnostics())
     summary, tally, digest = PoolSummary(), PoolTally(calibration), PoolDigest()
     with spooled(out) as spool:
         for chunk, scores in scored_chunks(probe, reader):

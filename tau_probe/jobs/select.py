@@ -12,6 +12,7 @@ import torch
 from tau_probe.active.bald import encoder_for
 from tau_probe.active.exclusions import Exclusions
 from tau_probe.active.query import Query
+from tau_probe.active.random_picks import RandomPicks
 from tau_probe.active.reservoir import Reservoir
 from tau_probe.active.strategies import STRATEGIES, StrategyChoice
 from tau_probe.core.arguments import argument
@@ -64,7 +65,7 @@ def select(
     exclude: Images | None = None,
     labels: PathLike | None = None,
     explore: float | None = None,
-    random_share: float = 0.0,
+    random_share: float | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     format: str = "csv",
@@ -84,7 +85,8 @@ def select(
         exclude: Images never to offer.
         labels: A label table. Its labelled images are not offered; its blank rows are.
         explore: `auto`'s share for unfamiliar clusters; 0.05 by default.
-        random_share: The share drawn at random, to calibrate on.
+        random_share: The share drawn at random, to calibrate on. By default, what a threshold for
+            this pool still needs.
         seed: The source of every random choice.
         out: A table or, with a tool's `format`, a folder.
         format: `csv`, `folder`, `label-studio`, `cvat`, `fiftyone` or `imagefolder`.
@@ -104,7 +106,7 @@ def select(
     """
     if not 1 <= budget <= MAX_BUDGET:
         raise TauProbeError(f"The budget must be between 1 and {MAX_BUDGET:,}, not {budget}.")
-    if not (0 <= (explore or 0) <= 1 and 0 <= random_share <= 1):
+    if not (0 <= (explore or 0) <= 1 and 0 <= (random_share or 0) <= 1):
         raise TauProbeError(
             f"{argument('explore')} and {argument('random_share')} must be between 0 and 1."
         )
@@ -133,7 +135,8 @@ def select(
     else:
         encoder = encoder_for(probe.encoder, probe.detector.model, query.strategy)
 
-    scan = _PoolScan(query, model, exclusions, budget, seed)
+    needed = RandomPicks(probe.detector if probe and random_share is None else None, reader.total)
+    scan = _PoolScan(query, model, exclusions, budget, seed, needed)
     uses_dropout = query.strategy.output == "bald"
     with (
         seeded(encoder.runtime.torch_device(), seed) if uses_dropout and encoder else nullcontext()
@@ -145,7 +148,7 @@ def select(
         candidates,
         budget,
         torch.Generator().manual_seed(seed),
-        random=round(random_share * budget),
+        random=needed.count(budget) if random_share is None else round(random_share * budget),
         excluded=scan.excluded.result()[0],
     )
     picks = [replace(pick, index=int(places[pick.index])) for pick in batch.picks]
@@ -170,10 +173,16 @@ class _PoolScan:
     """One pass over the pool, which keeps bounded samples of the candidates and the excluded."""
 
     def __init__(
-        self, query: Query, model: Model | None, exclusions: Exclusions, budget: int, seed: int
+        self,
+        query: Query,
+        model: Model | None,
+        exclusions: Exclusions,
+        budget: int,
+        seed: int,
+        needed: RandomPicks,
     ) -> None:
         self._query, self._exclusions, self._budget, self._seed = query, exclusions, budget, seed
-        self._model = model
+        self._model, self._needed = model, needed
         self._fitted = model.fitted_images.identities() if model else set()
         self.excluded = Reservoir(_MAX_EXCLUDED, seed)
         self.candidates = Reservoir(0, seed)
@@ -182,7 +191,8 @@ class _PoolScan:
 
     def read(self, reader: Reader, encoder: Encoder | None) -> None:
         readable = 0
-        for chunk in reader.chunks(encoder, Request(frozenset(self._query.inputs))):
+        request = Request(frozenset(self._query.inputs | self._needed.inputs))
+        for chunk in reader.chunks(encoder, request):
             errors, part = list(chunk.errors), chunk.embeddings
             places = np.flatnonzero([not error for error in errors])
             if len(part) and (broken := part.non_finite().numpy()).any():
@@ -226,5 +236,7 @@ class _PoolScan:
             covered = replace(part[excluded], labels=labels, extras={})
             self.excluded.add(covered, [identities[row] for row in excluded], places[excluded])
         if offered:
-            assessed = self._query.assess(part if len(offered) == len(part) else part[offered])
+            part = part if len(offered) == len(part) else part[offered]
+            self._needed.add(part)
+            assessed = self._query.assess(part)
             self.candidates.add(assessed, [identities[row] for row in offered], places[offered])

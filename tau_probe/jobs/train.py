@@ -1,5 +1,6 @@
 """`train`: an encoder, then its classifier and scorers, as one probe."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,13 @@ from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.input_types import Images
 from tau_probe.data.sources import Source
 from tau_probe.detect.calibration import check_rate
-from tau_probe.detect.diagnostics import UnlabelledLeftOut, warn_of
 from tau_probe.detect.row_checks import distinct_rows
 from tau_probe.detect.splits import withhold
 from tau_probe.probe import storage
 from tau_probe.probe.probe import Probe, save_probe
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training import distributed
-from tau_probe.training.image_set import ImageSet, check_calibration
+from tau_probe.training.image_set import ImageSet, check_calibration, with_clips_as_groups
 from tau_probe.training.recipe import Setting, resolve
 from tau_probe.training.trainer import Trainer
 
@@ -71,8 +71,9 @@ def train(
         trainer = Trainer(resolved, Runtime(str(place), precision))
         images = load_images(data, trainer, root, strict, sets_window=True)
         if calibration is None:
-            held = withhold(images.about, resolved.withhold, seed)
-            withheld = images[np.flatnonzero(held)] if held.any() else None
+            grouped = replace(images, about=with_clips_as_groups(images))
+            held = withhold(grouped.about, resolved.withhold, seed)
+            withheld = grouped[np.flatnonzero(held)] if held.any() else None
             images = images[np.flatnonzero(~held)]
         else:
             withheld = load_images(calibration, trainer, root, strict)
@@ -112,11 +113,6 @@ def load_images(
     source = Source(data, labelled=trainer.kind.supervised, root=root)
     if sets_window:
         trainer.learn_window(source)
-    items = list(source)
-    labelled = [item for item in items if item.label]
-    if 0 < len(labelled) < len(items):
-        warn_of([UnlabelledLeftOut(len(items) - len(labelled))])
-        items = labelled
-    images = ImageSet.load(items, trainer.preprocessing, strict=strict)
+    images = ImageSet.load(list(source), trainer.preprocessing, strict=strict)
     require(len(images), "The data holds no readable images, and training needs images.")
     return images[distinct_rows(images.about)]

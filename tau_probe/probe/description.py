@@ -11,6 +11,7 @@ from . import storage
 def describe(encoder: Encoder | None, detector: Detector) -> dict[str, Any]:
     model, calibration = detector.model, detector.calibration
     choices = {name: scorer.summary() for name, scorer in model.scorers.items()}
+    interval = calibration.rate_interval()
     return {
         "format_version": storage.VERSION,
         **_backbone(encoder),
@@ -25,6 +26,9 @@ def describe(encoder: Encoder | None, detector: Detector) -> dict[str, Any]:
         "threshold": calibration.threshold(),
         "calibration": calibration.kind,
         "calibration_images": calibration.size,
+        "calibration_units": calibration.units,
+        "calibration_sources": list(calibration.source_sizes),
+        "false_alarm_interval": list(interval) if interval else None,
         "flagged_by_class": dict(calibration.flagged_by_class),
         "chose": {name: text for name, text in choices.items() if text},
         "seed": detector.settings.seed,

@@ -369,7 +369,7 @@ class Probe:
 
     def monitor(self, false_alarm: float = 0.01) -> DriftMonitor:
         """A drift monitor for this probe's p-values. Give each thread or stream its own."""
-        return DriftMonitor(self.detector.calibration.size, false_alarm)
+        return DriftMonitor(round(self.detector.calibration.effective_units), false_alarm)
 
     def __repr__(self) -> str:
         backbone = self.encoder.spec.title if self.encoder else "features"

@@ -17,7 +17,8 @@ def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
     sets = [
         [
             row["data"],
-            *(percent(row[key]) for key in ("estimated_accuracy", "coverage")),
+            _estimate(row),
+            percent(row["coverage"]),
             f"{row['set_size']:.2f}",
             *(percent(row[key]) for key in ("abstained", "accepted_error")),
         ]
@@ -41,6 +42,13 @@ def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
             [[name, f"{total:,}", percent(count / total)] for name, (count, total) in worst],
         ),
     }
+
+
+def _estimate(row: dict[str, Any]) -> str:
+    if row["estimated_accuracy"] is None:
+        return "needs labels"
+    low, high = (percent(row[f"estimated_accuracy_{end}"]) for end in ("low", "high"))
+    return f"{percent(row['estimated_accuracy'])} ({low}-{high})"
 
 
 def _risk_at(curve: list[tuple[float, float]], accepted: float) -> float:

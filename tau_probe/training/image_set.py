@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
@@ -17,11 +18,13 @@ from tau_probe.core.rows import Rows
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.items import Item
 from tau_probe.data.unreadable import Unreadable
+from tau_probe.detect.clips import find_clips
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.threads import batched, ordered_map
 
 _MAX_RESIDENT_BYTES = 2 << 30  # a bound on memory; a larger set goes in a temporary file
 _IMAGES_PER_JOB = 64  # for a decoding thread; a round number, not tuned
+_MINIATURE_SIDE = 12  # a bound on memory
 
 
 def allocate(shape: tuple[int, ...]) -> np.ndarray:
@@ -78,6 +81,15 @@ class ImageSet:
     def pixels(self, rows: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.store[self.rows[rows]]))
 
+    def miniatures(self) -> Tensor:
+        """[N, values]: enough to tell which images are frames of one clip."""
+        found = torch.empty(len(self), 3, _MINIATURE_SIDE, _MINIATURE_SIDE)
+        for start in range(0, len(self), _IMAGES_PER_JOB):
+            rows = slice(start, start + _IMAGES_PER_JOB)
+            pixels = self.pixels(rows).permute(0, 3, 1, 2).float()
+            found[rows] = F.adaptive_avg_pool2d(pixels, _MINIATURE_SIDE)
+        return found.flatten(1)
+
     def embed(self, encoder: Encoder) -> Embeddings:
         run, size = encoder.runner(), encoder.runtime.batch_for(encoder.spec.preprocessing)
         parts = [
@@ -114,9 +126,23 @@ class Feeder:
         return pixels.pin_memory() if self._device.type == "cuda" else pixels
 
 
+def with_clips_as_groups(*sets: ImageSet) -> Rows:
+    """Their rows, with a group for each clip. No encoder exists yet, so pixels must show them."""
+    about = Rows.concatenate([each.about for each in sets])
+    rows = np.flatnonzero([not name for name in about.groups])
+    miniatures, unnamed = torch.cat([each.miniatures() for each in sets])[rows], about[rows]
+    classes = np.unique([label or "" for label in unnamed.labels], return_inverse=True)[1]
+    first = find_clips(miniatures, unnamed.paths, torch.from_numpy(classes)).first_rows
+    groups = list(about.groups)
+    for place in (first.bincount()[first] > 1).nonzero()[:, 0].tolist():
+        groups[rows[place]] = f"clip {unnamed.hashes[int(first[place])]}"
+    return about.replace(group=groups)
+
+
 def check_calibration(images: ImageSet, calibration: ImageSet) -> None:
     """Fail before training on mistakes that fitting the probe would only find after it."""
-    if shared := len(set(images.about.hashes) & set(calibration.about.hashes)):
+    trained = set(images.about.hashes)
+    if 2 * (shared := len(trained & set(calibration.about.hashes))) > len(calibration):
         raise TauProbeError(f"{shared:,} calibration images are also training images. Remove them.")
     if strangers := set(calibration.about.labels) - {*images.about.labels, None, JUNK}:
         raise TauProbeError(

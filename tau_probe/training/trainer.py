@@ -113,7 +113,11 @@ class Trainer:
     ) -> tuple[EncoderNetwork, History]:
         """Train a new encoder, or a copy of `start`."""
         key = self.key(images, seed)
-        images = images[[row for row, label in enumerate(images.about.labels) if label != JUNK]]
+        # An image with no label still counts as known, once the probe is fitted.
+        untrained = (JUNK, None) if self.kind.supervised else (JUNK,)
+        images = images[
+            [r for r, label in enumerate(images.about.labels) if label not in untrained]
+        ]
         labels = images.about.labels
         classes = sorted(set(filter(None, labels)))
         if self.kind.supervised and len(classes) < 2:

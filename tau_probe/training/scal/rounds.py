@@ -26,7 +26,7 @@ from tau_probe.labels.records import Selected
 from tau_probe.probe.probe import Probe, save_probe
 from tau_probe.probe.replacement import SCAL
 from tau_probe.training import distributed
-from tau_probe.training.image_set import ImageSet, check_calibration
+from tau_probe.training.image_set import ImageSet, check_calibration, with_clips_as_groups
 from tau_probe.training.trainer import Trainer
 from .assessment import Assessment
 from .pool import Pool
@@ -64,7 +64,7 @@ class Rounds:
         recipe, seed = self.trainer.recipe, derived_seed(self.run.seed, number)
         earlier = offered(self.run, number - 1)
         earlier_images = self._load(earlier)
-        candidates = self._candidates(earlier, earlier_images, seed)
+        candidates, groups = self._candidates(earlier, earlier_images, seed)
         if not len(candidates):
             require(number != 1, "The pool has no readable images besides the test images.")
             return False
@@ -81,8 +81,11 @@ class Rounds:
             classes = probe.classes
             picks, seconds = self._query(probe, candidates, budget, withheld, seed)
         batch = candidates.about[[pick.index for pick in picks]]
-        batch = batch.replace(label=[], picked=[pick.picked for pick in picks])
-        held = withhold_from_batch(batch, withheld, set(earlier_images.about.groups))
+        batch = batch.replace(
+            label=[], picked=[pick.picked for pick in picks], group=map(groups.get, batch.hashes)
+        )
+        trained = {groups[content] for content in earlier_images.about.hashes}
+        held = withhold_from_batch(batch, withheld, trained)
         self.run.queries[number - 1 :] = [{"seconds": seconds, "withheld": batch[held].hashes}]
         write_run(self.run)
         table = round_table(self.run, number)
@@ -93,25 +96,30 @@ class Rounds:
         write_answered_batch(picks, [self.pool.answer(pick.path) for pick in picks], table)
         return True
 
-    def _candidates(self, earlier: list[Item], earlier_images: ImageSet, seed: int) -> ImageSet:
-        """A random subset of the pool, less what was offered, is tested on or calibrates."""
+    def _candidates(
+        self, earlier: list[Item], earlier_images: ImageSet, seed: int
+    ) -> tuple[ImageSet, dict[str, str]]:
+        """A random subset of the pool, less what was offered, is tested on or calibrates.
+
+        With it comes the group or clip of each of those and of the earlier images, by hash.
+        """
         recipe = self.trainer.recipe
         asked = {absolute(item.path) for item in earlier}
         subset = self._load(self.pool.subset(max(recipe.subset, recipe.budget), asked, seed))
         reserved = filter(None, (earlier_images, self.assessment.test, self.calibration))
         taken = {content for images in reserved for content in images.about.hashes}
+        unlabelled = replace(earlier_images, about=earlier_images.about.replace(label=[]))
+        both = with_clips_as_groups(unlabelled, subset)
+        groups = dict(zip(both.hashes, both.groups, strict=True))
         # To train on one more image of a withheld group would cost that whole group.
-        before, withheld = earlier_images.about, self._withheld()
-        pairs = zip(before.groups, before.hashes, strict=True)
-        closed = {group for group, content in pairs if group and content in withheld}
-        rows = subset.about
-        return subset[
-            [
-                row
-                for row in distinct_rows(rows)
-                if rows.hashes[row] not in taken and rows.groups[row] not in closed
-            ]
+        closed = {groups.get(content) for content in self._withheld()} - {""}
+        hashes = subset.about.hashes
+        open_rows = [
+            row
+            for row in distinct_rows(subset.about)
+            if hashes[row] not in taken and groups[hashes[row]] not in closed
         ]
+        return subset[open_rows], groups
 
     def _withheld(self) -> set[str]:
         return {content for query in self.run.queries for content in query["withheld"]}
