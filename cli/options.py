@@ -30,7 +30,11 @@ Precision = Annotated[
     typer.Option(help="auto is bf16 where the hardware has it.", rich_help_panel=_RUNNING),
 ]
 Checkpoint = Annotated[
-    Path | None, typer.Option(help="Your own weights for the backbone.", rich_help_panel=_BACKBONE)
+    Path | None,
+    typer.Option(
+        help="Your own weights for the backbone. FILE::NAME picks one of several networks.",
+        rich_help_panel=_BACKBONE,
+    ),
 ]
 Backbone = Annotated[
     str | None,
@@ -94,7 +98,7 @@ def loading(
         bool,
         typer.Option(
             " /--no-cache",
-            help="Leave the feature cache alone.",
+            help="Use no cached features, and write nothing to the cache.",
             show_default=False,
             rich_help_panel=_RUNNING,
         ),
@@ -113,7 +117,7 @@ def choosing(
         Literal["squash", "pad", "crop"] | None,
         typer.Option(
             help="squash and pad show the whole image; crop shows only its centre.",
-            show_default="squash",
+            show_default="squash, or with --classifier model the model's own",
             rich_help_panel=_BACKBONE,
         ),
     ] = None,

@@ -1,7 +1,12 @@
 """Fitting, scoring and selection on a GPU, against the CPU."""
 
+import copy
+import io
+import pickle
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,14 +20,28 @@ from expected import (
     too_few_to_calibrate,
     unreliable_tau,
 )
-from samples import TINY, clusters, rows, with_views
+from samples import TINY, clusters, files, rows, with_views
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from tau_probe import Detector, Embeddings, Probe, TauProbeWarning, scorers, select, strategies
+from tau_probe import (
+    Detector,
+    Embeddings,
+    Probe,
+    TauProbeError,
+    TauProbeWarning,
+    scorers,
+    select,
+    strategies,
+)
 from tau_probe import train as train_encoder
 from tau_probe.active.strategies import STRATEGIES, herding
-from tau_probe.core.devices import FULL_DEVICES
+from tau_probe.core.devices import FULL_DEVICES, LOCKS
 from tau_probe.detect.classifier import Classifier
 from tau_probe.detect.scorers import SCORERS, tau_linear
+from tau_probe.encode.reader import Reader
+from tau_probe.jobs.ray_cluster.tasks import ScoreJob
+from tau_probe.runtime import device_choice
 from tau_probe.runtime.settings import Runtime
 
 on_a_gpu = pytest.mark.device
@@ -219,3 +238,122 @@ def test_a_trained_encoder_gives_a_probe_on_the_device(data, gpu):
     probe = train_encoder(data.train, "probe", objective="tau-moco", **TINY | {"epochs": 1})
     assert probe.detector.device.type == gpu.type
     assert np.isfinite(probe.score(data.test).score).all()
+
+
+class OnEachOperation(TorchDispatchMode):
+    """Calls `react` with the name and tensors of each operation on a GPU, before it runs."""
+
+    def __init__(self, react):
+        super().__init__()
+        self.react = react
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        given = tree_leaves((arguments, named))
+        tensors = [each for each in given if isinstance(each, torch.Tensor)]
+        devices = [each for each in given if isinstance(each, torch.device)]
+        if any(each.type != "cpu" for each in devices + [each.device for each in tensors]):
+            self.react(operation.overloadpacket.__name__, tensors)
+        return operation(*arguments, **(named or {}))
+
+
+def failing(message, when):
+    def react(name, tensors):
+        if when(name, tensors):
+            raise RuntimeError(message)
+
+    return OnEachOperation(react)
+
+
+@pytest.fixture
+def untried(gpu):
+    """No device has been tried yet, before the test or after it."""
+
+    def forget():
+        device_choice.automatic_device.cache_clear()
+        device_choice._try.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+NO_KERNELS = "CUDA error: no kernel image is available for execution on the device"
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
+
+
+@on_a_gpu
+@pytest.mark.parametrize("message", [NO_KERNELS, OLD_DRIVER], ids=["no kernels", "an old driver"])
+def test_a_gpu_that_fails_its_trial_is_passed_over(
+    message, gpu, untried, cli, data, probe_folder, monkeypatch
+):
+    if message == OLD_DRIVER:
+        monkeypatch.setattr(torch.get_device_module(gpu), "is_available", lambda: False)
+    score = ("score", files(data.test)[0], "--precision fp32 --probe", probe_folder)
+    with failing(message, lambda name, _: message == OLD_DRIVER or "conv" in name):
+        said = cli(*score).err
+        refused = cli(*score, "--device", gpu.type, code=1).err
+    assert f"Running on cpu with torch in fp32. {gpu} was passed over: {message}\n" in said
+    assert [row["error"] for row in rows("scores.csv")] == [""]
+    assert f"Cannot use the device '{gpu.type}': {message}" in refused
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    ("operation", "named"), [("conv", "torch cannot run"), ("softmax", "failed")]
+)
+def test_a_device_error_stops_the_run_and_blames_no_image(operation, named, gpu, probe, data):
+    error = "CUDA error: an illegal memory access was encountered"
+    with (
+        failing(error, lambda name, _: operation in name),
+        pytest.raises(TauProbeError, match=error) as caught,
+    ):
+        probe.score(files(data.test)[0])
+    assert named in str(caught.value)
+    assert gpu.type in str(caught.value)
+
+
+@on_a_gpu
+def test_mps_running_out_of_memory_halves_the_batch(probe_folder, probe, data):
+    images, small = files(data.test)[:4], Probe.load(probe_folder, precision="fp32")
+    error = "MPS backend out of memory (MPS allocated: 8.9 GB)"
+    with failing(error, lambda name, tensors: "conv" in name and len(tensors[0]) > 2):
+        found = small.score(images)
+    assert found.score == pytest.approx(probe.score(images).score, abs=1e-2)
+
+
+@on_a_gpu
+def test_an_attached_model_on_a_gpu(gpu, probe, timm_model, data):
+    attached, images = probe.attach(copy.deepcopy(timm_model).to(gpu)), files(data.test)[::10]
+    logits, found = attached(attached.preprocess(images))
+    assert logits.device.type == gpu.type
+    assert found.score == pytest.approx(probe.score(images).score, abs=1e-2)
+
+
+@on_a_gpu
+def test_a_device_that_takes_one_thread_is_only_used_under_its_lock(
+    gpu, probe_folder, timm_model, data, monkeypatch
+):
+    monkeypatch.setitem(LOCKS, gpu.type, lock := threading.RLock())
+    probe, images = Probe.load(probe_folder, device=gpu.type), files(data.test)[:2]
+    attached, held = probe.attach(copy.deepcopy(timm_model).to(gpu)), []
+    with OnEachOperation(lambda name, _: held.append((name, lock._is_owned()))):
+        probe.warm_up().score(images)
+        probe.score_features(probe.embed(images))
+        attached(attached.preprocess(images))
+    assert held
+    assert [name for name, owned in held if not owned] == []
+
+
+@on_a_gpu
+def test_a_job_for_ray_holds_nothing_on_the_drivers_gpu(gpu, probe_folder, data):
+    class Sender(pickle.Pickler):
+        def persistent_id(self, value):
+            if isinstance(value, torch.Tensor):
+                sent.add(value.device.type)
+
+    probe, sent = Probe.load(probe_folder, device=f"{gpu.type}:0").warm_up(), set()
+    job = ScoreJob(probe, None).for_workers()
+    Sender(io.BytesIO()).dump(job)
+    assert (sent, job.device, probe.detector.device.type) == ({"cpu"}, gpu.type, gpu.type)
+    job.write(Reader(files(data.test)[:2], labelled=False), Path("part.csv"))
+    assert (len(rows("part.csv")), job.probe.detector.device.type) == (2, gpu.type)

@@ -23,8 +23,9 @@ class PixelsToOutputs(nn.Module):
     def __init__(self, network: Network, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.network = network.eval()
-        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean))
-        self.register_buffer("scale", 1 / (255 * torch.tensor(preprocessing.std)))
+        mean, std = preprocessing.mean_and_std
+        self.register_buffer("mean", 255 * torch.tensor(mean))
+        self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
         self.dtype = torch.float32
         self.preprocessing = preprocessing
         self.resize: Size | None = None  # for a network that takes one size only
@@ -32,7 +33,7 @@ class PixelsToOutputs(nn.Module):
     def normalise(self, pixels: Tensor) -> Tensor:
         # Permuting a contiguous NHWC batch makes it channels-last at no cost.
         # Do it first: ONNX Runtime is slow to broadcast along a last axis of 3.
-        planes = pixels.permute(0, 3, 1, 2).float()
+        planes = self.preprocessing.in_channels(pixels.permute(0, 3, 1, 2).float())
         return ((planes - self.mean[:, None, None]) * self.scale[:, None, None]).to(self.dtype)
 
     def forward(self, pixels: Tensor, wanted: Wanted = None) -> dict[str, Tensor]:
@@ -110,6 +111,8 @@ class Backbone(PixelsToOutputs):
             checkpoint=checkpoint,
             checkpoint_hash=checkpoint_hash,
             revision=revision,
+            logits_layer=network.logits_layer,
+            own_framing=[preprocessing.mode, *preprocessing.resize, *preprocessing.size],
         )
 
     @property

@@ -1,43 +1,78 @@
-"""Loading a user's weights, as training frameworks save them, with no key left unmatched."""
+"""Finding a model among a checkpoint's tensors, and loading it with no key left unmatched."""
 
-import argparse
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
-from tau_probe.core.errors import TauProbeError, some
+from tau_probe.core.arguments import argument
+from tau_probe.core.errors import TauProbeError, some, warn
+from .backbone import weights_hash
+from .checkpoint_file import CHOICE, NESTING, State, WeightsFile
 
-State = dict[str, Tensor]
+# What trainers keep in the same state_dict as a network, and that changes none of its outputs.
+_TRAINING_STATE = re.compile(r"loss|criterion|metric|(^|_)acc|^n_averaged$")
+_MOMENTUM_COPY = re.compile(r"momentum|encoder_k")
+_TIMM_AVERAGE = "state_dict_ema"  # timm loads this one first too
+_HEAD_NAME = re.compile(r"(^|[./])(fc|head|classifier|linear)[./]")
 
-# The keys under which training frameworks nest a model's weights.
-_CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "net")
-_AVERAGED_CONTAINERS = ("state_dict_ema", "model_ema")  # timm loads these first too
-_AVERAGED_COPY = re.compile(r"momentum|teacher|target|encoder_k|(^|[._])ema[._]")
 
+class _Found(NamedTuple):
+    """Tensors that share a prefix with the model's first key."""
 
-class WeightsFile(NamedTuple):
-    """What was read from a user's checkpoint."""
-
-    path: str
-    state: State
-    arguments: dict[str, Any]  # of the training script, if it stored its argparse namespace
+    name: str
+    state: State  # with the prefix cut
+    beside: State  # the other tensors of the module or container that holds them
 
 
 def load_checkpoint(
-    model: nn.Module, checkpoint: WeightsFile, adapt: Callable[[State], None] | None = None
+    model: nn.Module,
+    checkpoint: WeightsFile,
+    *,
+    weights: str | None = None,
+    head: str | None = None,
+    adapt: Callable[[State], None] | None = None,
 ) -> None:
     """Fill `model` from the part of the checkpoint that holds it.
 
-    Siblings of that part, such as a projection head or a momentum copy, are left out. `adapt`
-    may first reshape the model's classifier to suit the weights.
+    Args:
+        model: The architecture.
+        checkpoint: If several networks in it fit, it must say which.
+        weights: The hash that a stored probe needs, which settles that choice.
+        head: The name of the model's classifier, which the checkpoint may nest or keep apart.
+        adapt: Reshapes the model's classifier to suit a state.
     """
-    path, state = checkpoint.path, _find_model(checkpoint.state, model)
-    if adapt is not None:
-        adapt(state)
+    found = _networks(checkpoint, model)
+    width = _input_width(model, head)
+
+    def with_head(network: _Found) -> State:
+        return _with_head(network, head, width) if head else network.state
+
+    def fill(state: State) -> str:
+        """Load the state if it fits. Otherwise say why not."""
+        if adapt is not None:
+            adapt(state)
+        problems = _problems(model, state)
+        if not problems:
+            model.load_state_dict(model.state_dict() | state)
+        return problems
+
+    if weights is not None:
+        for network in found:
+            # Some stored probes were fitted without a head that lay beside the network.
+            for state in (with_head(network), network.state):
+                if not fill(state) and weights_hash(model) == weights:
+                    return
+    problems = [fill(with_head(each)) for each in found]
+    fitting = [each for each, problem in zip(found, problems, strict=True) if not problem]
+    if not fitting:
+        raise TauProbeError(f"{checkpoint.path} does not fit this backbone. Keys {problems[0]}.")
+    fill(with_head(_chosen(_distinct(fitting), checkpoint)))
+
+
+def _problems(model: nn.Module, state: State) -> str:
     expected = model.state_dict()
     optional = "num_batches_tracked"
     problems = {
@@ -47,37 +82,12 @@ def load_checkpoint(
             k for k in state if k in expected and state[k].shape != expected[k].shape
         ],
     }
-    if found := [f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys]:
-        raise TauProbeError(f"{path} does not fit this backbone. Keys {'; '.join(found)}.")
-    model.load_state_dict(expected | state)
+    return "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
 
 
-def read_checkpoint(path: str, *, averaged: bool) -> WeightsFile:
-    """With `averaged`, take the moving average of the weights if the file holds one."""
-    containers = _AVERAGED_CONTAINERS + _CONTAINERS if averaged else _CONTAINERS
-    try:
-        if path.endswith(".safetensors"):
-            return WeightsFile(path, load_file(path), {})
-        # weights_only admits tensors and plain containers, and runs nothing from the file.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-        arguments = stored.get("args")
-        while inner := next((k for k in containers if isinstance(stored.get(k), dict)), None):
-            stored = stored[inner]
-    except Exception as error:
-        raise TauProbeError(
-            f"{path} is damaged, or holds Python objects besides weights, which are never "
-            "loaded. Save the model's state_dict alone, or as safetensors."
-        ) from error
-    state = {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
-    return WeightsFile(
-        path, state, vars(arguments) if type(arguments) is argparse.Namespace else {}
-    )
-
-
-def _find_model(state: State, model: nn.Module) -> State:
-    """The weights under the prefix that matches most of the model's keys, with the prefix cut."""
-    expected = list(model.state_dict())
+def _networks(checkpoint: WeightsFile, model: nn.Module) -> list[_Found]:
+    """Each place where the model may be, with the one that matches most of its keys first."""
+    state, expected = checkpoint.state, list(model.state_dict())
     children = [name for name, _ in model.named_children()]
     # lightly wraps a ResNet's children in nn.Sequential, which numbers them.
     child, dot, rest = expected[0].partition(".")
@@ -86,21 +96,116 @@ def _find_model(state: State, model: nn.Module) -> State:
         key.removesuffix(first)
         for key in state
         for first in (expected[0], numbered)
-        if key == first or key.endswith(f".{first}")
+        if key == first or key.endswith((f".{first}", NESTING + first))
     }
 
-    def under(prefix: str) -> State:
-        part = {}
+    def under(prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
         for key, value in state.items():
-            if key.startswith(prefix):
-                child, dot, rest = key.removeprefix(prefix).partition(".")
-                if child.isdigit() and child not in children and int(child) < len(children):
-                    child = children[int(child)]
-                part[child + dot + rest] = value
-        return part
+            if not key.startswith(prefix) or NESTING in key.removeprefix(prefix):
+                continue
+            child, dot, rest = key.removeprefix(prefix).partition(".")
+            if child.isdigit() and child not in children and int(child) < len(children):
+                child = children[int(child)]
+            is_own_copy = f"{prefix}{child}." in prefixes  # as in `self.ema = deepcopy(self)`
+            if child in children or not (is_own_copy or _TRAINING_STATE.search(child)):
+                yield child + dot + rest, value
 
-    def rank(prefix: str) -> tuple[int, bool]:
-        """A momentum copy matches as many keys as the model does, so it loses the tie."""
-        return len(under(prefix).keys() & set(expected)), not _AVERAGED_COPY.search(prefix)
+    def beside(prefix: str) -> State:
+        parent = re.sub(r"[^./]+[./]$", "", prefix)
+        return {
+            key.removeprefix(parent): value
+            for key, value in state.items()
+            if key.startswith(parent) and not key.startswith(prefix)
+        }
 
-    return under(max(sorted(prefixes), key=rank, default=""))
+    found = [
+        _Found(prefix.replace(NESTING, ".").strip("."), dict(under(prefix)), beside(prefix))
+        for prefix in sorted(prefixes or {""})
+    ]
+    found.sort(key=lambda each: -len(each.state.keys() & set(expected)))
+    return _named(found, checkpoint) if checkpoint.choice else found
+
+
+def _named(found: list[_Found], checkpoint: WeightsFile) -> list[_Found]:
+    """Those that the user's choice names, in full or by some of its parts."""
+    named = [each for each in found if _title(each) == checkpoint.choice]
+    named = named or [each for each in found if f".{checkpoint.choice}." in f".{each.name}."]
+    if not named:
+        raise TauProbeError(
+            f"{checkpoint.path} has no network {checkpoint.choice!r} for this backbone. It has: "
+            f"{', '.join(map(_title, found))}."
+        )
+    return named
+
+
+def _title(network: _Found) -> str:
+    return network.name or "root"
+
+
+def _distinct(networks: list[_Found]) -> list[_Found]:
+    """One name for each set of weights: a module may be stored under two."""
+
+    def same(one: State, other: State) -> bool:
+        return all(torch.equal(one[key], other[key]) for key in one.keys() & other.keys())
+
+    kept: list[_Found] = []
+    for network in networks:
+        if not any(same(network.state, each.state) for each in kept):
+            kept.append(network)
+    return kept
+
+
+def _chosen(networks: list[_Found], checkpoint: WeightsFile) -> _Found:
+    """The only one, or the one that the tool which wrote the file would itself use."""
+    if len(networks) == 1:
+        return networks[0]
+    usual = [each for each in networks if each.name.partition(".")[0] == _TIMM_AVERAGE]
+    usual = usual or [each for each in networks if not _MOMENTUM_COPY.search(each.name)]
+    other = next(each for each in reversed(networks) if each is not (usual or networks)[0])
+    holds = (
+        f"{checkpoint.path} holds {len(networks)} networks that fit this backbone: "
+        f"{', '.join(map(_title, networks))}."
+    )
+    example = argument("checkpoint", f"{checkpoint.path}{CHOICE}{_title(other)}")
+    if len(usual) != 1:
+        raise TauProbeError(f"{holds} Name one after the path, as in {example}.")
+    warn(f"{holds} {_title(usual[0])} is used. To choose, name one after the path: {example}.")
+    return usual[0]
+
+
+def _input_width(model: nn.Module, head: str | None) -> int | None:
+    weight = model.state_dict().get(f"{head}.weight")
+    return getattr(model, "num_features", None) if weight is None else weight.shape[1]
+
+
+def _with_head(network: _Found, head: str, width: int | None) -> State:
+    """The state, with a lone linear layer that is nested in `head`, or beside it, as `head`.
+
+    Any other head is left out: a checkpoint does not say what runs between its layers.
+    """
+    state = network.state
+    nested = {key: value for key, value in state.items() if key.startswith(f"{head}.")}
+    if f"{head}.weight" in nested:
+        return state
+    trunk = {key: value for key, value in state.items() if key not in nested}
+    source = nested or network.beside
+    readers = [key for key, value in source.items() if nested or width in value.shape[:2]]
+    layers = {key.rpartition(".")[0] for key in readers}
+    if len(layers) != 1:
+        return trunk
+    layer = layers.pop()
+    weight = source.get(f"{layer}.weight")
+    if weight is None or weight.shape[1:] != (width,):
+        return trunk
+    if not nested and not _is_whole_head(layer, source):
+        return trunk
+    bias = source.get(f"{layer}.bias", torch.zeros(len(weight)))
+    return trunk | {f"{head}.weight": weight, f"{head}.bias": bias}
+
+
+def _is_whole_head(layer: str, beside: State) -> bool:
+    """Whether it is named as a classifier, and no other layer shares that name."""
+    name = _HEAD_NAME.match(f"{layer}.")
+    if name is None:
+        return False
+    return all(key.startswith(f"{layer}.") for key in beside if key.startswith(name[0]))

@@ -10,18 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError, brief, warn
+from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, file_hash
 from tau_probe.core.zoo import aliases
 from .adapters.module import PRE_LOGITS, ModuleNetwork
 from .adapters.open_clip import OpenClipNetwork
 from .adapters.timm import TimmNetwork
 from .adapters.transformers import TransformersNetwork
-from .backbone import Backbone
-from .network import Network
+from .backbone import Backbone, test_pattern
+from .checkpoint_file import file_and_choice
+from .heads import find_head
+from .library_logs import root_logger_spared
+from .network import Network, main_output
 from .origin import Origin
 from .preprocessing import Preprocessing
 from .spec import BackboneSpec
@@ -32,8 +34,12 @@ _building = threading.RLock()  # Saving and restoring the random state is not sa
 
 
 def from_name(
-    name: str, checkpoint: PathLike | None = None, image_size: int | None = None
+    name: str,
+    checkpoint: PathLike | None = None,
+    image_size: int | None = None,
+    weights: str | None = None,
 ) -> Backbone:
+    """`weights` is a stored probe's hash, which says which network of the checkpoint it took."""
     name = aliases().get(name, {}).get("backbone", name)
     library, _, rest = name.partition(":")
     if library not in _LIBRARIES:
@@ -42,7 +48,7 @@ def from_name(
     if rest.startswith("local-dir:") or (library == "transformers" and os.path.isdir(rest)):
         rest = "local-dir:" + os.path.abspath(rest.removeprefix("local-dir:"))
     path = None if checkpoint is None else os.path.abspath(checkpoint)
-    return _load(library, Origin(rest, path, image_size))
+    return _load(library, Origin(rest, path, image_size, weights=weights))
 
 
 def from_module(
@@ -51,21 +57,51 @@ def from_module(
     layer: str | None = None,
     preprocessing: Preprocessing | None = None,
 ) -> Backbone:
-    """The module is copied, so the caller's own stays as it is and may go on training."""
+    """The module is copied, so the caller's own stays as it is and may go on training.
+
+    A classifier's features are the input of its head, unless `layer` names others.
+    """
     with _isolated(type(module).__name__):
-        network = adapt(copy.deepcopy(module), layer)
+        model = copy.deepcopy(module).to("cpu", torch.float32).eval()
+        network = adapt(model, layer)
         if preprocessing is None:
             preprocessing = adapt(module, None).preprocessing(image_size)
         else:
             preprocessing = preprocessing.at(image_size)
-        backbone = Backbone(network, "", preprocessing, image_size=image_size, layer=layer)
-    if layer is None and isinstance(network, ModuleNetwork) and network.head is not None:
-        warn(
-            f"The module ends in the linear layer {network.head!r}, so its logits serve as "
-            f"features, and they make poor ones. Fit with layer={PRE_LOGITS!r} to use that "
-            f"layer's input, or with layer={network.head!r} if it gives an embedding."
-        )
-    return backbone
+        preprocessing = _with_channels_of(network, preprocessing)
+        if head := find_head(network, _examples(preprocessing)):
+            if layer is None and isinstance(network, ModuleNetwork):
+                layer = PRE_LOGITS
+                network = adapt(model, layer)
+            network.logits_layer = None if head.is_output else head.name
+        return Backbone(network, "", preprocessing, image_size=image_size, layer=layer)
+
+
+def from_stored_module(module: nn.Module, spec: BackboneSpec) -> Backbone:
+    """A copy of the module, read as `spec` says. The caller checks that it is the same one."""
+    with _isolated(type(module).__name__):
+        network = adapt(copy.deepcopy(module), spec.layer)
+        network.logits_layer = spec.logits_layer
+        return Backbone(network, "", spec.preprocessing, layer=spec.layer)
+
+
+def _examples(preprocessing: Preprocessing) -> Tensor:
+    """Two images, as the network takes them."""
+    planes = test_pattern(preprocessing).permute(0, 3, 1, 2).contiguous() / 255
+    return preprocessing.normalised(torch.cat([planes, 1 - planes]))
+
+
+def _with_channels_of(network: Network, preprocessing: Preprocessing) -> Preprocessing:
+    """In grey, if the network runs on one channel and not on three."""
+    grey = replace(preprocessing, channels="grey")
+    for settings in (preprocessing, grey):
+        examples = _examples(settings)
+        with suppress(Exception), torch.no_grad():  # If neither runs, the survey says why.
+            own = main_output(network.own_output(examples))
+            # `view(-1, 784)` runs on three channels, but takes each for an image.
+            if own is None or len(own) == len(examples):
+                return settings
+    return preprocessing
 
 
 def adapt(module: nn.Module, layer: str | None) -> Network:
@@ -94,16 +130,18 @@ def from_spec(spec: BackboneSpec, bundle: Path | None = None) -> Backbone:
         raise TauProbeError(
             f"{spec.checkpoint} has changed: it holds other weights than the probe was fitted on."
         )
-    origin = Origin(spec.name, spec.checkpoint, spec.image_size, spec.revision, stored=True)
+    origin = Origin(
+        spec.name,
+        spec.checkpoint,
+        spec.image_size,
+        spec.revision,
+        stored=True,
+        weights=spec.weights,
+    )
     if spec.revision:
         with suppress(TauProbeError):  # A mirror may lack the commit, yet hold the same weights.
             return _load(spec.library, origin, spec.preprocessing)
-    origin = replace(origin, revision=None)
-    backbone = _load(spec.library, origin, spec.preprocessing)
-    if spec.checkpoint and backbone.spec.weights != spec.weights:
-        # Some stored probes were fitted on a checkpoint's own weights, not its moving average.
-        return _load(spec.library, replace(origin, averaged=False), spec.preprocessing)
-    return backbone
+    return _load(spec.library, replace(origin, revision=None), spec.preprocessing)
 
 
 def _load(library: str, origin: Origin, preprocessing: Preprocessing | None = None) -> Backbone:
@@ -126,19 +164,20 @@ def _load(library: str, origin: Origin, preprocessing: Preprocessing | None = No
         )
 
 
-def _checkpoint_hash(path: str) -> str:
-    if not os.path.isfile(path):
-        raise TauProbeError(
-            f"The checkpoint {path} is missing. Say where it is with {argument('checkpoint')}."
-        )
-    return file_hash(path)
+def _checkpoint_hash(checkpoint: str) -> str:
+    return file_hash(file_and_choice(checkpoint)[0])
 
 
 @contextmanager
 def _isolated(name: str) -> Iterator[None]:
     """Build a model without moving the caller's random state. Turn failures into our error."""
     try:
-        with _building, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        with (
+            _building,
+            root_logger_spared(),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+        ):
             yield
     except TauProbeError:
         raise

@@ -27,7 +27,7 @@ class ForwardResult(NamedTuple):
 
 
 class Network(nn.Module):
-    """Wraps a library's model. `forward` takes normalised [N, 3, H, W] pixels.
+    """Wraps a library's model. `forward` takes normalised [N, C, H, W] pixels.
 
     It returns the model's own output, and ours by name: `features`, and where the model has
     them, `logits`, `layers`, `stages` and `patches`. The last three are computed only if they are
@@ -45,10 +45,15 @@ class Network(nn.Module):
         self.model: Any = model
         self.plan = DepthPlan()
         self.stage: str | None = None  # the sub-module of `model` that gives `stages`
+        self.logits_layer: str | None = None  # the one that gives `logits`, if more follows it
 
     def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         """One pass through the model, keeping the depths at `indices`."""
         raise NotImplementedError
+
+    def own_output(self, pixels: Tensor) -> Any:
+        """What the model itself returns. It needs no survey."""
+        return self.run(pixels, ()).own
 
     def run_until(self, pixels: Tensor, indices: Sequence[int]) -> Sequence[Depth]:
         """Those depths alone. An adapter that can skip the rest of its model does."""
@@ -58,11 +63,16 @@ class Network(nn.Module):
         """What the sub-module `stage` returned, as float32 [N, C]."""
         return pool(output)
 
-    def _run_with_stages(self, pixels: Tensor, indices: Indices) -> ForwardResult:
-        with tapped(self.model, self.stage) as seen:
+    def _run_tapped(self, pixels: Tensor, indices: Indices, *, stages: bool) -> ForwardResult:
+        with (
+            tapped(self.model, self.stage if stages else None) as staged,
+            tapped(self.model, self.logits_layer) as logits,
+        ):
             result = self.run(pixels, indices)
-        if seen:
-            result.outputs["stages"] = self.pool_stage(seen[0])
+        if staged:
+            result.outputs["stages"] = self.pool_stage(staged[0])
+        if logits:
+            result.outputs["logits"] = torch.atleast_2d(logits[-1]).flatten(1).float()
         return result
 
     @torch.no_grad()
@@ -73,7 +83,7 @@ class Network(nn.Module):
         them, or whose features change when it does, gets neither.
         """
         self.plan = DepthPlan()
-        outputs = self._run_with_stages(pixels, ()).outputs
+        outputs = self._run_tapped(pixels, (), stages=True).outputs
         with suppress(Exception):  # Each family fails in its own way.
             _, again, depths = self.run(pixels, None)
             if depths and torch.allclose(again["features"], outputs["features"], 1e-3, 1e-5):
@@ -85,7 +95,7 @@ class Network(nn.Module):
 
     def adopt_survey(self, other: Self) -> None:
         """Use what `survey` found on `other`, a copy of this model."""
-        self.plan = other.plan
+        self.plan, self.logits_layer = other.plan, other.logits_layer
 
     def forward(self, pixels: Tensor, wanted: Wanted = None) -> tuple[Any, dict[str, Tensor]]:
         layers = self.plan.layers if wanted is None or "layers" in wanted else ()
@@ -93,8 +103,8 @@ class Network(nn.Module):
         if set(wanted or ()) == {"patches"}:
             return None, {"patches": join_patches(self.run_until(pixels, patches))}
         indices = sorted({*layers, *patches})
-        run = self._run_with_stages if wanted is None or "stages" in wanted else self.run
-        own, outputs, depths = run(pixels, indices)
+        stages = wanted is None or "stages" in wanted
+        own, outputs, depths = self._run_tapped(pixels, indices, stages=stages)
         if layers:
             kept = [depths[indices.index(i)] for i in layers]
             outputs["layers"] = join_layers(kept, pyramid=self.plan.pyramid)
@@ -164,11 +174,21 @@ def copy_sharing_weights(module: Module) -> Module:
     return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
 
 
+def main_output(own: Any) -> Tensor | None:
+    """The tensor that a model returns: alone, first of several, or by the name `logits`."""
+    values = own.get("logits") if isinstance(own, dict) else own
+    values = values[0] if isinstance(values, tuple | list) else values
+    return values if isinstance(values, Tensor) else None
+
+
 def real_names(names: Sequence[object] | None, count: int) -> list[str] | None:
-    """None for placeholders such as LABEL_0, and for a list that does not fit the head."""
+    """None for placeholders such as LABEL_0, and for a list that does not fit the head.
+
+    One logit stands for two classes, so its one name does not fit.
+    """
     texts = [str(name) for name in names or ()]
     placeholders = all(text == f"LABEL_{index}" for index, text in enumerate(texts))
-    return texts if len(texts) == count and not placeholders else None
+    return texts if len(texts) == count > 1 and not placeholders else None
 
 
 def stage_index(count: int) -> int:

@@ -14,7 +14,7 @@ class Origin:
     image_size: int | None = None
     revision: str | None = None  # a commit on the model hub
     stored: bool = False  # whether the name comes from a probe, and so must not be rewritten
-    averaged: bool = True  # of a checkpoint with two sets of weights, take the moving average
+    weights: str | None = None  # a probe's hash, which says which network of a checkpoint it took
 
 
 class Loaded(NamedTuple):

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
@@ -18,6 +20,8 @@ Resize = Literal["squash", "pad", "crop"]
 MAX_SIDE = 4096  # a bound on memory
 MAX_ASPECT = 16  # In mode `area`, a longer picture is squashed to this ratio.
 _MODES = ("shortest", "longest", "squash", "area")
+_CHANNELS = ("rgb", "bgr", "grey")
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601-2, as in Pillow's mode L
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
     "bilinear": Image.Resampling.BILINEAR,
@@ -54,6 +58,8 @@ class Preprocessing:
         multiple: In mode `area`, both sides are a multiple of this.
         window: The values shown as black and white, in images of more than 8 bits.
         bands: The one or three bands to show, counted from 1.
+        channels: What the network takes: `rgb`, `bgr`, or one channel of `grey`. `mean` and `std`
+            are in that order, and for `grey` each is averaged.
 
     Examples:
         >>> from PIL import Image
@@ -72,6 +78,7 @@ class Preprocessing:
     multiple: int = 1
     window: tuple[float, float] | None = None
     bands: tuple[int, ...] | None = None
+    channels: str = "rgb"
 
     def __post_init__(self) -> None:
         for name, kind, count in (
@@ -87,6 +94,8 @@ class Preprocessing:
             raise TauProbeError(f"Image sizes must be between 1 and {MAX_SIDE} pixels.")
         if self.mode not in _MODES or self.interpolation not in _FILTERS:
             raise TauProbeError(f"Unsupported resizing: {self.mode}, {self.interpolation}.")
+        if self.channels not in _CHANNELS:
+            raise TauProbeError(f"`channels` must be rgb, bgr or grey, not {self.channels!r}.")
         if self.window is not None:
             object.__setattr__(self, "window", checked_window(self.window))
         if self.bands is not None:
@@ -111,6 +120,25 @@ class Preprocessing:
         if self.mode == "shortest" or self.resize != self.size:
             return "crop"
         return "pad" if self.mode == "longest" else "squash"
+
+    @property
+    def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """One value of each for every channel that the network takes."""
+        if self.channels == "grey":
+            return (sum(self.mean) / 3,), (sum(self.std) / 3,)
+        return self.mean, self.std
+
+    def in_channels(self, planes: Tensor) -> Tensor:
+        """RGB floats [N, 3, H, W], as the channels that the network takes."""
+        if self.channels == "grey":
+            red, green, blue = planes.split(1, dim=1)
+            return _LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue
+        return planes.flip(1) if self.channels == "bgr" else planes
+
+    def normalised(self, planes: Tensor) -> Tensor:
+        """RGB floats [N, 3, H, W] from 0 to 1, as the network's input."""
+        mean, std = (planes.new_tensor(values)[:, None, None] for values in self.mean_and_std)
+        return (self.in_channels(planes) - mean) / std
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
         """The height and width that a picture comes out at: `size`, except in mode `area`."""
@@ -186,6 +214,12 @@ class Preprocessing:
             return Span(length, 0, length, (wanted - length) // 2)
         start = round((length - wanted) / 2) if self.round_crop else (length - wanted) // 2
         return Span(length, start, start + wanted, 0)
+
+
+def network_view(settings: Preprocessing, image: Image.Image) -> np.ndarray:
+    """A picture as floats [H, W, C] from 0 to 255, to compare with a library's own transform."""
+    planes = torch.tensor(settings(image)).permute(2, 0, 1)[None].float()
+    return settings.in_channels(planes)[0].permute(1, 2, 0).numpy()
 
 
 def check_resize(resize: Resize) -> Resize:

@@ -32,6 +32,8 @@ class BackboneSpec:
     graph: str | None = None  # hash of the int8 graph, if features come from one
     trained: bool = False  # trained here, so that only a probe holds these weights
     revision: str | None = None  # the hub commit that the weights came from
+    logits_layer: str | None = None  # the linear layer that gives `logits`, if more follows it
+    own_framing: list[Any] | None = None  # the model's own `mode`, `resize` and `size`
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(self._text)
@@ -51,6 +53,16 @@ class BackboneSpec:
         """The same backbone before int8 quantisation."""
         return replace(self, graph=None)
 
+    def as_its_model_sees(self) -> "BackboneSpec":
+        """The same backbone, with the resize and crop that the model came with, if known."""
+        if self.own_framing is None or self.preprocessing.mode == "area":
+            return self
+        mode, height, width, rows, columns = self.own_framing
+        size = self.preprocessing.size
+        resize = (height * size[0] // rows, width * size[1] // columns)
+        own = replace(self.preprocessing, mode=mode, resize=resize)
+        return replace(self, preprocessing=own)
+
     @property
     def title(self) -> str:
         if not self.name:
@@ -60,7 +72,12 @@ class BackboneSpec:
     @property
     def fingerprint(self) -> str:
         """A hash of all that decides the features. It keys the feature cache."""
-        parts = (self.title, self.weights, asdict(self.preprocessing), self.layer, self.graph)
+        inputs = asdict(self.preprocessing)
+        if inputs["channels"] == "rgb":  # Caches and Ray's parts were keyed without this field.
+            del inputs["channels"]
+        parts = [self.title, self.weights, inputs, self.layer, self.graph]
+        if self.logits_layer is not None:
+            parts.append(self.logits_layer)
         # A user's module has no name to tell two forward methods apart.
         behaviour = None if self.name else self.signature
         return hashlib.sha256(json.dumps([parts, behaviour]).encode()).hexdigest()
@@ -79,6 +96,8 @@ class BackboneSpec:
         ours, theirs = np.array(self.signature), np.array(other.signature)
         if self.widths["features"] != other.widths["features"]:
             return OTHER_OUTPUTS
+        if self.logits_layer != other.logits_layer:
+            return OTHER_OUTPUTS
         if np.linalg.norm(ours - theirs) > _SIGNATURE_TOLERANCE * np.linalg.norm(ours):
             return OTHER_OUTPUTS
         return None
@@ -91,5 +110,5 @@ def with_fallback(wanted: frozenset[str], available: Collection[str]) -> frozens
     return wanted
 
 
-def _network_input(preprocessing: Preprocessing) -> tuple[object, ...]:
-    return preprocessing.size, preprocessing.mean, preprocessing.std, preprocessing.interpolation
+def _network_input(settings: Preprocessing) -> tuple[object, ...]:
+    return settings.size, settings.mean, settings.std, settings.interpolation, settings.channels

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tau_probe.core.errors import TauProbeError, brief
-from .preprocessing import Preprocessing
+from .preprocessing import Preprocessing, network_view
 
 # They change the type or the scale to 0..1, which the check against the transform confirms.
 _CONVERSIONS = {
@@ -55,6 +55,8 @@ def _settings(step: Any) -> dict[str, Any]:
         return _resizing(step.size, step.interpolation)
     if name == "CenterCrop":
         return {"size": step.size}
+    if name == "Grayscale" and step.num_output_channels == 1:
+        return {"channels": "grey"}
     if name == "Normalize":
         return {"mean": np.ravel(step.mean), "std": np.ravel(step.std)}
     if name == "ImageClassification":  # what `weights.transforms()` gives
@@ -86,9 +88,9 @@ def _check(ours: Preprocessing, transform: Callable[..., Any], size: tuple[int, 
     values = np.asarray(blotches.resize(size, Image.Resampling.BILINEAR)) + grain
     pattern = Image.fromarray(values.clip(0, 255).astype(np.uint8))
     theirs = _applied(transform, pattern).permute(1, 2, 0).numpy()
-    expected = ours(pattern)
+    expected, (mean, std) = network_view(ours, pattern), ours.mean_and_std
     if theirs.shape == expected.shape:
-        difference = np.abs(255 * (theirs * ours.std + ours.mean) - expected)
+        difference = np.abs(255 * (theirs * std + mean) - expected)
         if difference.mean() <= _MAX_MEAN_DIFFERENCE and difference.max() <= _MAX_PIXEL_DIFFERENCE:
             return
     raise TauProbeError(

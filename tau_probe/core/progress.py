@@ -8,6 +8,23 @@ Advance = Callable[[int], None]
 Display = Callable[[str, int | None, str], AbstractContextManager[Advance]]
 
 display: ContextVar[Display | None] = ContextVar("display", default=None)
+# Is told what a backbone runs on, each time that a pass over images or a training begins.
+announcer: ContextVar[Callable[[str], None] | None] = ContextVar("announcer", default=None)
+
+
+@contextmanager
+def announcing_to(listener: Callable[[str], None] | None) -> Iterator[None]:
+    token = announcer.set(listener)
+    try:
+        yield
+    finally:
+        announcer.reset(token)
+
+
+def announce(line: Callable[[], str]) -> None:
+    """The line is made only if there is someone to tell."""
+    if (listener := announcer.get()) is not None:
+        listener(line())
 
 
 @contextmanager

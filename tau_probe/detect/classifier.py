@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from tau_probe.core.embeddings import Outputs
 from tau_probe.core.fitted_module import FittedModule
 from .batches import CLASS_LOGITS, PREDICTED, Batch, FittingSet
+from .model_classes import as_logits
 
 _INVERSE_PENALTY = 30.0  # scikit-learn's C, on centred features of unit mean square length
 _ITERATIONS = 60  # of L-BFGS: a bound on the time, as every fold pays it
@@ -98,12 +99,14 @@ class ModelHead(_TemperatureScaled):
     """The backbone's own classifier, read from its `logits`.
 
     `fitted` lists those of its classes that had images, in the order that scorers number them.
+    `gives` is what those `logits` really hold, as `output_kind` names it.
     """
 
     fitted: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, gives: str = "logits") -> None:
         super().__init__()
+        self.gives = gives
         self.register_buffer("fitted", torch.empty(0, dtype=torch.long))
 
     def fit(self, known: FittingSet) -> None:
@@ -111,7 +114,7 @@ class ModelHead(_TemperatureScaled):
         if self.weight.numel():  # Folds change nothing here.
             return
         sample = known.take(known.sample(_MAX_ROWS))
-        features, logits = sample.features.double(), sample["logits"].double()
+        features, logits = sample.features.double(), self.logits(sample["logits"]).double()
         centred = features - features.mean(0)
         scatter = centred.T @ centred
         scatter.diagonal().add_(1e-6 * scatter.diagonal().mean() + 1e-12)
@@ -119,8 +122,12 @@ class ModelHead(_TemperatureScaled):
         self.weight = weight.float().contiguous()
         self.bias = (logits.mean(0) - weight @ features.mean(0)).float()
 
+    def logits(self, output: Tensor) -> Tensor:
+        """The model's output, as one logit for each class."""
+        return as_logits(output, self.gives)
+
     def batch(self, outputs: Outputs) -> Batch:
-        logits = outputs["logits"]
+        logits = self.logits(outputs["logits"])
         return Batch({**outputs, CLASS_LOGITS: logits, PREDICTED: logits[:, self.fitted].argmax(1)})
 
 

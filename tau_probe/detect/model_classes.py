@@ -1,4 +1,4 @@
-"""Naming the outputs of the user's own classifier."""
+"""The outputs of the user's own classifier: what they hold, and their names."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,42 @@ from tau_probe.core.errors import require, some
 from .diagnostics import Diagnostic, DoubtfulClassOrder
 
 _CONVINCING = 0.5  # of a class's images, which the model must put in the output matched to it
+_SUM_TOLERANCE = 0.02  # room for probabilities that were stored in half precision, or rounded
+
+
+def output_kind(images: Embeddings) -> str:
+    """What their `logits` hold: `logits`, or a `softmax`, `log-softmax` or `sigmoid` of them."""
+    values = images.extras["logits"]
+    in_unit_range = bool(((values >= 0) & (values <= 1)).all())
+    if values.shape[1] > 1:
+        if in_unit_range and _sum_to_one(values):
+            return "softmax"
+        if (values <= 0).all() and _sum_to_one(values.exp()):
+            return "log-softmax"
+    # A backbone that ran here was read before its sigmoid, so its small logits are real ones.
+    return "sigmoid" if in_unit_range and images.backbone is None else "logits"
+
+
+def _sum_to_one(rows: Tensor) -> bool:
+    return bool(((rows.sum(1) - 1).abs() <= _SUM_TOLERANCE).all())
+
+
+def as_logits(values: Tensor, kind: str) -> Tensor:
+    """Undo the activation that `output_kind` found. One logit becomes one for each of two classes.
+
+    A softmax loses each row's mean logit. Training hardly moves that from zero, so it is set to
+    zero. Left as log-probabilities, every row would have the same `energy`.
+    """
+    limits = torch.finfo(torch.float32)
+    if kind == "sigmoid":
+        values = values.logit(limits.eps)
+    elif kind == "softmax":
+        values = values.clamp_min(limits.tiny).log()
+    if values.shape[1] == 1:
+        return torch.cat([-values, values], dim=1) / 2
+    if kind in ("softmax", "log-softmax"):
+        return values - values.mean(1, keepdim=True)
+    return values
 
 
 def model_classes(
@@ -21,11 +57,10 @@ def model_classes(
         "logits" in images.extras,
         f"{argument('classifier', 'model')} needs the model's logits, and this backbone or file "
         "gives none. Use a classifier as the backbone, or store a `logits` array beside the "
-        "features.",
+        "features. If a checkpoint's head has several layers, pass the module itself, in Python.",
     )
-    logits = images.extras["logits"]
+    logits = as_logits(images.extras["logits"], output_kind(images))
     width = logits.shape[1]
-    require(width > 1, "The model gives one logit. Give one for each class: [0, x] for a sigmoid.")
     labels = sorted(set(filter(None, images.labels)) - {JUNK})
     rows = [row for row, label in enumerate(images.labels) if label and label != JUNK]
     number = {name: index for index, name in enumerate(labels)}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core import progress
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import warn
 from tau_probe.data.items import Item
@@ -26,7 +27,8 @@ def in_safe_precision(encoder: Encoder, sample: list[Item], outputs: frozenset[s
     if len(items) < 2:
         return encoder
     exact = encoder.running(replace(encoder.runtime, precision="fp32"))
-    rough, fine = _embedded(encoder, items, outputs), _embedded(exact, items, outputs)
+    with progress.announcing_to(None):  # The precision is not settled yet.
+        rough, fine = _embedded(encoder, items, outputs), _embedded(exact, items, outputs)
     if len(fine) < 2 or all(
         rounding_beside_gaps(rough.outputs[name], value) <= _MAX_SHIFT
         for name, value in fine.outputs.items()

@@ -14,7 +14,7 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike, cache_folder
 from tau_probe.data.input_types import Images
-from tau_probe.runtime.engines import Engine, engine_for
+from tau_probe.runtime.engines import ONNX_RUNTIME, Engine, engine_for
 from tau_probe.runtime.int8 import Int8Runner
 from tau_probe.runtime.kept_graph import KeptGraph, KeptGraphRunner, Status, can_have_graph
 from tau_probe.runtime.runner import Runner
@@ -64,6 +64,7 @@ class Encoder:
         self.graph = graph  # the int8 graph that a probe stores
         self._backbone = None if backbone is None else self.verified(backbone)
         self._runner: Runner | None = None
+        self._kept: KeptGraph | None = None
         self._build_was_tried = False
         self._lock = threading.RLock()
 
@@ -75,7 +76,8 @@ class Encoder:
     def warm_up(self) -> Self:
         """Do the slow first steps now: build the fast graph, open the runtime, run one image.
 
-        Call it once when a service starts. `embed` uses a kept graph, but never builds one.
+        Call it once when a service starts. `embed` uses a kept graph, but never builds one. With
+        the cache off, the graph is held in memory and nothing is written.
 
         Examples:
             >>> len(probe.encoder.warm_up().embed("test/"))
@@ -86,7 +88,7 @@ class Encoder:
         return self
 
     def build_graph(self) -> None:
-        """Build and keep a graph, if this backbone, device and precision can use one.
+        """Build a graph, if this backbone, device and precision can use one.
 
         Building takes some seconds. If the graph is already kept, the backbone is not loaded.
         """
@@ -97,10 +99,12 @@ class Encoder:
             status = kept.status()
             if status in (Status.MISSING, Status.DAMAGED):
                 kept.build(self.backbone())
-                evict(kept.folder)
+                if kept.may_write:
+                    evict(kept.folder)
                 status = kept.status()
             self._build_was_tried = True
-            mark_used(kept.folder)
+            if kept.may_write:
+                mark_used(kept.folder)
             if status is Status.READY and not isinstance(self._runner, KeptGraphRunner):
                 self._runner = self._graph_runner(kept, engine)
             elif error := kept.export_error():
@@ -144,10 +148,32 @@ class Encoder:
 
     def running(self, runtime: Runtime) -> "Encoder":
         """The same backbone and cache, with another device, precision or batch size."""
+        return self._like(self.spec, runtime)
+
+    def as_its_model_sees(self) -> "Encoder":
+        """The same, with the resize and crop that the model came with."""
+        return self._like(self.spec.as_its_model_sees(), self.runtime)
+
+    def _like(self, spec: BackboneSpec, runtime: Runtime) -> "Encoder":
         cache = self.cache_folder or False
-        return Encoder(
-            self.spec, runtime, cache, backbone=self._backbone, bundle=self.bundle, graph=self.graph
+        other = Encoder(
+            spec, runtime, cache, backbone=self._backbone, bundle=self.bundle, graph=self.graph
         )
+        other._kept = self._kept  # A graph in memory serves every precision and framing.
+        return other
+
+    def description(self, *, patches: bool = False) -> str:
+        """One line that says what runs the backbone. Only torch gives `patches`."""
+        if self.spec.graph:
+            return self.runtime.description(ONNX_RUNTIME.title)
+        engine, runner = self._engine(), self._runner
+        if runner is None:  # It is not opened just for this, as the cache may hold every image.
+            on_graph = engine is not None and self._kept_graph().exists()
+        else:
+            on_graph = isinstance(runner, KeptGraphRunner) and not runner.has_given_up
+        if engine is not None and on_graph and not patches:
+            return self.runtime.description(engine.title)
+        return self.runtime.description()
 
     def runner(self) -> Runner:
         """What takes pixels to outputs: the int8 graph, a kept graph if there is one, or torch."""
@@ -170,7 +196,8 @@ class Encoder:
         kept = self._kept_graph()
         status = kept.status()
         if status is Status.READY:
-            mark_used(kept.folder)
+            if kept.may_write:
+                mark_used(kept.folder)
             return self._graph_runner(kept, engine)
         # `build_graph` has already warned of a damaged graph that it could not replace.
         if status is Status.DAMAGED and not self._build_was_tried:
@@ -196,7 +223,10 @@ class Encoder:
         return engine_for(self.runtime.resolved_precision())
 
     def _kept_graph(self) -> KeptGraph:
-        return KeptGraph(self.spec, self.cache_folder or cache_folder())
+        if self._kept is None:
+            folder, may_write = self.cache_folder or cache_folder(), self.cache_folder is not None
+            self._kept = KeptGraph(self.spec, folder, may_write=may_write)
+        return self._kept
 
     def __getstate__(self) -> dict[str, Any]:
         """For Ray's workers, which can download a named backbone but may not see local files."""
@@ -206,6 +236,7 @@ class Encoder:
         return vars(self) | {
             "_backbone": self.backbone() if must_carry else None,
             "_runner": None,
+            "_kept": None,
             "_build_was_tried": False,
             "_lock": None,
         }

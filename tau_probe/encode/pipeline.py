@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from tau_probe.backbones.spec import with_fallback
+from tau_probe.core import progress
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
@@ -93,6 +94,7 @@ class Pipeline:
         self._cache: FeatureCache | None = None
 
     def run(self, items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Chunk]:
+        progress.announce(lambda: self._encoder.description(patches=self._with_patches))
         spec, precision = self._encoder.spec, self._encoder.runtime.resolved_precision()
         if self._encoder.cache_folder is not None and not self._with_patches:
             self._cache = FeatureCache(

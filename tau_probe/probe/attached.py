@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.backbones import loader
+from tau_probe.core.devices import using
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
 from tau_probe.data.fetch import read_content
@@ -22,29 +23,33 @@ class Attached:
 
     def __init__(self, encoder: Encoder, detector: Detector, model: nn.Module) -> None:
         spec = encoder.spec
-        copy = encoder.verified(loader.from_module(model, None, spec.layer, spec.preprocessing))
+        copy = encoder.verified(loader.from_stored_module(model, spec))
         self._detector, self._preprocessing = detector, spec.preprocessing
         self._network = loader.adapt(model, spec.layer)
         self._network.adopt_survey(copy.network)
 
     def preprocess(self, images: Images) -> Tensor:
-        """Images as the float32 [N, 3, H, W] that the probe was fitted on."""
+        """Images as the [N, C, H, W] that the probe was fitted on, on the model's device."""
         settings = self._preprocessing
         items = Source(images, labelled=False)
         pixels = [settings.pixels(read_content(item)) for item in items]
-        scaled = torch.from_numpy(np.stack(pixels)) / 255
-        normalised = (scaled - torch.tensor(settings.mean)) / torch.tensor(settings.std)
-        return normalised.permute(0, 3, 1, 2)
+        planes = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 255
+        weights = next(self._network.image_parameters(), planes)
+        with using(weights.device):
+            return settings.normalised(planes).to(weights.device, weights.dtype)
 
     def __call__(self, pixels: Tensor) -> tuple[Any, Scores]:
         if self._network.model.training:
             raise TauProbeError(
                 "The model is in training mode, which moves its features: call eval()."
             )
-        if tuple(pixels.shape[1:]) != (expected := (3, *self._preprocessing.size)):
+        channels = 1 if self._preprocessing.channels == "grey" else 3
+        if tuple(pixels.shape[1:]) != (expected := (channels, *self._preprocessing.size)):
             raise TauProbeError(
                 f"The probe was fitted on images shaped {list(expected)}, not "
                 f"{list(pixels.shape[1:])}. Use `preprocess`, or fit at this size."
             )
-        own, outputs = self._network(pixels)
-        return own, self._detector.score(Embeddings(outputs.pop("features"), extras=outputs))
+        with using(pixels.device):
+            own, outputs = self._network(pixels)
+            embeddings = Embeddings(outputs.pop("features"), extras=outputs)
+        return own, self._detector.score(embeddings)

@@ -25,11 +25,13 @@ class LoadOptions(TypedDict, total=False):
 
     Attributes:
         backbone: A name, a probe's folder or an `nn.Module`. The default is `dinov2-small`.
-        checkpoint: A file of your own weights for a named backbone.
+        checkpoint: A file of your own weights for a named backbone. If it holds several networks,
+            name one after the path, as in `last.ckpt::teacher`.
         device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
         precision: `auto`, `fp32`, `bf16` or `int8`.
         batch_size: Images a forward pass. The default suits the device and the image size.
-        cache: True or a folder keeps features between calls. It is off by default.
+        cache: True or a folder keeps features, and the fast graph, between calls. It is off by
+            default, and nothing is then written.
     """
 
     backbone: BackboneLike | None
@@ -45,11 +47,13 @@ class EncoderOptions(LoadOptions, total=False):
 
     Attributes:
         image_size: The input's side in pixels, if not the backbone's own.
-        layer: The name of the sub-module whose output is the features, for a module.
+        layer: The name of the sub-module whose output is the features, for a module. By default
+            they are the input of its last linear layer if it ends in one, or else its output.
         preprocessing: How a picture becomes the input, for a module: a `Preprocessing`, or a
             torchvision transform that resizes, crops the centre and normalises.
         resize: `squash` (the default) and `pad` show the network the whole image; `crop`, only
-            its centre. A `preprocessing` or a probe as the backbone keeps its own by default.
+            its centre. A `preprocessing` or a probe as the backbone keeps its own by default,
+            and so does the model with `classifier="model"`.
         window: The values shown as black and white, in images of more than 8 bits. By default
             it is learned from the images.
         bands: The one or three bands to show, counted from 1.

@@ -85,18 +85,22 @@ def onnx_runtime_session(graph: bytes, extra: str, streams: int, threads: int) -
 
 
 def openvino_session(
-    graph: Path, names: Sequence[str], precision: str, streams: int, threads: int
+    graph: Path | bytes, names: Sequence[str], precision: str, streams: int, threads: int
 ) -> Session:
-    """Runs `streams` images at once, with `threads` threads each."""
+    """Runs `streams` images at once, with `threads` threads each. From bytes, it writes nothing."""
     settings = {
         "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
         "NUM_STREAMS": streams,
         "INFERENCE_NUM_THREADS": streams * threads,
         "ENABLE_CPU_PINNING": False,  # Two runs on one machine would pin to the same cores.
     }
-    if os.access(graph.parent, os.W_OK):  # Keep the compiled model, for a quicker start next time.
-        settings["CACHE_DIR"] = str(graph.parent / precision)
-    model = _import_openvino().Core().compile_model(str(graph), "CPU", settings)
+    core = _import_openvino().Core()
+    if isinstance(graph, bytes):
+        model = core.compile_model(core.read_model(graph), "CPU", settings)
+    else:
+        if os.access(graph.parent, os.W_OK):  # Keep the compiled model, for a quicker start.
+            settings["CACHE_DIR"] = str(graph.parent / precision)
+        model = core.compile_model(str(graph), "CPU", settings)
 
     def run(image: np.ndarray) -> dict[str, np.ndarray]:
         request = model.create_infer_request()

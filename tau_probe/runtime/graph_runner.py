@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from tau_probe.backbones.network import Wanted
 from tau_probe.core.errors import TauProbeError, brief
 from .engines import Engine, Session
+from .forks import abandon
 from .runner import Pending, Runner
 
 
@@ -34,8 +36,14 @@ class GraphRunner(Runner):
         self._remedy = remedy
         self._cores = torch.get_num_threads()
         self._sessions: dict[int, Session] = {}  # by the number of images at once
-        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: threads do not survive a fork
+        self._threads: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
+        _runners.add(self)
+
+    def start_afresh(self) -> None:
+        """In a forked child, which lacks the threads of the parent's sessions and pool."""
+        abandon(self._sessions)
+        self._sessions, self._threads, self._lock = {}, None, threading.Lock()
 
     def images_at_once(self, batch_size: int) -> int:
         """One image for each core if there are enough, so cores do not wait at every layer."""
@@ -58,11 +66,11 @@ class GraphRunner(Runner):
     def _pool(self) -> ThreadPoolExecutor:
         """All batches share it, so a core that ends its part of one goes on to the next."""
         with self._lock:
-            if os.getpid() not in self._pools:
+            if self._threads is None:
                 # A second caller for each core keeps an engine's queue from running empty.
                 threads = 2 * self._cores if self._engine.has_queue else self._cores
-                self._pools[os.getpid()] = ThreadPoolExecutor(threads, "tau-probe-graph")
-            return self._pools[os.getpid()]
+                self._threads = ThreadPoolExecutor(threads, "tau-probe-graph")
+            return self._threads
 
     def _collect(self, results: Iterable[dict[str, np.ndarray]]) -> dict[str, Tensor]:
         with self._engine_errors():
@@ -82,3 +90,15 @@ class GraphRunner(Runner):
                 f"{self._engine.title} cannot run the backbone's graph ({brief(error)}). "
                 f"{self._remedy}"
             ) from error
+
+
+_runners = WeakSet[GraphRunner]()
+
+
+def _after_fork() -> None:
+    for runner in _runners:
+        runner.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""A backbone's ONNX graph, which is built once and kept in the cache folder.
+"""A backbone's ONNX graph, which is built once and kept in the cache folder, or else in memory.
 
 Running a kept graph also spares a process the import of the backbone's library.
 """
@@ -13,7 +13,7 @@ from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from tau_probe.backbones.backbone import Backbone, test_pattern
@@ -56,10 +56,14 @@ def can_have_graph(spec: BackboneSpec) -> bool:
 
 
 class KeptGraph:
-    """One backbone's folder in the cache. It serves every engine and both float precisions."""
+    """One backbone's folder in the cache. It serves every engine and both float precisions.
 
-    def __init__(self, spec: BackboneSpec, cache_folder: Path) -> None:
-        self.spec = spec
+    Unless it `may_write`, it only reads that folder, and what it builds stays in memory.
+    """
+
+    def __init__(self, spec: BackboneSpec, cache_folder: Path, *, may_write: bool) -> None:
+        self.spec, self.may_write = spec, may_write
+        self._in_memory: dict[str, bytes] = {}  # the files that it would have written
         inputs = spec.preprocessing
         identity = [spec.title, spec.weights, spec.signature, spec.widths]
         key = json.dumps([*identity, inputs.size, inputs.mean, inputs.std], sort_keys=True)
@@ -67,6 +71,8 @@ class KeptGraph:
         self.folder = cache_folder / f"{FOLDER_PREFIX}{digest[:24]}"
 
     def status(self) -> Status:
+        if self._in_memory:
+            return Status.READY if MODEL_FILE in self._in_memory else Status.NO_GRAPH
         if not os.path.exists(self.folder):
             return Status.MISSING
         if os.path.exists(self.folder / _NO_GRAPH_FILE):
@@ -77,27 +83,41 @@ class KeptGraph:
             is_intact = False
         return Status.READY if is_intact else Status.DAMAGED
 
+    def exists(self) -> bool:
+        """Quicker than `status`, as it does not check the files."""
+        return MODEL_FILE in self._in_memory or os.path.exists(self.folder / MODEL_FILE)
+
     def export_error(self) -> str:
         """Why the backbone could not be exported. Empty if it could, or if it was not tried."""
         try:
-            return (self.folder / _NO_GRAPH_FILE).read_text("utf-8", "replace")
-        except OSError:
+            return self._read(_NO_GRAPH_FILE).decode("utf-8", "replace")
+        except (OSError, KeyError):
             return ""
 
+    def _read(self, name: str) -> bytes:
+        return self._in_memory[name] if self._in_memory else (self.folder / name).read_bytes()
+
     def build(self, backbone: Backbone) -> None:
-        """Write the graph, or a note that there is none. An unwritable cache is only a warning."""
+        """Make the graph, or a note that there is none. An unwritable cache is only a warning."""
         weights = sum(parameter.numel() for parameter in backbone.network.image_parameters())
         is_worthwhile = MIN_WEIGHTS <= weights <= MAX_WEIGHTS
+
+        def files() -> dict[str, bytes]:
+            return self._exported(backbone) if is_worthwhile else {_NO_GRAPH_FILE: b""}
+
+        if not self.may_write:
+            self._in_memory = files()
+            return
         if self.status() is Status.DAMAGED:
             with suppress(OSError):  # If it stays, writing fails below.
                 remove(self.folder)
         try:
             with replacing(self.folder) as scratch:
                 scratch.mkdir()
-                if is_worthwhile:
-                    self._export(backbone, scratch)
-                else:
-                    (scratch / _NO_GRAPH_FILE).touch()
+                for name, content in files().items():
+                    (scratch / name).write_bytes(content)
+                if (scratch / MODEL_FILE).exists():
+                    (scratch / _CHECKSUM_FILE).write_bytes(_checksum(scratch))
         except (TauProbeError, OSError) as error:
             # The write also fails, harmlessly, if another run finished its own first.
             if is_worthwhile and self.status() in (Status.MISSING, Status.DAMAGED):
@@ -107,7 +127,7 @@ class KeptGraph:
                     "Set TAU_PROBE_CACHE to a folder that can be written."
                 )
 
-    def _export(self, backbone: Backbone, folder: Path) -> None:
+    def _exported(self, backbone: Backbone) -> dict[str, bytes]:
         pattern = test_pattern(self.spec.preprocessing)
         names = list(self.spec.widths)
         model = backbone.at(self.spec.preprocessing.size)
@@ -116,27 +136,24 @@ class KeptGraph:
                 content = graph_of(model, pattern, names).SerializeToString()
                 outputs = model(pattern)
         except TauProbeError as error:
-            (folder / _NO_GRAPH_FILE).write_text(brief(error.__cause__ or error), "utf-8")
-            return
+            return {_NO_GRAPH_FILE: brief(error.__cause__ or error).encode()}
         expected = {name: outputs[name].clone().contiguous() for name in names}
-        (folder / _EXPECTED_FILE).write_bytes(save(expected))
-        (folder / MODEL_FILE).write_bytes(content)
-        (folder / _CHECKSUM_FILE).write_bytes(_checksum(folder))
+        return {MODEL_FILE: content, _EXPECTED_FILE: save(expected)}
 
     def open(self, engine: Engine, precision: str, batch_size: int) -> GraphRunner | None:
         """The graph on `engine`. None, with a warning, if it does not give torch's outputs."""
-        path = self.folder / MODEL_FILE
         if engine is engines.OPENVINO:
-            opener = partial(engines.openvino_session, path, list(self.spec.widths), precision)
+            graph = self.folder / MODEL_FILE if self.may_write else self._read(MODEL_FILE)
+            opener = partial(engines.openvino_session, graph, list(self.spec.widths), precision)
         else:
-            opener = partial(engines.onnx_runtime_session, path.read_bytes(), engine.extra)
+            opener = partial(engines.onnx_runtime_session, self._read(MODEL_FILE), engine.extra)
         runner = GraphRunner(engine, opener, "Set TAU_PROBE_ENGINE=torch to run without it.")
         # Check the session that a batch of this size will use, as each takes time to open.
         copies = runner.images_at_once(batch_size)
         found = runner(test_pattern(self.spec.preprocessing).repeat(copies, 1, 1, 1))
         if all(
             (found[name][:1] - expected).norm() <= _TOLERANCE[precision] * expected.norm()
-            for name, expected in load_file(self.folder / _EXPECTED_FILE).items()
+            for name, expected in load(self._read(_EXPECTED_FILE)).items()
         ):
             return runner
         warn(
@@ -180,6 +197,11 @@ class KeptGraphRunner(Runner):
                     raise
                 self._give_up_graph()
         return self._torch_runner().start(pixels, wanted)
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether torch now runs everything."""
+        return self._graph_was_tried and self._graph is None
 
     def _graph_runner(self, batch_size: int) -> GraphRunner | None:
         with self._lock:

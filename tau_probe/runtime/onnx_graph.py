@@ -1,6 +1,5 @@
 """Turning a module into an ONNX model."""
 
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,25 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tau_probe.backbones.library_logs import errors_only, root_logger_spared
 from tau_probe.core.errors import TauProbeError, brief
 from .rewrites import optimised
+
+_EXPORTERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
 
 
 @contextmanager
 def tracing() -> Iterator[None]:
     """Silence the exporters' logs and warnings, and turn their failures into our error."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
-            warnings.simplefilter("ignore")
+        with (
+            errors_only(*_EXPORTERS),
+            root_logger_spared(),
+            warnings.catch_warnings(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            # By module, as the filters are shared with the calling program's other threads.
+            warnings.filterwarnings("ignore", module=r"torch|onnx|timm|transformers|copyreg")
             yield
     except (TauProbeError, OSError):
         raise
     except Exception as error:  # The exporters raise whatever the traced code does.
         raise TauProbeError(f"This backbone cannot be made into a graph: {brief(error)}") from error
-    finally:
-        logging.disable(before)
 
 
 def to_onnx(module: nn.Module, example: Tensor, outputs: Sequence[str], shapes: Any = None) -> Any:

@@ -6,7 +6,9 @@ import torch
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.devices import CPU
+from tau_probe.core.errors import TauProbeError
+from .device_choice import automatic_device, named_device, passed_over
 
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # Default batch sizes, for images of `_REFERENCE_PIXELS`. The CPU's is small because activations
@@ -35,14 +37,17 @@ class Runtime:
             raise TauProbeError(
                 f"int8 runs on the CPU only. Leave out {argument('device', self.device)}."
             )
-        if self.device == "auto":
-            present = torch.accelerator.current_accelerator(check_available=True)
-            return present if present and self.precision != "int8" else torch.device("cpu")
-        try:
-            # A round trip shows that the device works, and gives its full name, such as cuda:0.
-            return torch.zeros(1, device=self.device).cpu().to(self.device).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise TauProbeError(f"Cannot use the device {self.device!r}: {brief(error)}") from error
+        if self.device != "auto":
+            return named_device(self.device)
+        return CPU if self.precision == "int8" else automatic_device().device
+
+    def description(self, engine: str = "torch") -> str:
+        """One line: the device, runtime and precision, and why a GPU was passed over."""
+        device, precision = self.torch_device(), self.resolved_precision()
+        line = f"Running on {device} with {engine} in {precision}."
+        if precision == "int8" and self.device == "auto" and torch.accelerator.is_available():
+            return f"{line} The GPU was passed over: int8 runs on the CPU only."
+        return f"{line} {passed_over()}".strip() if device == CPU else line
 
     def resolved_precision(self) -> str:
         if self.precision != "auto":

@@ -9,7 +9,8 @@ from tau_probe.backbones.backbone import Backbone, PixelsToOutputs, test_pattern
 from tau_probe.backbones.batchnorm import folded_copy
 from tau_probe.backbones.network import Wanted
 from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.devices import is_out_of_memory, using
+from tau_probe.core.errors import TauProbeError, brief
 from .runner import Pending, Runner
 
 _CACHED_SIZES = 8  # a bound on memory: each input size has its own position embeddings
@@ -19,7 +20,7 @@ class TorchRunner(Runner):
     """Runs a copy of the backbone that has its BatchNorms folded and is laid out channels-last."""
 
     def __init__(self, backbone: Backbone, device: torch.device, precision: str) -> None:
-        self.device = device
+        self.device, self._precision = device, precision
         self._largest_batch: int | None = None  # set once the device has run out of memory
         with torch.inference_mode(False):
             model = folded_copy(backbone, test_pattern(backbone.spec.preprocessing))
@@ -29,13 +30,25 @@ class TorchRunner(Runner):
             for module in model.modules():
                 if isinstance(module, torch.nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
-            self.model = model.to(device)
+            with using(device):
+                self.model = model.to(device)
         self.model.network.tune()
         self._model_for_size = lru_cache(_CACHED_SIZES)(self.model.at)
 
     def start(self, pixels: Tensor, wanted: Wanted = None) -> Pending:
-        outputs = self._forward_within_memory(pixels, wanted)
+        with using(self.device):
+            outputs = self._forward_within_memory(pixels, wanted)
+            if not _are_finite(outputs):
+                self._check_device(wanted)
         return lambda: outputs
+
+    def _check_device(self, wanted: Wanted) -> None:
+        """The test pattern was finite when loaded. If it is not here, no image is at fault."""
+        if not _are_finite(self._forward(test_pattern(self.model.preprocessing), wanted)):
+            raise TauProbeError(
+                f"The backbone gives NaN or infinite outputs on {self.device} in "
+                f"{self._precision}. Try another {argument('device')} or {argument('precision')}."
+            )
 
     def _forward_within_memory(self, pixels: Tensor, wanted: Wanted) -> dict[str, Tensor]:
         """Halve the batch until it fits, and keep to that size from then on."""
@@ -44,7 +57,13 @@ class TorchRunner(Runner):
             try:
                 parts = [self._forward(part, wanted) for part in pixels.split(size)]
                 return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise TauProbeError(
+                        f"torch cannot run the backbone on {self.device} in {self._precision} "
+                        f"({brief(error)}). Try another {argument('device')} or "
+                        f"{argument('precision')}."
+                    ) from error
                 if size == 1:
                     raise TauProbeError(
                         f"One image does not fit in the memory of {self.device}. Use a smaller "
@@ -59,3 +78,7 @@ class TorchRunner(Runner):
             model = self._model_for_size(tuple(pixels.shape[1:3]))
             outputs = model(pixels.to(self.device, non_blocking=pixels.is_pinned()), wanted)
         return {name: value.cpu() for name, value in outputs.items()}
+
+
+def _are_finite(outputs: dict[str, Tensor]) -> bool:
+    return all(value.sum().isfinite() for value in outputs.values())

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core import progress
-from tau_probe.core.errors import TauProbeError, require
+from tau_probe.core.devices import using
+from tau_probe.core.errors import TauProbeError, brief, require, warn
 from tau_probe.core.seeds import seeded
 from tau_probe.encode.augment import augment
 from tau_probe.runtime.settings import Runtime
@@ -47,7 +48,10 @@ def run_epochs(
     local_batch = min(recipe.batch_size, len(images)) // world
     require(local_batch >= 2, "Training needs at least 2 images a batch in each process.")
     steps = len(images) // (local_batch * world)
-    model = _prepared_model(objective, device, recipe.epochs * steps)
+    if distributed.rank() == 0:
+        progress.announce(runtime.description)
+    with using(device):
+        model = _prepared_model(objective, device, recipe.epochs * steps)
     optimiser = make_optimiser([p for p in objective.parameters() if p.requires_grad], recipe)
     history = checkpoint.restore(objective, optimiser) if checkpoint else []
     feed, views = Feeder(images, device), _view_maker(objective, preprocessing, device)
@@ -57,6 +61,7 @@ def run_epochs(
     with (
         progress.task(title, recipe.epochs - len(history), "epochs") as advance,
         torch.enable_grad(),
+        using(device),
     ):
         for epoch in range(len(history), recipe.epochs):
             order = np.random.default_rng([seed, epoch]).permutation(len(images))
@@ -112,21 +117,39 @@ def _prepared_model(objective: Objective, device: torch.device, steps: int) -> A
     if wanted is None:
         wanted = one_gpu and steps >= _MIN_STEPS_TO_COMPILE and bool(find_spec("triton"))
     # Small images leave a GPU waiting for kernel launches, which a CUDA graph replays as one.
-    return torch.compile(model, mode="reduce-overhead" if one_gpu else None) if wanted else model
+    return _compiled(model, "reduce-overhead" if one_gpu else None) if wanted else model
+
+
+def _compiled(model: nn.Module, mode: str | None) -> Callable[..., Tensor]:
+    """Compiling happens at the first step, and needs a C compiler and Python's headers."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    current: Callable[..., Tensor] = torch.compile(model, mode=mode)
+
+    def step(*inputs: Tensor) -> Tensor:
+        nonlocal current
+        try:
+            return current(*inputs)
+        except TorchDynamoException as error:
+            cause = brief(getattr(error, "inner_exception", error))
+            warn(f"torch.compile failed ({cause}), so training runs uncompiled, which is slower.")
+            current = model
+        return model(*inputs)
+
+    return step
 
 
 def _view_maker(
     objective: Objective, preprocessing: Preprocessing, device: torch.device
 ) -> Callable[[Tensor], Tensor]:
     mean, std = (
-        torch.tensor(values, device=device)[:, None, None]
-        for values in (preprocessing.mean, preprocessing.std)
+        torch.tensor(values, device=device)[:, None, None] for values in preprocessing.mean_and_std
     )
     kind, flip = objective.recipe.augment or objective.augment, objective.recipe.flip
 
     def views(pixels: Tensor) -> Tensor:
         images = (pixels.permute(0, 3, 1, 2).contiguous() / 255).repeat(objective.views, 1, 1, 1)
-        normalised = (augment(images, kind, flip) - mean) / std
+        normalised = (preprocessing.in_channels(augment(images, kind, flip)) - mean) / std
         return normalised.contiguous(memory_format=torch.channels_last)
 
     return views

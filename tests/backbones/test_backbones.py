@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from safetensors.torch import save_file, save_model
 from samples import files
 from torch import nn
 
-from tau_probe import Preprocessing, Probe, TauProbeError, embed
+from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed
 from tau_probe.backbones.adapters.timm import _resolve_name
 from tau_probe.runtime.torch_runner import TorchRunner
 
@@ -185,7 +184,8 @@ def test_self_supervised_checkpoints(framework, resnet50, data):
         "image_size": 32,
         "precision": "fp32",
     }
-    found = embed(files(data.test)[:2], **options)
+    with pytest.warns(TauProbeWarning, match=rf"{slow}.* state_dict\.backbone is used"):
+        found = embed(files(data.test)[:2], **options)
     preprocessing = Preprocessing(**found.backbone["preprocessing"])
     own = embed(
         files(data.test)[:2], backbone=resnet50, preprocessing=preprocessing, precision="fp32"
@@ -204,12 +204,6 @@ def test_a_checkpoint_must_match_and_stay_the_same(timm_model, data):
         Probe.load("probe").score(data.test)
     with pytest.raises(TauProbeError, match=r"missing: bn1\.weight"):
         Probe.fit(data.train, **options)
-
-
-def test_a_checkpoint_with_objects_is_not_opened(data):
-    torch.save({"state_dict": {}, "where": Path("x")}, "objects.pt")
-    with pytest.raises(TauProbeError, match="Python objects"):
-        embed(data.test, backbone="test_resnet", checkpoint="objects.pt")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from expected import tolerate
 from torch import nn
 from torch.nn import functional
 
@@ -134,7 +133,6 @@ def test_patches_alone_stop_the_network_early(build):
     assert calls
 
 
-@tolerate("The module ends in the linear layer")
 @pytest.mark.parametrize("library", ["timm", "torchvision"])
 def test_a_cnn_gives_its_stages(library, timm_model):
     import torchvision
@@ -167,7 +165,6 @@ def test_a_module_of_one_size_sees_its_input_stretched():
     close(run(pixels(16, 24), {"patches"})["patches"], expected)
 
 
-@tolerate("The module ends in the linear layer")
 def test_a_module_without_a_grid_says_so():
     backbone, run = runner(nn.Sequential(nn.Flatten(), nn.Linear(3072, 4), nn.ReLU()))
     assert "layers" not in backbone.spec.widths

@@ -203,7 +203,8 @@ def test_a_timm_training_checkpoint(timm_model):
     raw = state | {"fc.bias": state["fc.bias"] + 1}
     arguments = argparse.Namespace(model="test_resnet", img_size=32, mean=[0] * 3, std=[1] * 3)
     torch.save({"args": arguments, "state_dict": raw, "state_dict_ema": state}, "last.pth.tar")
-    backbone = loader.from_name("test_resnet", "last.pth.tar")
+    with pytest.warns(TauProbeWarning, match="state_dict_ema is used"):
+        backbone = loader.from_name("test_resnet", "last.pth.tar")
     assert backbone.spec.preprocessing.size == (32, 32)
     close(backbone(PIXELS)["logits"], timm_model(FLOATS))
     # Probes that were fitted on the weights beside the average keep them.
@@ -216,8 +217,7 @@ def test_a_timm_training_checkpoint(timm_model):
 @pytest.mark.parametrize("last", [nn.Identity(), nn.Softmax(1)])
 def test_a_module_gives_its_logits_and_what_they_come_from(last, data):
     model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 6), nn.ReLU(), nn.Linear(6, 3), last)
-    with pytest.warns(TauProbeWarning, match="logits serve as features"):
-        assert embed(data.test, backbone=model, preprocessing=PLAIN).features.shape == (30, 3)
+    assert embed(data.test, backbone=model, preprocessing=PLAIN).features.shape == (30, 6)
     found = outputs(model, layer="pre_logits")
     close(found["features"], model[:3](FLOATS))
     close(found["logits"].softmax(1), model[:4](FLOATS).softmax(1))

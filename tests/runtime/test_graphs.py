@@ -1,9 +1,11 @@
 """The CPU's faster runtimes, and the graph that they share."""
 
 import itertools
+import json
 import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -178,6 +180,53 @@ def test_a_forked_worker_gets_threads_of_its_own(monkeypatch):
     child.start()
     child.join(20)
     assert child.exitcode == 0
+
+
+FORKING_SERVER = """
+import json, os, signal, sys, torch
+from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.encode.encoder import Encoder
+from tau_probe.runtime.settings import Runtime
+
+spec, pixels = BackboneSpec.from_json(json.loads(sys.argv[1])), torch.ones(2, 32, 32, 3).byte()
+runners = [Encoder(spec, Runtime("cpu", each), "kept").runner() for each in ("fp32", "bf16")]
+
+def answers():
+    found = [run(pixels[:count])["features"] for run in runners for count in (1, 2)]
+    return torch.cat(found), torch.ones(500, 500).exp().sum()
+
+expected = answers()
+assert "openvino" in sys.modules and torch.get_num_threads() == 2
+if os.fork() == 0:
+    signal.alarm(30)
+    torch.testing.assert_close(answers(), expected)
+    sys.exit()  # as a worker does, which runs every destructor
+assert (status := os.wait()[1]) == 0, status
+torch.testing.assert_close(answers(), expected)
+"""
+
+
+def test_a_fork_after_both_engines_and_torch_have_run(built):
+    shutil.copytree(built[1], "kept")
+    command = [sys.executable, "-c", FORKING_SERVER, json.dumps(built[0].spec.to_json())]
+    threads = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}
+    done = subprocess.run(command, env=os.environ | threads, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_backbone_that_gives_nan_for_any_image_is_an_error_of_its_own(built):
+    runner = TorchRunner(built[0], torch.device("cpu"), "bf16")
+    runner.model.scale *= torch.inf
+    with pytest.raises(TauProbeError, match="NaN or infinite outputs on cpu in bf16"):
+        runner(PIXELS)
+
+
+def test_the_line_that_a_run_prints(built):
+    shutil.copytree(built[1], "kept")
+    assert encoder(built, "bf16").description() == "Running on cpu with OpenVINO in bf16."
+    assert encoder(built).description(patches=True) == "Running on cpu with torch in fp32."
+    cache.clear(Path("kept"))
+    assert encoder(built).description() == "Running on cpu with torch in fp32."
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Which jobs build a graph, and what happens when one cannot be built."""
 
+import logging
 import shutil
+import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ from samples import files, rows
 
 from tau_probe import Probe, TauProbeWarning, score_pool
 from tau_probe.backbones import loader
+from tau_probe.backbones.adapters import timm as timm_adapter
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import MIN_IMAGES_FOR_GRAPH, Reader
@@ -66,14 +70,51 @@ def test_embed_patches_and_stored_features_build_nothing(builds, fresh, data):
 
 
 def test_a_service_gets_the_graph_by_warming_up(small_graphs, ran, fresh, data):
-    probe, image = fresh(), files(data.test)[0]
-    expected = probe.score(image).score
+    probe, image = fresh(cache=True), files(data.test)[0]
+    expected = fresh().score(image).score
     assert (ran, kept_graphs()) == ({"graph": 0, "torch": 1}, [])
     assert probe.encoder.warm_up() is probe.encoder
     # The check against torch's outputs, and then the warm-up's own image.
     assert (ran, len(kept_graphs())) == ({"graph": 2, "torch": 1}, 1)
     assert probe.score(image).score == pytest.approx(expected, abs=1e-2)
     assert ran == {"graph": 3, "torch": 1}
+
+
+def test_a_service_with_no_cache_writes_nothing_and_keeps_its_logs(
+    small_graphs, ran, probe_folder, data, monkeypatch, caplog, capfd
+):
+    def host():
+        logging.getLogger("service").warning("a request")
+        logging.warning("another")
+        warnings.warn("its own", stacklevel=1)
+
+    def export(*arguments, usual=torch.onnx.export, **options):
+        (thread := threading.Thread(target=host)).start()
+        thread.join()
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    probe = Probe.load(probe_folder, device="cpu", precision="bf16")
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        probe.warm_up().score(files(data.test)[:3])
+    assert (ran["torch"], list(Path().iterdir())) == (0, [])
+    logged = [each.message for each in caplog.records if each.levelno > logging.DEBUG]
+    assert logged == ["a request", "another"]
+    assert [str(each.message) for each in warned] == ["its own"]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_library_that_logs_to_the_root_does_not_configure_it(fresh, data, monkeypatch):
+    def load(origin, usual=timm_adapter.load):
+        logging.warning("as open_clip and ONNX Runtime's quantiser do")
+        return usual(origin)
+
+    monkeypatch.setattr(timm_adapter, "load", load)
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        fresh().score(files(data.test)[0])
+        assert (logging.root.handlers, logging.root.filters) == ([], [])
 
 
 @own_weights
@@ -92,8 +133,9 @@ def test_fit_and_score_run_on_the_graph(
 
     cli("fit", known, "--backbone", backbone, options)
     assert ran["graph"] >= 150
-    shutil.rmtree(".cache")
-    cli("score", pool, "--out graph.csv", options)
+    said = cli("score", pool, "--out graph.csv", options).err
+    assert said.count("Running on") == said.count("Running on cpu with ONNX Runtime in fp32.") == 1
+    assert not Path(".cache").exists()
     assert ran["graph"] >= 150 + 110
     assert ran["torch"] == 0
 
@@ -130,7 +172,7 @@ def test_a_backbone_that_cannot_be_exported_runs_on_torch(small_graphs, ran, fre
     monkeypatch.setattr(torch.onnx, "export", export)
     for _ in range(2):
         with pytest.warns(TauProbeWarning, match=r"cannot be exported.*no such operator"):
-            fresh().encoder.warm_up()
+            fresh(cache=True).encoder.warm_up()
     assert (ran, len(attempts)) == ({"graph": 0, "torch": 2}, 1)
 
 
@@ -138,5 +180,5 @@ def test_an_unwritable_cache_runs_on_torch(small_graphs, ran, fresh, monkeypatch
     Path("file").touch()
     monkeypatch.setenv("TAU_PROBE_CACHE", "file/below")
     with pytest.warns(TauProbeWarning, match="cannot be kept in file/below.*TAU_PROBE_CACHE"):
-        fresh().encoder.warm_up()
+        fresh(cache=True).encoder.warm_up()
     assert ran == {"graph": 0, "torch": 1}

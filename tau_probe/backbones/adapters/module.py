@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.backbones.depths import Depth
-from tau_probe.backbones.network import ForwardResult, Indices, Network, pool, tapped
+from tau_probe.backbones.network import ForwardResult, Indices, Network, main_output, pool, tapped
 from tau_probe.core.errors import TauProbeError, some
 
 PRE_LOGITS = "pre_logits"  # as `layer`: the input of the module's last linear layer
@@ -36,7 +36,7 @@ class ModuleNetwork(Network):
         self.layer = layer
         self.reads_head = layer == PRE_LOGITS and layer not in names
         self.head: str | None = None  # the linear layer that makes the module's output
-        self.gives_probabilities = False
+        self.gives_probabilities = False  # Stored probes with no `logits_layer` read their log.
         self.taps: list[str] = []  # the sub-module that ends each depth
 
     def survey(self, pixels: Tensor) -> dict[str, Tensor]:
@@ -56,7 +56,12 @@ class ModuleNetwork(Network):
         if own is not None and linears and linears[-1][1].shape == own.shape:
             self.head = linears[-1][0]
             self.gives_probabilities = torch.allclose(own, linears[-1][1].softmax(1))
+        if self.logits_layer is not None:
+            self.head = self.logits_layer
         return super().survey(pixels)
+
+    def own_output(self, pixels: Tensor) -> Any:
+        return self.model(pixels)
 
     def adopt_survey(self, other: Self) -> None:
         super().adopt_survey(other)
@@ -76,7 +81,8 @@ class ModuleNetwork(Network):
             own = self.model(pixels)
         if source is not None and not seen:
             raise TauProbeError(f"The module never calls its layer {self.layer!r}.")
-        outputs = {"features": pool(seen[-1] if seen else own)}
+        features = pool(seen[-1] if seen else own)
+        outputs = {"features": torch.atleast_2d(features)}  # `squeeze()` drops a batch of one.
         if (seen or self.head is not None) and (logits := _logits(own)) is not None:
             logits = logits.float()
             if self.gives_probabilities:
@@ -104,9 +110,8 @@ class ModuleNetwork(Network):
 
 
 def _logits(own: Any) -> Tensor | None:
-    values = own.get("logits") if isinstance(own, dict) else own
-    values = values[0] if isinstance(values, tuple | list) else values
-    return values if isinstance(values, Tensor) and values.ndim == 2 else None
+    values = main_output(own)
+    return values if values is not None and values.ndim == 2 else None
 
 
 def _depth(values: Tensor, pixels: Tensor) -> Depth:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tau_probe.backbones.checkpoints import load_checkpoint, read_checkpoint
+from tau_probe.backbones.checkpoint_file import read_checkpoint
+from tau_probe.backbones.checkpoints import load_checkpoint
 from tau_probe.backbones.depths import Depth
 from tau_probe.backbones.network import (
     ForwardResult,
@@ -155,7 +156,7 @@ def load(origin: Origin) -> Loaded:
         force_preprocess_cfg=tagged,
     )
     if checkpoint is not None:
-        load_checkpoint(model, read_checkpoint(checkpoint, averaged=origin.averaged))
+        load_checkpoint(model, read_checkpoint(checkpoint), weights=origin.weights)
     return Loaded(OpenClipNetwork(model, architecture, config), name)
 
 

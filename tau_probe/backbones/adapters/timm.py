@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tau_probe.backbones.checkpoints import WeightsFile, load_checkpoint, read_checkpoint
+from tau_probe.backbones.checkpoint_file import State, WeightsFile, read_checkpoint
+from tau_probe.backbones.checkpoints import load_checkpoint
 from tau_probe.backbones.depths import Depth
 from tau_probe.backbones.network import (
     ForwardResult,
@@ -81,8 +82,8 @@ class TimmNetwork(Network):
 
         config = resolve_input_data_config(self.model, _with_size(self.data_options, image_size))
         channels, height, width = config["input_size"]
-        if channels != 3:
-            raise TauProbeError(f"The backbone takes {channels} channels; only RGB is supported.")
+        if channels not in (1, 3):
+            raise TauProbeError(f"The backbone takes {channels} channels, not one or three.")
         fraction = config["crop_pct"]
         return Preprocessing(
             size=(height, width),
@@ -92,6 +93,7 @@ class TimmNetwork(Network):
             mean=config["mean"],
             std=config["std"],
             fill=tuple(round(255 * value) for value in config["mean"]),
+            channels="grey" if channels == 1 else "rgb",
         )
 
     def write(self, folder: Path) -> None:
@@ -144,8 +146,8 @@ def load(origin: Origin) -> Loaded:
         name = _resolve_name(name, need_weights=origin.checkpoint is None)
     checkpoint, options = None, {}
     if origin.checkpoint is not None:
-        checkpoint = read_checkpoint(origin.checkpoint, averaged=origin.averaged)
-        options = {key: value for key in _DATA_OPTIONS if (value := checkpoint.arguments.get(key))}
+        checkpoint = read_checkpoint(origin.checkpoint)
+        options = _data_options(checkpoint.arguments)
     source, repository = name, _repository(name)
     pinned = f"{repository.partition('@')[0]}@{revision}" if repository and revision else None
     if pinned and name.startswith(_HUB):
@@ -157,10 +159,32 @@ def load(origin: Origin) -> Loaded:
         arguments["global_pool"] = checkpoint.arguments["gp"]
     model = timm.create_model(**arguments, pretrained=checkpoint is None)
     if checkpoint is not None:
-        _load_own_weights(model, checkpoint)
+        if _has_grey_stem(checkpoint, model):
+            model = timm.create_model(**arguments | {"in_chans": 1})
+        _load_own_weights(model, checkpoint, origin.weights)
     elif repository and not revision:
         revision = cached_revision(repository, "model.safetensors")
     return Loaded(TimmNetwork(model, options), name, revision)
+
+
+def _data_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """How a training script of timm's or of torchvision's prepared its images, in timm's words."""
+    options = {key: value for key in _DATA_OPTIONS if (value := arguments.get(key))}
+    crop, resize = arguments.get("val_crop_size"), arguments.get("val_resize_size")
+    if crop and resize:
+        # The half keeps the resized side from being rounded down to one less.
+        options |= {"img_size": crop, "crop_pct": crop / (resize + 0.5)}
+    return options
+
+
+def _has_grey_stem(checkpoint: WeightsFile, model: Any) -> bool:
+    stem = model.pretrained_cfg.get("first_conv")
+    weight = model.state_dict().get(f"{stem}.weight")
+    if weight is None or weight.ndim != 4:
+        return False
+    grey = (len(weight), 1, *weight.shape[2:])
+    stems = [value for key, value in checkpoint.state.items() if key.endswith(f"{stem}.weight")]
+    return any(value.shape == grey for value in stems)
 
 
 def _with_size(options: dict[str, Any], image_size: int | None) -> dict[str, Any]:
@@ -210,15 +234,16 @@ def _resolve_name(name: str, *, need_weights: bool) -> str:
     return f"{architecture}.{config.tag}"
 
 
-def _load_own_weights(model: Any, checkpoint: WeightsFile) -> None:
+def _load_own_weights(model: Any, checkpoint: WeightsFile, weights: str | None) -> None:
     model.pretrained_cfg.pop("label_names", None)  # They named the classes of other weights.
     heads = model.pretrained_cfg.get("classifier") or ()
     heads = (heads,) if isinstance(heads, str) else tuple(heads)
 
-    def fit_classifier(state: dict[str, Tensor]) -> None:
+    def fit_classifier(state: State) -> None:
         weight = state.get(f"{heads[0]}.weight") if heads else None
         classes = 0 if weight is None else len(weight)
         if classes != model.num_classes:
             model.reset_classifier(classes)
 
-    load_checkpoint(model, checkpoint, adapt=fit_classifier)
+    head = heads[0] if len(heads) == 1 else None
+    load_checkpoint(model, checkpoint, weights=weights, head=head, adapt=fit_classifier)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tau_probe.backbones.checkpoints import load_checkpoint, read_checkpoint
+from tau_probe.backbones.backbone import weights_hash
+from tau_probe.backbones.checkpoint_file import State, file_and_choice, read_checkpoint
+from tau_probe.backbones.checkpoints import load_checkpoint
 from tau_probe.backbones.depths import Depth, grid_shape
 from tau_probe.backbones.network import (
     ForwardResult,
@@ -135,7 +137,8 @@ class TransformersNetwork(Network):
     def preprocessing(self, image_size: int | None) -> Preprocessing:
         if not self.model.name_or_path:
             raise TauProbeError("This model names no image processor. Pass `preprocessing=`.")
-        return preprocessing_of(self.model.name_or_path, self.revision).at(image_size)
+        grey = getattr(self.model.config, "num_channels", 3) == 1
+        return preprocessing_of(self.model.name_or_path, self.revision, grey=grey).at(image_size)
 
     def image_parameters(self) -> Iterator[Tensor]:
         return self.model.get_submodule(self.tower).parameters()
@@ -183,12 +186,74 @@ def _cached_by_size(resample: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def load(origin: Origin) -> Loaded:
+    name, revision = origin.name, origin.revision
+    source = name.removeprefix("local-dir:")
+    model = _pretrained(source, revision, name)
+    if origin.checkpoint is not None:
+        saved = _saved_by_trainer(origin.checkpoint, model)
+        # Some stored probes hold only the part of such a file that the named backbone has.
+        if saved is not None and origin.weights in (None, weights_hash(saved)):
+            model = saved
+        else:
+            _load_own_weights(model, origin.checkpoint, origin.weights)
+    if source == name and not revision:
+        revision = cached_revision(source, "config.json")
+    return Loaded(TransformersNetwork(model, revision), name, revision)
+
+
+def _saved_by_trainer(checkpoint: str, named: Any) -> Any:
+    """The checkpoint as a model of its own, if `save_pretrained` wrote it with its config.
+
+    That config has its classes, and only `from_pretrained` knows the keys that such a file has.
+    """
+    file = Path(file_and_choice(checkpoint)[0])
+    if file.name != "model.safetensors" or not file.with_name("config.json").is_file():
+        return None
+    model = _pretrained(str(file.parent), None, str(file.parent))
+    if model.config.model_type != named.config.model_type:
+        return None
+    if not file.with_name("preprocessor_config.json").is_file():
+        model.name_or_path = named.name_or_path  # The Trainer was given no image processor.
+    return model
+
+
+def _load_own_weights(model: Any, checkpoint: str, weights: str | None) -> None:
+    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    head = linears[-1] if linears and linears[-1].startswith("classifier") else None
+
+    def fit_classifier(state: State) -> None:
+        weight = state.get(f"{head}.weight")
+        if weight is not None and len(weight) != model.config.num_labels:
+            layer = nn.Linear(model.get_submodule(head).in_features, len(weight))
+            model.set_submodule(head, layer)
+            model.config.num_labels = len(weight)  # This also drops the other classes' names.
+
+    read = read_checkpoint(checkpoint)
+    read = read._replace(state=_with_current_keys(read.state, model))
+    load_checkpoint(model, read, weights=weights, head=head, adapt=fit_classifier)
+
+
+def _with_current_keys(state: State, model: Any) -> State:
+    """transformers has renamed many keys. Its files, and earlier versions' models, have the old."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    current = model.state_dict()
+    names = {id(tensor): name for name, tensor in current.items()}
+    as_saved = revert_weight_conversion(model, current)
+    renamed = {old: names[id(tensor)] for old, tensor in as_saved.items() if id(tensor) in names}
+
+    def current_key(key: str) -> str:
+        old = max((each for each in renamed if key.endswith(each)), key=len, default="")
+        return key.removesuffix(old) + renamed.get(old, "")
+
+    return {current_key(key): value for key, value in state.items()}
+
+
+def _pretrained(source: str, revision: str | None, name: str) -> Any:
     # Without this, transformers asks the hub to convert a model that has no safetensors.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     import transformers
 
-    name, revision = origin.name, origin.revision
-    source = name.removeprefix("local-dir:")
     common = {"revision": revision or "main", "trust_remote_code": False}
     with quiet():
         config = transformers.AutoConfig.from_pretrained(source, **common)
@@ -205,8 +270,4 @@ def load(origin: Origin) -> Loaded:
         model.pooler = None
     if missing := [key for key in missing if not key.startswith("pooler.")]:
         raise TauProbeError(f"transformers:{name} has no weights for {some(missing)}.")
-    if origin.checkpoint is not None:
-        load_checkpoint(model, read_checkpoint(origin.checkpoint, averaged=origin.averaged))
-    if source == name and not revision:
-        revision = cached_revision(source, "config.json")
-    return Loaded(TransformersNetwork(model, revision), name, revision)
+    return model

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,15 @@ class _Worker:
         self._job, self._out, self._strict = job, out, strict
 
     def __call__(self, shard: dict[str, str]) -> dict[str, str]:
+        announced: list[str] = []
         try:
             items = from_json(shard["items"])
             reader = Reader(items, labelled=self._job.labelled, strict=self._strict)
-            self._job.write(reader, self._out / shard["part"])
+            with progress.announcing_to(announced.append):
+                self._job.write(reader, self._out / shard["part"])
         except TauProbeError as error:  # As text, or Ray would wrap it in a traceback.
-            return {"problem": str(error)}
-        return {"problem": ""}
+            return {"problem": str(error), "running": ""}
+        return {"problem": "", "running": announced[0] if announced else ""}
 
 
 def run_on_ray(
@@ -52,9 +55,11 @@ def run_on_ray(
     if remaining := [shard for shard in planned if not shards.is_finished(folder / shard["part"])]:
         with _connected(ray, address), progress.task("Shards", len(remaining), "shards") as advance:
             shards.mark(folder, key, complete=False)
-            for result in _results(ray, remaining, (job, folder, strict)):
+            for result in _results(ray, remaining, job.for_workers(), folder, strict):
                 if result["problem"]:
                     raise TauProbeError(result["problem"])
+                if result["running"]:
+                    progress.announce(partial(str, result["running"]))
                 advance(1)
     parts = [folder / shard["part"] for shard in planned]
     if not all(part.exists() for part in parts):
@@ -65,10 +70,10 @@ def run_on_ray(
 
 
 def _results(
-    ray: Any, remaining: list[dict[str, str]], arguments: tuple[Any, ...]
+    ray: Any, remaining: list[dict[str, str]], job: ScoreJob | EmbedJob, out: Path, strict: bool
 ) -> Iterator[Any]:
     resources = ray.cluster_resources()
-    gpus = int(resources.get("GPU", 0))
+    gpus = 0 if job.device == "cpu" else int(resources.get("GPU", 0))
     actors = max(1, min(gpus or int(resources.get("CPU", 1)), len(remaining)))
     # No cap at today's size: Ray adds actors while shards wait and the cluster has room or grows.
     pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=actors, max_size=len(remaining))
@@ -76,7 +81,7 @@ def _results(
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     return dataset.map(
         _Worker,
-        fn_constructor_args=arguments,
+        fn_constructor_args=(job, out, strict),
         compute=pool,
         **({"num_gpus": 1} if gpus else {"num_cpus": 1}),
     ).iter_rows()

@@ -1,9 +1,10 @@
 """What a worker does with one shard. A job is sent to each actor once."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tau_probe.core.files import PathLike
@@ -32,7 +33,18 @@ class ScoreJob:
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
 
+    @property
+    def device(self) -> str:
+        return self.probe.encoder.runtime.device if self.probe.encoder else "cpu"
+
+    def for_workers(self) -> "ScoreJob":
+        """With no tensor on the driver's GPU, which a worker may not have."""
+        encoder = self.probe.encoder and _for_workers(self.probe.encoder)
+        return replace(self, probe=Probe(encoder, copy.deepcopy(self.probe.detector).cpu()))
+
     def write(self, reader: Reader, part: Path) -> None:
+        if self.probe.encoder is not None:
+            self.probe.detector.to(self.probe.encoder.runtime.torch_device())
         rows = ScoreRows(self.probe.detector, self.root or part.parent, self.probabilities)
         records = (row for pair in scored_chunks(self.probe, reader) for row in rows(*pair))
         write_table(part, rows.columns, records, self.root)
@@ -47,6 +59,13 @@ class EmbedJob:
     @property
     def labelled(self) -> bool:
         return self.label_problem is None
+
+    @property
+    def device(self) -> str:
+        return self.encoder.runtime.device
+
+    def for_workers(self) -> "EmbedJob":
+        return replace(self, encoder=_for_workers(self.encoder))
 
     def key(self) -> str:
         request = self.request
@@ -66,3 +85,9 @@ class EmbedJob:
                 yield chunk
 
         write_parquet(part, checked(), describe(self.encoder.spec.to_json(), self.label_problem))
+
+
+def _for_workers(encoder: Encoder) -> Encoder:
+    """Ray shows each worker only its own GPU, so the driver's number for one means nothing."""
+    kind = encoder.runtime.device.partition(":")[0]
+    return encoder.running(replace(encoder.runtime, device=kind))
