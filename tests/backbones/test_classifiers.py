@@ -1,6 +1,7 @@
 """A classifier is recognised by what it computes, and sees images as it was trained to."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 from samples import files
 from torch import nn
 
-from tau_probe import Preprocessing, TauProbeError, embed
+from tau_probe import Embeddings, Preprocessing, TauProbeError, embed
 from tau_probe.backbones import loader
 from tau_probe.backbones.transforms import restated
 from tau_probe.detect.model_classes import as_logits, output_kind
@@ -84,6 +85,19 @@ def test_a_timm_module_whose_head_ends_in_a_sigmoid():
     close(loader.from_module(model, preprocessing=PLAIN)(PIXELS)["logits"], model(FLOATS).logit())
 
 
+def test_a_timm_module_with_a_new_head_is_bundled_whole_or_not_at_all():
+    import timm
+
+    model = timm.create_model("test_resnet").eval()
+    model.fc = nn.Linear(96, 3)
+    backbone = loader.from_module(model, preprocessing=PLAIN)
+    backbone.network.save(Path("bundle"))
+    close(loader.from_spec(backbone.spec, Path("bundle"))(PIXELS)["logits"], model(FLOATS))
+    model.fc = nn.Sequential(nn.Dropout(), model.fc)
+    with pytest.raises(TauProbeError, match="cannot be bundled"):
+        loader.from_module(model, preprocessing=PLAIN).network.save(Path("nested"))
+
+
 def test_a_stored_probes_module_is_read_as_it_was():
     model = network(3, nn.Softmax(1))
     spec = loader.from_module(model, preprocessing=PLAIN).spec
@@ -150,8 +164,6 @@ def test_channels_are_checked():
     ],
 )
 def test_what_stored_logits_hold_is_recognised_and_undone(kind, stored):
-    from tau_probe import Embeddings
-
     logits = torch.randn(20, 4)
     logits -= logits.mean(1, keepdim=True)
     images = Embeddings(np.eye(20), extras={"logits": stored(logits).half()})

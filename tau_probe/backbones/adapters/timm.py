@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tau_probe.backbones.checkpoint_file import State, WeightsFile, read_checkpoint
 from tau_probe.backbones.checkpoints import load_checkpoint
 from tau_probe.backbones.depths import Depth
+from tau_probe.backbones.library_logs import errors_only
 from tau_probe.backbones.network import (
     ForwardResult,
     Indices,
@@ -80,7 +81,9 @@ class TimmNetwork(Network):
     def preprocessing(self, image_size: int | None) -> Preprocessing:
         from timm.data import resolve_input_data_config
 
-        config = resolve_input_data_config(self.model, _with_size(self.data_options, image_size))
+        options = _with_size(self.data_options, image_size)
+        with errors_only("timm"):  # It logs that it averages the mean for one channel.
+            config = resolve_input_data_config(self.model, options)
         channels, height, width = config["input_size"]
         if channels not in (1, 3):
             raise TauProbeError(f"The backbone takes {channels} channels, not one or three.")
@@ -104,6 +107,11 @@ class TimmNetwork(Network):
             state.update({key: value.contiguous().clone() for key, value in state.items()})
 
         model = copy_sharing_weights(self.model)
+        head = model.get_classifier()
+        if isinstance(head, nn.Linear):  # `model.fc = Linear(...)` leaves the old count behind.
+            model.num_classes = head.out_features
+        elif model.num_classes and type(head) in (nn.Sequential, nn.Identity):
+            super().write(folder)  # timm could not rebuild that head from a config.
         model.register_state_dict_post_hook(unshare)
         save_for_hf(model, str(folder), safe_serialization=True)
 
