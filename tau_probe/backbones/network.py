@@ -39,6 +39,7 @@ class Network(nn.Module):
     """
 
     library: str
+    takes_channels_last = True  # the faster layout, which a `view` in a user's module may refuse
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -41,10 +41,10 @@ def using(device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         if device.type == "cpu":
             raise
-        raise TauProbeError(
-            f"The device {device} failed ({brief(error)}). Pass {argument('device', 'cpu')} to run "
-            "without it."
-        ) from error
+        remedy = f"Pass {argument('device', 'cpu')} to run without it"
+        if is_out_of_memory(error):
+            remedy += f", or lower {argument('batch_size')}"
+        raise TauProbeError(f"The device {device} failed ({brief(error)}). {remedy}.") from error
 
 
 def on_device(

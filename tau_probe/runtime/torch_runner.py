@@ -28,7 +28,7 @@ class TorchRunner(Runner):
             model.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             model.network.set_precision(model.dtype)
             for module in model.modules():
-                if isinstance(module, torch.nn.Conv2d):
+                if isinstance(module, torch.nn.Conv2d) and model.network.takes_channels_last:
                     module.to(memory_format=torch.channels_last)
             with using(device):
                 self.model = model.to(device)

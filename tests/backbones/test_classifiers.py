@@ -16,6 +16,7 @@ from tau_probe.backbones.transforms import restated
 from tau_probe.detect.model_classes import as_logits, output_kind
 from tau_probe.encode.encoder import Encoder
 from tau_probe.runtime.settings import Runtime
+from tau_probe.runtime.torch_runner import TorchRunner
 
 PLAIN = Preprocessing(8, 8, mean=0, std=1)
 PIXELS = torch.randint(256, (3, 8, 8, 3), generator=torch.Generator().manual_seed(0)).byte()
@@ -121,6 +122,15 @@ def test_one_input_channel(first, names_grey, data):
     found = Encoder(backbone.spec, Runtime("cpu", "fp32"), backbone=backbone).embed(data.test)
     greys = torch.stack([transform(Image.open(path).convert("L")) for path in files(data.test)])
     torch.testing.assert_close(found.extras["logits"], model(greys), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_cnn_that_flattens_with_view(channels):
+    flatten = Call(lambda maps: maps.view(-1, 144))
+    model = nn.Sequential(nn.Conv2d(channels, 4, 3), flatten, nn.Linear(144, 3))
+    backbone = loader.from_module(model, preprocessing=PLAIN)
+    found = TorchRunner(backbone, torch.device("cpu"), "fp32")(PIXELS)
+    close(found["logits"], model(backbone.preprocessing.normalised(FLOATS.contiguous())))
 
 
 @pytest.mark.parametrize("family", ["MobileViT, in BGR", "a ViT of one channel"])

@@ -40,6 +40,7 @@ class ModuleNetwork(Network):
         self.taps: list[str] = []  # the sub-module that ends each depth
 
     def survey(self, pixels: Tensor) -> dict[str, Tensor]:
+        self.takes_channels_last = _runs_channels_last(self.model, pixels)
         calls: list[tuple[str, Any]] = []
 
         def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -48,7 +49,7 @@ class ModuleNetwork(Network):
         with ExitStack() as hooks, torch.no_grad():
             for name, module in self.model.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
-            own = _logits(self.model(pixels))
+            own = _logits(self.own_output(pixels))
         names = [name for name, _ in calls]
         called_once = [(n, v) for n, v in calls if isinstance(v, Tensor) and names.count(n) == 1]
         self.taps = _blocks(self.model, called_once) or _stages(called_once, pixels.shape[2:])
@@ -61,12 +62,15 @@ class ModuleNetwork(Network):
         return super().survey(pixels)
 
     def own_output(self, pixels: Tensor) -> Any:
+        if not self.takes_channels_last:
+            pixels = pixels.clone(memory_format=torch.contiguous_format)
         return self.model(pixels)
 
     def adopt_survey(self, other: Self) -> None:
         super().adopt_survey(other)
         self.head, self.taps = other.head, other.taps
         self.gives_probabilities = other.gives_probabilities
+        self.takes_channels_last = other.takes_channels_last
 
     def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         if self.reads_head and self.head is None:
@@ -78,7 +82,7 @@ class ModuleNetwork(Network):
         with ExitStack() as hooks:
             seen = hooks.enter_context(tapped(self.model, source, inputs=self.reads_head))
             inner = self._tap(hooks, indices)
-            own = self.model(pixels)
+            own = self.own_output(pixels)
         if source is not None and not seen:
             raise TauProbeError(f"The module never calls its layer {self.layer!r}.")
         features = pool(seen[-1] if seen else own)
@@ -101,12 +105,27 @@ class ModuleNetwork(Network):
             inner = self._tap(hooks, indices)
             last = self.model.get_submodule(self.taps[max(indices)])
             hooks.enter_context(last.register_forward_hook(stop))
-            self.model(pixels)
+            self.own_output(pixels)
         return [_depth(each[0], pixels) for each in inner]
 
     def _tap(self, hooks: ExitStack, indices: Indices) -> list[list[Tensor]]:
         names = self.taps if indices is None else [self.taps[index] for index in indices]
         return [hooks.enter_context(tapped(self.model, name)) for name in names]
+
+
+def _runs_channels_last(model: nn.Module, pixels: Tensor) -> bool:
+    def laid_out(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return output.contiguous(memory_format=torch.channels_last)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d):
+                hooks.enter_context(module.register_forward_hook(laid_out))
+        try:
+            model(pixels)
+        except RuntimeError:
+            return False
+    return True
 
 
 def _logits(own: Any) -> Tensor | None:
