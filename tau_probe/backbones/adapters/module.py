@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.backbones.depths import Depth
-from tau_probe.backbones.network import ForwardResult, Indices, Network, pool, tapped
+from tau_probe.backbones.network import ForwardResult, Indices, Network, main_output, pool, tapped
 from tau_probe.core.errors import TauProbeError, some
 
 PRE_LOGITS = "pre_logits"  # as `layer`: the input of the module's last linear layer
@@ -36,10 +36,11 @@ class ModuleNetwork(Network):
         self.layer = layer
         self.reads_head = layer == PRE_LOGITS and layer not in names
         self.head: str | None = None  # the linear layer that makes the module's output
-        self.gives_probabilities = False
+        self.gives_probabilities = False  # Stored probes with no `logits_layer` read their log.
         self.taps: list[str] = []  # the sub-module that ends each depth
 
     def survey(self, pixels: Tensor) -> dict[str, Tensor]:
+        self.takes_channels_last = _runs_channels_last(self.model, pixels)
         calls: list[tuple[str, Any]] = []
 
         def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -48,7 +49,7 @@ class ModuleNetwork(Network):
         with ExitStack() as hooks, torch.no_grad():
             for name, module in self.model.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
-            own = _logits(self.model(pixels))
+            own = _logits(self.own_output(pixels))
         names = [name for name, _ in calls]
         called_once = [(n, v) for n, v in calls if isinstance(v, Tensor) and names.count(n) == 1]
         self.taps = _blocks(self.model, called_once) or _stages(called_once, pixels.shape[2:])
@@ -56,12 +57,20 @@ class ModuleNetwork(Network):
         if own is not None and linears and linears[-1][1].shape == own.shape:
             self.head = linears[-1][0]
             self.gives_probabilities = torch.allclose(own, linears[-1][1].softmax(1))
+        if self.logits_layer is not None:
+            self.head = self.logits_layer
         return super().survey(pixels)
+
+    def own_output(self, pixels: Tensor) -> Any:
+        if not self.takes_channels_last:
+            pixels = pixels.clone(memory_format=torch.contiguous_format)
+        return self.model(pixels)
 
     def adopt_survey(self, other: Self) -> None:
         super().adopt_survey(other)
         self.head, self.taps = other.head, other.taps
         self.gives_probabilities = other.gives_probabilities
+        self.takes_channels_last = other.takes_channels_last
 
     def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
         if self.reads_head and self.head is None:
@@ -73,10 +82,11 @@ class ModuleNetwork(Network):
         with ExitStack() as hooks:
             seen = hooks.enter_context(tapped(self.model, source, inputs=self.reads_head))
             inner = self._tap(hooks, indices)
-            own = self.model(pixels)
+            own = self.own_output(pixels)
         if source is not None and not seen:
             raise TauProbeError(f"The module never calls its layer {self.layer!r}.")
-        outputs = {"features": pool(seen[-1] if seen else own)}
+        features = pool(seen[-1] if seen else own)
+        outputs = {"features": torch.atleast_2d(features)}  # `squeeze()` drops a batch of one.
         if (seen or self.head is not None) and (logits := _logits(own)) is not None:
             logits = logits.float()
             if self.gives_probabilities:
@@ -95,7 +105,7 @@ class ModuleNetwork(Network):
             inner = self._tap(hooks, indices)
             last = self.model.get_submodule(self.taps[max(indices)])
             hooks.enter_context(last.register_forward_hook(stop))
-            self.model(pixels)
+            self.own_output(pixels)
         return [_depth(each[0], pixels) for each in inner]
 
     def _tap(self, hooks: ExitStack, indices: Indices) -> list[list[Tensor]]:
@@ -103,10 +113,24 @@ class ModuleNetwork(Network):
         return [hooks.enter_context(tapped(self.model, name)) for name in names]
 
 
+def _runs_channels_last(model: nn.Module, pixels: Tensor) -> bool:
+    def laid_out(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return output.contiguous(memory_format=torch.channels_last)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d):
+                hooks.enter_context(module.register_forward_hook(laid_out))
+        try:
+            model(pixels)
+        except RuntimeError:
+            return False
+    return True
+
+
 def _logits(own: Any) -> Tensor | None:
-    values = own.get("logits") if isinstance(own, dict) else own
-    values = values[0] if isinstance(values, tuple | list) else values
-    return values if isinstance(values, Tensor) and values.ndim == 2 else None
+    values = main_output(own)
+    return values if values is not None and values.ndim == 2 else None
 
 
 def _depth(values: Tensor, pixels: Tensor) -> Depth:
