@@ -87,13 +87,18 @@ def run(arguments: list[str] | None = None) -> None:
             shown.add(str(message))
             say(f"Warning: {message}", "yellow")
 
+    def show_once(line: str) -> None:
+        if line not in shown:
+            shown.add(line)
+            say(line, "dim")
+
     words = sys.argv[1:] if arguments is None else arguments
     if sum(word.partition("=")[0] == "--probe" for word in words) > 1:  # The last would win.
         say("Error: --probe is given twice. Run the command once for each probe.", "red")
         sys.exit(2)
     token = progress.display.set(show_progress)
     try:
-        with warnings.catch_warnings(), named_as_flags():
+        with warnings.catch_warnings(), named_as_flags(), progress.announcing_to(show_once):
             warnings.simplefilter("always", TauProbeWarning)
             warnings.showwarning = show_warning  # type: ignore[assignment]
             app(arguments, prog_name="tau-probe")

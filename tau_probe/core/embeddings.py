@@ -60,6 +60,8 @@ class Embeddings:
             name: Patches.of(value).as_output() if name == PATCHES else _as_floats(value, name)
             for name, value in self.extras.items()
         }
+        if "logits" in self.extras and self.extras["logits"].ndim == 1:  # a binary classifier's
+            self.extras["logits"] = self.extras["logits"][:, None]
         count = len(self)
         for name, value in _as_fields(Rows.from_columns(count, self.rows.columns)).items():
             setattr(self, name, value)

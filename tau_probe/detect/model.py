@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tau_probe.core.arguments import argument
+from tau_probe.core.devices import using
 from tau_probe.core.embeddings import Embeddings, Outputs
 from tau_probe.core.errors import TauProbeError, require, some
 from tau_probe.core.fitted_module import FittedModule
@@ -135,12 +136,12 @@ class Model(FittedModule):
             outputs = {name: torch.empty(0, width) for name, width in self.widths.items()}
         self.check_inputs(outputs)
         device, parts = self.device, []
-        with torch.autocast(device.type, enabled=False):
+        with using(device), torch.autocast(device.type, enabled=False):
             for start in range(0, max(len(images), 1), ROWS_AT_ONCE):
                 rows = slice(start, start + ROWS_AT_ONCE)
                 parts.append(forward({n: outputs[n][rows].to(device) for n in self.widths}))
-        columns = parts[0] if len(parts) == 1 else map(joined, zip(*parts, strict=True))
-        return type(parts[0])(*(column.cpu() for column in columns))
+            columns = parts[0] if len(parts) == 1 else map(joined, zip(*parts, strict=True))
+            return type(parts[0])(*(column.cpu() for column in columns))
 
     def scale_confidence(self, logits: Tensor, targets: Tensor) -> None:
         """Temperature-scale the classifier on held-out images. An unlabelled one has target -1."""

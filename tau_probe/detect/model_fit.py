@@ -26,7 +26,7 @@ from .fit_data import NO_LABEL, FitData
 from .held_out import HeldOut
 from .junk import JunkLikeness
 from .model import FitSummary, Model
-from .model_classes import model_classes
+from .model_classes import model_classes, output_kind
 from .outliers import suspects
 from .patches.samples import with_patches
 from .scorers import SCORERS, Scorer, ScorerChoice
@@ -190,13 +190,13 @@ def _linear_task(data: FitData) -> _Task:
 
 def _model_head_task(data: FitData, settings: FitSettings) -> _Task:
     classes, diagnostics = model_classes(data.images, settings.classes)
-    known, head = data.known, ModelHead()
+    known, head = data.known, ModelHead(output_kind(data.images))
     if data.classes:
         head.fitted = torch.tensor([classes.index(name) for name in data.classes])
         targets = head.fitted[known.targets].masked_fill(~known.is_labelled, -1)
         return _Task(known, classes, targets, head, diagnostics)
     # With no labels, the scorers learn the classes that the model predicts.
-    head.fitted, predicted = known["logits"].argmax(1).unique(return_inverse=True)
+    head.fitted, predicted = head.logits(known["logits"]).argmax(1).unique(return_inverse=True)
     known = replace(known, targets=predicted, classes=len(head.fitted))
     return _Task(known, classes, torch.full_like(predicted, -1), head, diagnostics)
 

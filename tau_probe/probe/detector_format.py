@@ -107,7 +107,7 @@ def rebuild(stored: dict[str, Any], tensors: Outputs, passed: Iterable[type[Scor
     )
     model = detector.model
     if stored["own_head"]:
-        model.classifier = ModelHead()
+        model.classifier = ModelHead(**stored["classifier"])
     elif stored["classifier"]:
         model.classifier = Classifier(**stored["classifier"])
     if stored["junk"]:

@@ -36,6 +36,7 @@ from .description import describe
 from .encoder_choice import choose_encoder
 from .encoder_options import EncoderOptions, EncoderSettings, LoadOptions, LoadSettings
 from .inspection import with_inspection
+from .own_framing import with_own_framing
 from .own_model import configured_classes, training_diagnostics, with_features_before_head
 from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
@@ -129,6 +130,8 @@ class Probe:
         if settings.uses_model_head:
             for_encoder = with_features_before_head(for_encoder)
         encoder = choose_encoder(fitting, for_encoder, to_fit=request)
+        if settings.uses_model_head and encoder and for_encoder.resize is None:
+            encoder = with_own_framing(encoder, has_stored=bool(fitting.stored()))
         embeddings = fitting.read(encoder, replace(request, sampled=True), labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
         if settings.uses_model_head and settings.classes is None and encoder and fitting.sources():
@@ -207,9 +210,10 @@ class Probe:
         if checkpoint is not None:
             spec = replace(spec, checkpoint=str(expanded(checkpoint).absolute()))
         if isinstance(backbone, nn.Module):
-            given = loader.from_module(backbone, None, spec.layer, spec.preprocessing)
+            given = loader.from_stored_module(backbone, spec)
         elif backbone is not None:
-            given = loader.from_name(os.fspath(backbone), spec.checkpoint, spec.image_size)
+            name = os.fspath(backbone)
+            given = loader.from_name(name, spec.checkpoint, spec.image_size, spec.weights)
         runtime = settings.runtime.for_probe(saved.precision)
         encoder = Encoder(
             spec, runtime, settings.cache, backbone=given, bundle=saved.bundle, graph=saved.graph
