@@ -16,6 +16,14 @@ def _fitting(
     ] = "auto",
     alpha: o.Alpha = 0.05,
     calibration: o.Calibration = None,
+    trained_on: Annotated[
+        bool | None,
+        typer.Option(
+            "--trained-on/--not-trained-on",
+            help="Whether the backbone learned from these images, which then cannot calibrate.",
+            show_default="assumed for your own weights",
+        ),
+    ] = None,
     classes: Annotated[
         str | None,
         typer.Option(

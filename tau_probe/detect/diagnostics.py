@@ -129,7 +129,8 @@ class TooFewCalibrationImages(Diagnostic):
             return (
                 "Its backbone may have trained on the fitted images, and so finds them more "
                 "familiar than any new one. Run `tau-probe calibrate DATA` on images that it "
-                f"never saw. If it saw none of these, fit with {argument('trained_on', False)}."
+                "never saw. If it saw none of these, fit with "
+                f"{argument('trained_on', False, flag='--not-trained-on')}."
             )
         if self.lacks == "random":
             more = _label_more(self.needed - self.images)

@@ -224,7 +224,7 @@ def _data_diagnostics(data: FitData) -> list[Diagnostic]:
 def _has_few_scenes(groups: Groups) -> bool:
     """Whether most images lie in a few tight clumps. They may be products, or still scenes."""
     count = len(groups.leaders)
-    return sum(groups.oversized) > count / 2 and groups.is_frame.sum() < count / 2
+    return sum(groups.oversized) > count / 2 > int(groups.is_frame.sum())
 
 
 def _lacks(data: FitData, groups: Groups, held_rows: Tensor) -> Lack:

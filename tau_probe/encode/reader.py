@@ -31,6 +31,7 @@ from .stored.parquet import ParquetEmbeddings, embedding_files
 
 # Building a graph takes some seconds, which a smaller job would not win back. A round number.
 MIN_IMAGES_FOR_GRAPH = 100
+_MIN_IMAGES_WITH_NO_CACHE = 1000  # Then no later job shares the cost.
 _MAX_NAMED_INPUTS = 3  # in a message; more are called "the data"
 
 
@@ -116,8 +117,10 @@ class Reader:
 
         The size of a stream or a compressed archive is not known beforehand, so they get a graph.
         """
-        is_small = self._image_count is not None and self._image_count < MIN_IMAGES_FOR_GRAPH
-        if encoder is not None and self._may_warm_up and not is_small:
+        if encoder is None or not self._may_warm_up:
+            return
+        fewest = MIN_IMAGES_FOR_GRAPH if encoder.cache_folder else _MIN_IMAGES_WITH_NO_CACHE
+        if self._image_count is None or self._image_count >= fewest:
             encoder.build_graph()
 
     def chunks(self, encoder: EncoderLike | None, request: Request) -> Iterator[Chunk]:

@@ -37,7 +37,13 @@ from .encoder_choice import choose_encoder
 from .encoder_options import EncoderOptions, EncoderSettings, LoadOptions, LoadSettings
 from .inspection import with_inspection
 from .own_framing import with_own_framing
-from .own_model import configured_classes, training_diagnostics, with_features_before_head
+from .own_model import (
+    configured_classes,
+    has_own_head,
+    may_have_trained_on,
+    training_diagnostics,
+    with_features_before_head,
+)
 from .thumbnails import thumbnails
 from .zero_shot import detector_for_names
 
@@ -76,6 +82,7 @@ class Probe:
         scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
         calibration: Images | None = None,
+        trained_on: bool | None = None,
         negatives: Sequence[str] | None = None,
         inspect: bool = False,
         pooled_only: bool = False,
@@ -91,6 +98,9 @@ class Probe:
             scorer: Names such as `"auto,knn:k=5"`, or `Scorer` instances.
             alpha: The share of known images to flag.
             calibration: Other known images, to set the threshold on.
+            trained_on: Whether the backbone learned from these images. If so, there is no
+                threshold without `calibration`. That is assumed for a checkpoint, a trained
+                encoder, and a network with a head for these classes.
             negatives: With `classes` and no data, names of what does not belong.
             inspect: Look for small defects and wrong parts, and map them. The scorer `inspect`
                 comes first, in place of `auto`.
@@ -132,16 +142,18 @@ class Probe:
         encoder = choose_encoder(fitting, for_encoder, to_fit=request)
         if settings.uses_model_head and encoder and for_encoder.resize is None:
             encoder = with_own_framing(encoder, has_stored=bool(fitting.stored()))
-        embeddings = fitting.read(encoder, replace(request, sampled=True), labels)
+        spec = encoder.spec if encoder else None
+        head = {"logits"} if has_own_head(spec) else set()
+        wanted = replace(request, outputs=request.outputs | head, sampled=True)
+        embeddings = fitting.read(encoder, wanted, labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
         if settings.uses_model_head and settings.classes is None and encoder and fitting.sources():
             detector.settings = replace(settings, classes=configured_classes(encoder, embeddings))
-        summary = detector.fit(embeddings, calibration=withheld).model.summary
+        _fit(detector, spec, embeddings, withheld, trained_on)
+        summary = detector.model.summary
         summary.left_out |= fitting.left_out()
         if encoder and not fitting.stored():
             summary.precision = encoder.runtime.resolved_precision()
-        if held is None:
-            warn_of(training_diagnostics(encoder.spec if encoder else None, detector))
         return cls(encoder, detector)
 
     @classmethod
@@ -153,6 +165,7 @@ class Probe:
         scorer: ScorerChoice = "auto",
         alpha: float = 0.05,
         calibration: Features | None = None,
+        trained_on: bool | None = None,
         **options: Unpack[DetectorOptions],
     ) -> "Probe":
         """Like `fit`, on an [N, D] array or on `Embeddings`.
@@ -167,9 +180,8 @@ class Probe:
             check_same_backbone(
                 spec, as_embeddings(calibration).backbone, "The calibration features"
             )
-        detector = Detector(scorer, alpha, **options).fit(embeddings, calibration=calibration)
-        if calibration is None:
-            warn_of(training_diagnostics(spec, detector))
+        detector = Detector(scorer, alpha, **options)
+        _fit(detector, spec, embeddings, calibration, trained_on)
         return cls(Encoder(spec, Runtime()) if spec else None, detector)
 
     @classmethod
@@ -404,6 +416,22 @@ def save_probe(
         probe.revision = written.revision
     if written.notice:
         warn(written.notice)
+
+
+def _fit(
+    detector: Detector,
+    spec: BackboneSpec | None,
+    images: Embeddings,
+    calibration: Features | None,
+    trained_on: bool | None,
+) -> None:
+    """With no word on `trained_on`, the backbone is judged."""
+    if trained_on is not None:
+        detector.fit(images, calibration=calibration, trained_on=trained_on)
+        return
+    trained_on = may_have_trained_on(spec, detector.settings, images)
+    detector.fit(images, calibration=calibration, trained_on=trained_on)
+    warn_of(training_diagnostics(spec, detector))
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], EncoderSettings]:
