@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+import warnings
 
 import numpy as np
 from common import auroc, features, row, run_parts
@@ -88,6 +89,7 @@ def _small_probe(number):
 
 
 def _save(number, together):
+    warnings.simplefilter("ignore")  # Each save says that it keeps the other's probe.
     probe = _small_probe(number)
     for _ in range(100):
         together.wait()

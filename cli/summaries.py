@@ -52,8 +52,21 @@ def say_threshold(probe: "tau_probe.Probe") -> None:
     info = probe.info()
     if rate := false_alarm_rate(info):
         say(f"It flags {rate}.")
+        _say_what_picks_cannot_show(probe)
     if by_class := rates_by_class(info):
         say(f"Flagged by class: {by_class}.")
+
+
+def _say_what_picks_cannot_show(probe: "tau_probe.Probe") -> None:
+    from tau_probe.detect.diagnostics import label_more
+
+    chosen, random = probe.detector.model.fitted_images.latest_picks()
+    missing = probe.detector.calibration.images_needed - random
+    if chosen and missing > 0:
+        say(
+            "That holds for images like the earlier ones. If the latest picks come from a new "
+            f"camera or source, too few are random to show its rate. {label_more(missing)}"
+        )
 
 
 def false_alarm_rate(info: dict[str, Any]) -> str:

@@ -35,6 +35,5 @@ uneven_flags = tolerate("The threshold flags some classes far more often")
 near_duplicates = tolerate(
     r"(Most of these \d+|\d+ of the calibration) images are near-duplicates of"
 )
-duplicate_groups = tolerate(r"The [\d,]+ images form \d+ groups of near-duplicates")
 unreliable_tau = tolerate("tau(-linear)? is unreliable on this data")
 poor_head = tolerate("The model gets few images right")

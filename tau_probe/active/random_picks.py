@@ -10,6 +10,7 @@ _USUAL_SHARE = 0.2  # while there is no threshold yet
 _MAX_SHARE = 2 / 3
 # More than alpha needs, as some picks turn out to be junk or of a new class.
 _MARGIN = 1.5
+_NEARLY_ALL = 0.9
 _IMAGES_SCORED = 2000  # enough to tell a new source; a bound on time
 
 
@@ -35,9 +36,11 @@ class RandomPicks:
         calibration = self._detector.calibration
         if self._tally is None:
             return 0 if calibration.lacks == "separate" else round(_USUAL_SHARE * budget)
+        # With hardly any familiar image to judge by, it is a new source unless junk explains it.
+        is_all_new = self._tally.flagged_share() > _NEARLY_ALL and not self._detector.model.junk
         wanted = math.ceil(_MARGIN * calibration.images_needed)
         if calibration.source_diagnostics():
             wanted -= min(calibration.source_sizes)
-        elif not self._tally.is_largely_unfamiliar():
+        elif not (self._tally.has_shifted() or is_all_new):
             return 0
         return min(wanted, int(_MAX_SHARE * budget))

@@ -84,16 +84,12 @@ class Calibration(FittedModule):
         self.least_confidence = 0.0
         self.register_buffer("set_floors", torch.zeros(len(model.classes)), persistent=False)
 
-    def fit(self, model: Model, held_out: HeldOut, is_random: Tensor, kind: Kind) -> None:
-        """On the CPU. Without labels, the sets and `abstain` stay as they were calibrated.
-
-        A strategy's picks help to show that a source is harder. Only random ones set a threshold.
-        """
+    def fit(self, model: Model, held_out: HeldOut, kind: Kind) -> None:
+        """On the CPU. Without labels, the sets and `abstain` stay as they were calibrated."""
         harder = torch.full_like(held_out.targets, -1)
-        sources = held_out.harder_sources(is_random)
+        sources = held_out.harder_sources(self.images_needed)
         for number, source in enumerate(sources):
             harder[(held_out.sources == source) & held_out.in_shared_class()] = number
-        held_out, harder = held_out[is_random], harder[is_random]
 
         predicted = torch.full_like(held_out.targets, -1)
         if held_out.logits.numel():
@@ -106,8 +102,7 @@ class Calibration(FittedModule):
         self.source_scores = torch.cat([self.scores[:, :0], *(part.scores for part in parts)], 1)
         self.source_sizes = [len(part) for part in parts]
         self.units = len(held_out.units.unique())
-        filled = [held_out, *filter(len, parts)]
-        self.effective_units = min(effective_count(part.units) for part in filled)
+        self.effective_units = min(effective_count(part.units) for part in (held_out, *parts))
 
         labelled = held_out.targets >= 0
         held_out, predicted, harder = held_out[labelled], predicted[labelled], harder[labelled]
@@ -171,9 +166,9 @@ class Calibration(FittedModule):
         return found
 
     def _sources(self, scorer: int) -> list[Tensor]:
-        if not self.source_sizes:
-            return []
-        return [part for part in self.source_scores[scorer].split(self.source_sizes) if len(part)]
+        return (
+            list(self.source_scores[scorer].split(self.source_sizes)) if self.source_sizes else []
+        )
 
     def flags(self, p_values: Values, alpha: float | None = None) -> Values:
         """`is_ood`, at the probe's alpha or at another."""
@@ -251,7 +246,7 @@ class Calibration(FittedModule):
         if not self.max_error or self.least_confidence <= 1:
             return []
         needed = fewest_to_hold(self.max_error)
-        fewest = min([self.classifier.size, *filter(None, self.source_sizes)])
+        fewest = min([self.classifier.size, *self.source_sizes])
         return [EveryImageAbstains(fewest, needed, self.max_error)]
 
     def class_diagnostics(self) -> list[Diagnostic]:

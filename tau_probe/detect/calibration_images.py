@@ -11,7 +11,6 @@ from .diagnostics import Diagnostic, SelectedImagesLeftOut
 from .held_out import HeldOut
 from .leaks import UnusableImagesError, without_leaks
 from .model import Model
-from .model_fit import Fit
 from .pool_tally import PoolTally
 from .row_checks import check_finite, distinct_rows
 from .splits import randomly_sampled
@@ -50,20 +49,16 @@ def check_can_calibrate(current: Calibration, held_out: HeldOut, predicted: Tens
         raise UnusableImagesError(
             f"The probe flags {tally.flagged():,} of these {int(unvouched.sum()):,} unlabelled "
             "calibration images, so they may hold unfamiliar ones, which it would then pass. If "
-            "all of them belong, add them with `tau-probe update DATA`. Otherwise label some, with "
-            "`tau-probe select POOL --budget 60`, then `labels` and `update`."
+            "all of them belong, fit on them too, or add them with `tau-probe update DATA`. "
+            "Otherwise label some: `tau-probe select POOL --budget 60`, `labels` and `update`."
         )
 
 
-def with_later_images(separate: HeldOut, refit: Fit) -> tuple[HeldOut, Tensor]:
-    """Join the out-of-fold results that `separate` cannot speak for, and say which are random.
-
-    They are those of a harder source or a new class that `update` brought.
-    """
-    is_later = refit.held_out.sources > 0
-    everything = separate.joined_by(refit.held_out[is_later]) if is_later.any() else separate
-    is_separate = everything.sources == 0
-    is_random = torch.cat([is_separate[: len(separate)], refit.is_random[is_later]])
-    harder = torch.tensor(everything.harder_sources(is_random), dtype=torch.long)
-    wanted = is_separate | torch.isin(everything.sources, harder) | ~everything.in_shared_class()
-    return everything[wanted], is_random[wanted]
+def with_later_images(separate: HeldOut, out_of_fold: HeldOut, current: Calibration) -> HeldOut:
+    """Add what `separate` cannot speak for: a harder source, or a class that `update` brought."""
+    later = out_of_fold[out_of_fold.sources > 0]
+    if not len(later):
+        return separate
+    both = separate.joined_by(later)
+    wanted = torch.tensor([0, *both.harder_sources(current.images_needed)])
+    return both[torch.isin(both.sources, wanted) | ~both.in_shared_class()]

@@ -7,7 +7,6 @@ than chance allows. That holds even where no two frames are near-duplicates.
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch.nn import functional as F
 
 from tau_probe.core.clusters import connected_components
 from tau_probe.core.duplicates import MIN_WIDTH, SAME_SCENE, mean_squared_distance
-from tau_probe.core.neighbours import nearest
+from tau_probe.core.neighbours import best_similarity, nearest, product_blocks
 from tau_probe.core.ranks import rows_by_group
 
 MIN_UNITS = 3  # A held-out unit must be scored by a fit on at least two others.
@@ -37,31 +36,56 @@ _MAX_GAP = 3  # A clip goes on past up to two odd frames, such as a flash.
 _BLOCK_LENGTHS = 16
 _MOST_OF_THE_WAY = 0.75
 
+# A new image continues a clip if it is within this many of the usual steps between frames, and
+# well short of how near different clips come to each other.
+_STEPS = 2.0
+_SHORT_OF_OTHERS = 0.7
+_FARTHEST = 4.0  # of squared distances between unit vectors
 
-class Clips(NamedTuple):
-    first_rows: Tensor  # for each row, the first row of its clip; a lone image is its own
-    step: float  # the squared distance within which a frame follows another; 0 with no clips
 
+def find_clips(features: Tensor, paths: Sequence[str], targets: Tensor) -> Tensor:
+    """For each row, the first row of its clip. A lone image is its own.
 
-def find_clips(features: Tensor, paths: Sequence[str], targets: Tensor) -> Clips:
-    """Join the rows of each class that follow each other, by file name or in the given order."""
+    A clip's rows are of one class, and follow each other by file name or in the given order.
+    """
     own = torch.arange(len(features))
     classes = [rows for rows in rows_by_group(targets) if len(rows) >= _MIN_CLASS_SIZE]
     if not classes or features.shape[1] < MIN_WIDTH:
-        return Clips(own, 0.0)
+        return own
     search = _Search(features, classes)
     by_name = [_by_name(rows, paths) for rows in classes]
-    orders = [by_name] if all(map(torch.equal, by_name, classes)) else [by_name, classes]
-    edges = torch.cat([search.links(order) for order in orders])
+    ordered, edges = by_name, search.links(by_name)
+    # Sorted as text, frame 11 comes between 109 and 110, so the given order must do far better.
+    if len(as_given := search.links(classes)) > 2 * len(edges):
+        ordered, edges = classes, as_given
     if not len(edges):
-        return Clips(own, 0.0)
+        return own
     first_rows = connected_components(len(features), edges)
-    for rows in by_name:
+    for rows in ordered:
         if len(first_rows[rows].unique()) < MIN_UNITS:
             for clip in rows_by_group(first_rows[rows]):
                 for block in _blocks(features, rows[clip]):
                     first_rows[block] = block.min()
-    return Clips(first_rows, float(_distances(features, *edges.T).median()))
+    return first_rows
+
+
+def continues_a_clip(queries: Tensor, known: Tensor, units: Tensor, is_frame: Tensor) -> Tensor:
+    """Which queries lie as close to a known frame as its own clip's do, and no other clip's.
+
+    `units` numbers the clips and lone images among `known`.
+    """
+    frames = is_frame.nonzero()[:, 0]
+    if not len(frames):
+        return torch.zeros(len(queries), dtype=torch.bool)
+    unit = F.normalize(known)
+    rows = frames[torch.linspace(0, len(frames) - 1, min(len(frames), _MAX_REFERENCES)).long()]
+    to_own, to_others = torch.empty(2, len(rows))
+    for block, cosines in product_blocks(unit[rows], unit):
+        distances, is_own = 2 - 2 * cosines, units[rows[block], None] == units
+        to_others[block] = distances.masked_fill(is_own, _FARTHEST).amin(1)
+        to_own[block] = distances.masked_fill(~is_own, _FARTHEST).kthvalue(2).values  # not itself
+    limit = min(_STEPS * to_own.median(), _SHORT_OF_OTHERS * to_others.quantile(0.05))
+    return 2 - 2 * best_similarity(queries, unit[frames], F.normalize) <= limit
 
 
 class _Search:

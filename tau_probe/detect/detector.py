@@ -123,8 +123,8 @@ class Detector(FittedModule):
             fresh = Calibration(fit.model, rules.alpha, per_class=rules.per_class)
             fresh.coverage, fresh.max_error = rules.coverage, rules.max_error
             fresh.lacks = fit.lacks
-            can_calibrate = fit.lacks not in ("units", "separate")
-            fresh.fit(fit.model, fit.held_out, fit.is_random & can_calibrate, "out-of-fold")
+            held_out = fit.held_out[:0] if fit.lacks in ("units", "separate") else fit.held_out
+            fresh.fit(fit.model, held_out, "out-of-fold")
             self.model, self.calibration = fit.model, fresh.to(device)
         self.eval()
         warn_of(fit.diagnostics)
@@ -171,15 +171,14 @@ class Detector(FittedModule):
                 self.cpu()
                 units, sources = groups_of(images).leaders, torch.zeros_like(targets)
                 held_out = HeldOut(found.scores.T, found.logits, targets, units, sources)
-                is_random = torch.ones(len(images), dtype=torch.bool)
                 if refit is None:
                     check_can_calibrate(self.calibration, held_out, found.label)
                 else:
-                    held_out, is_random = with_later_images(held_out, refit)
+                    held_out = with_later_images(held_out, refit.held_out, self.calibration)
                 model.scale_confidence(found.logits, targets)
                 model.known_scores = found.scores[:, 0].sort().values
                 self.calibration.lacks = ""
-                self.calibration.fit(model, held_out, is_random, "separate")
+                self.calibration.fit(model, held_out, "separate")
             finally:
                 self.to(device)
         kept = torch.linspace(0, len(images) - 1, min(len(images), rows_to_keep(images))).long()

@@ -133,7 +133,7 @@ class TooFewCalibrationImages(Diagnostic):
                 f"{argument('trained_on', False, flag='--not-trained-on')}."
             )
         if self.lacks == "random":
-            more = _label_more(self.needed - self.images)
+            more = label_more(self.needed - self.images)
             return f"Images that a strategy chose cannot calibrate. {more}"
         return f"Fit on more images, or pass {argument('calibration')}."
 
@@ -149,11 +149,11 @@ class NewSourceNotCalibrated(Diagnostic):
             "Some images that were added look less familiar than the others, as a new camera's "
             f"do. Alpha {self.alpha:g} needs {self.needed} of them that were drawn at random, and "
             f"there are {self.images}, so no rate is promised for their like. "
-            + _label_more(self.needed - self.images)
+            + label_more(self.needed - self.images)
         )
 
 
-def _label_more(count: int) -> str:
+def label_more(count: int) -> str:
     return (
         f"Label {count} more: `tau-probe select POOL --budget {count} --strategy random`, then "
         "`labels` and `update`."

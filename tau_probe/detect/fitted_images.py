@@ -32,29 +32,33 @@ class FittedImages:
     """`digests` identify every fitted image. `sample` holds a bounded number, junk included.
 
     `sample` and the separate `calibration` images keep every output, so that `update` can refit.
-    `sources` numbers the batch that each row of `sample` came in, from 0. If some are frames,
-    `step` is the usual squared distance from one to the next.
+    `sources` numbers the batch that each row of `sample` came in, from 0.
     """
 
     digests: Tensor = field(default_factory=lambda: torch.empty(0, 32, dtype=torch.uint8))
     sample: Embeddings = field(default_factory=_no_images)
     calibration: Embeddings = field(default_factory=_no_images)
     sources: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
-    step: float = 0.0
 
     def identities(self) -> set[str]:
         return {row.tobytes().hex() for row in self.digests.numpy()}
 
+    def latest_picks(self) -> tuple[int, int]:
+        """How many of the latest source's images a strategy chose, and how many are random."""
+        if not len(self.sources) or self.sources.min() == self.sources.max():
+            return 0, 0
+        is_random = randomly_sampled(self.sample.picked)[self.sources == self.sources.max()]
+        return int((~is_random).sum()), int(is_random.sum())
+
     def joined_by(self, new: Embeddings, inputs: list[str], source_size: int) -> Refit:
         """The images to fit on and to calibrate on, once `new` is added.
 
-        They join the latest source until it has `source_size` random images, and else start one.
+        They start a source, unless the latest has some random images but under `source_size`.
         """
         self._check_can_add(new, inputs)
         before, added = self.sample.identities(), new.identities()
         latest = int(self.sources.max())
-        in_latest = (self.sources == latest) & randomly_sampled(self.sample.picked)
-        source = latest if latest and in_latest.sum() < source_size else latest + 1
+        source = latest if 0 < self.latest_picks()[1] < source_size else latest + 1
         # A table of labels grows, so it repeats earlier rounds' images. They keep their source.
         source_of = dict(zip(before, self.sources.tolist(), strict=True))
         kept = _rows_without(self.sample, set(added))

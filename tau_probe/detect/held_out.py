@@ -11,6 +11,7 @@ from tau_probe.core import metrics
 # A source is harder if its scores' AUROC against the others' is this many standard errors above
 # one half. It is lenient: a needless threshold flags a little less, and a missing one far more.
 _HARDER_BY = 1.0
+_FEW_HARDER_BY = 2.0  # A harder source with too few images costs the probe its promise.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, rows: Tensor) -> "HeldOut":
+    def __getitem__(self, rows: Tensor | slice) -> "HeldOut":
         others = (getattr(self, each.name)[rows] for each in fields(self)[1:])
         return HeldOut(self.scores[:, rows], *others)
 
@@ -50,20 +51,21 @@ class HeldOut:
             shared |= own & torch.isin(self.targets, self.targets[~own])
         return shared | (self.targets < 0)
 
-    def harder_sources(self, is_random: Tensor) -> list[int]:
-        """The sources whose images score higher than the rest, and so need their own threshold."""
-        shared, harder = self.in_shared_class(), []
-        for source in self.sources[shared].unique().tolist():
-            is_own = shared & (self.sources == source)
-            # A strategy's picks are odd anyway, so they speak for a source only if no others can.
-            is_judged = is_own & is_random if (is_own & is_random).any() else is_own
-            own = self.scores[0, is_judged].numpy()
-            rest = self.scores[0, shared & is_random & ~is_own].numpy()
+    def harder_sources(self, needed: int) -> list[int]:
+        """The sources whose images score higher than the rest, and so need their own threshold.
+
+        `needed` is how many images a threshold takes.
+        """
+        shared, harder = self[self.in_shared_class()], []
+        for source in shared.sources.unique().tolist():
+            is_own = shared.sources == source
+            own, rest = shared.scores[0, is_own].numpy(), shared.scores[0, ~is_own].numpy()
             if not len(rest):
                 continue
             # Mann and Whitney's, for two samples of one distribution.
             error = math.sqrt((len(own) + len(rest) + 1) / (12 * len(own) * len(rest)))
-            if metrics.auroc(rest, own) > 0.5 + _HARDER_BY * error:
+            margin = _HARDER_BY if len(own) >= needed else _FEW_HARDER_BY
+            if metrics.auroc(rest, own) > 0.5 + margin * error:
                 harder.append(source)
         return harder
 

@@ -3,19 +3,15 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tau_probe.core.duplicates import duplicates_of_known
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError
-from tau_probe.core.neighbours import best_similarity
 from .batches import FittingSet
+from .clips import continues_a_clip
 from .diagnostics import Diagnostic, RepeatsLeftOut
 from .fitted_images import FittedImages
 from .splits import Groups, find_groups
-
-# An image goes on from a fitted clip if it is within this many of its steps of a frame.
-_STEPS = 1.5
 
 
 class UnusableImagesError(TauProbeError):
@@ -41,18 +37,18 @@ def without_leaks(
     in_group = torch.tensor([name.casefold() in names for name in images.groups])
     images, found = _without(images, in_group, role, "share a group with fitted ones", most=1)
     diagnostics += found
-    if fitted.step:
-        distances = 2 - 2 * best_similarity(
-            images.features, F.normalize(sample.features), F.normalize
-        )
+    if len(sample) < 2:
+        return images, diagnostics
+    known = groups_of(sample)
+    continues = continues_a_clip(images.features, sample.features, known.leaders, known.is_frame)
+    if continues.any():
         leaders = groups_of(images).leaders
-        in_clip = torch.isin(leaders, leaders[distances <= _STEPS * fitted.step])
+        in_clip = torch.isin(leaders, leaders[continues])
         images, found = _without(images, in_clip, role, "are frames of a fitted clip", most=1)
         diagnostics += found
-    if len(sample) > 1:
-        repeated = duplicates_of_known(images.features, sample.features, _targets(sample))
-        images, found = _without(images, repeated, role, "are near-duplicates of fitted ones")
-        diagnostics += found
+    repeated = duplicates_of_known(images.features, sample.features, _targets(sample))
+    images, found = _without(images, repeated, role, "are near-duplicates of fitted ones")
+    diagnostics += found
     return images, diagnostics
 
 

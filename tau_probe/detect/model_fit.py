@@ -38,8 +38,7 @@ from .splits import Groups, Split, calibration_folds, find_groups
 @dataclass(frozen=True)
 class Fit:
     model: Model
-    held_out: HeldOut  # each image's results from a fit that lacked it and its group
-    is_random: Tensor  # which of `held_out` no strategy chose. Only those can set a threshold.
+    held_out: HeldOut  # the randomly sampled images, each scored by a fit that lacked its group
     lacks: Lack  # what keeps these images from showing a rate, apart from their number
     diagnostics: list[Diagnostic]
     fold_diagnostics: list[Diagnostic]  # These matter only if `held_out` sets a threshold.
@@ -138,7 +137,7 @@ def _fit(
     if settings.uses_model_head:
         inputs.add("logits")
     model.widths = {name: known[name].shape[-1] for name in sorted(inputs)}
-    model.fitted_images = replace(data.fitted_images, step=groups.step)
+    model.fitted_images = data.fitted_images
     model.summary = FitSummary(
         images=len(known),
         class_counts=data.class_counts(),
@@ -162,8 +161,7 @@ def _fit(
     model.scale_confidence(held_out.logits[usable], held_out.targets[usable])
     return Fit(
         model,
-        held_out[is_unseen[rows]],
-        is_random[rows[is_unseen[rows]]],
+        held_out[(is_unseen & is_random)[rows]],
         lacks="separate" if trained_on else _lacks(data, groups, rows),
         diagnostics=_data_diagnostics(data) + task.diagnostics + model.summary.diagnostics(),
         fold_diagnostics=_fold_diagnostics(data, groups, rows),

@@ -10,12 +10,14 @@ from .conformal.drift import watched_ranks
 
 _FALSE_ALARM = 0.01  # the chance that a pool of known images is said to have drifted
 _LARGELY = 3  # times alpha; a threshold that is merely a little off flags fewer
+_TOO_MANY = 2  # times alpha
+_SKEWED = 0.65  # of the p-values above one half that would be there if they were uniform
 
 
 class PoolTally:
     def __init__(self, calibration: Calibration) -> None:
         self._calibration = calibration
-        self._size = min([calibration.size, *filter(None, calibration.source_sizes)])
+        self._size = min([calibration.size, *calibration.source_sizes])
         self._counts: Counter[float] = Counter()
 
     def add(self, p_values: np.ndarray) -> None:
@@ -62,6 +64,19 @@ class PoolTally:
         if drifted is None:  # Few clips cannot prove it, but most of a pool is too many anyway.
             return flagged > max(total / 2, self._calibration.images_needed)
         return drifted and flagged > _LARGELY * self._calibration.alpha * total
+
+    def has_shifted(self) -> bool:
+        """Whether too many are flagged, and the others score high too, as a new camera's would.
+
+        Junk and new classes add flagged images, but leave the others' p-values uniform.
+        """
+        (values, counts), flagged = self._sorted(), self.flagged() or 0
+        if not self.has_drifted() or flagged <= _TOO_MANY * self._calibration.alpha * counts.sum():
+            return False
+        return bool(counts[values > 0.5].sum() < _SKEWED * (counts.sum() - flagged) / 2)
+
+    def flagged_share(self) -> float:
+        return (self.flagged() or 0) / max(self._counts.total(), 1)
 
     def _sorted(self) -> np.ndarray:
         return np.array(sorted(self._counts.items())).reshape(-1, 2).T

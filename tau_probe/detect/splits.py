@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tau_probe.core.duplicates import near_duplicate_groups
-from tau_probe.core.embeddings import JUNK
+from tau_probe.core.embeddings import JUNK, VIEWS
 from tau_probe.core.patches import PATCHES
 from tau_probe.core.rows import Rows
 from .batches import FittingSet
@@ -31,9 +31,11 @@ _HELD_OUT_OF_MANY = 3000
 # A fit on few groups improves with each one. Small folds keep the fit that is measured close to
 # the final one, and so keep the threshold from running high. Without classes they cost little.
 _FOLDS = 5
-_FEW_GROUPS = 1500
 _FOLDS_OF_FEW_GROUPS = 10
+_FEW_GROUPS = 1500
+_FEW_GROUPS_WITH_VIEWS = 200  # A scorer that reads views trains a head in each fold.
 _FOLDS_OF_FEW_UNLABELLED_GROUPS = 25
+_FEW_UNLABELLED_GROUPS = 500
 
 _MAX_WITHHELD = 5000  # More would cost training images, and barely steady the threshold.
 
@@ -50,7 +52,6 @@ class Groups(NamedTuple):
     distinct: Tensor  # False for all but one of a group of near-duplicates
     oversized: list[int]  # the sizes of near-duplicate groups too large to hold out whole
     is_frame: Tensor  # True for the rows of a clip
-    step: float  # the usual squared distance from one frame to the next
 
 
 def randomly_sampled(picked: Sequence[str]) -> Tensor:
@@ -66,14 +67,14 @@ def find_groups(known: FittingSet, about: Rows) -> Groups:
     targets = known.targets[unnamed]
     first_duplicate, oversized = near_duplicate_groups(features, targets)
     paths = [about.paths[row] for row in unnamed.tolist()]
-    first_frame, step = find_clips(features, paths, targets)
+    first_frame = find_clips(features, paths, targets)
     in_clip = first_frame.bincount(minlength=len(unnamed))[first_frame] > 1
 
     leaders = torch.from_numpy(_leaders(names))
     leaders[unnamed] = unnamed[torch.where(in_clip, first_frame, first_frame[first_duplicate])]
     distinct = torch.ones(len(known), dtype=torch.bool)  # The images of a named group all count.
     distinct[unnamed] = unnamed[first_duplicate] == unnamed
-    return Groups(leaders, distinct, oversized, torch.isin(rows, unnamed[in_clip]), step)
+    return Groups(leaders, distinct, oversized, torch.isin(rows, unnamed[in_clip]))
 
 
 def folds(known: FittingSet, is_random: Tensor, groups: Groups) -> Iterator[Split]:
@@ -118,8 +119,10 @@ def without_classes(
 
 def _fold_count(known: FittingSet, leaders: Tensor) -> int:
     wanted = _FOLDS
-    if len(leaders) < _FEW_GROUPS and PATCHES not in known:  # Each fit on patches is slow.
-        wanted = _FOLDS_OF_FEW_GROUPS if known.classes else _FOLDS_OF_FEW_UNLABELLED_GROUPS
+    few = _FEW_GROUPS_WITH_VIEWS if VIEWS + "features" in known else _FEW_GROUPS
+    if len(leaders) < few and PATCHES not in known:  # Each fit on patches is slow.
+        is_cheap = not known.classes and len(leaders) < _FEW_UNLABELLED_GROUPS
+        wanted = _FOLDS_OF_FEW_UNLABELLED_GROUPS if is_cheap else _FOLDS_OF_FEW_GROUPS
     # With no more folds than a class has groups, each fold takes from every class alike.
     # Otherwise the held-out image's class is always the smallest, and seems the least likely.
     largest_class = int(known.targets[leaders].bincount().max())

@@ -16,7 +16,7 @@ from tau_probe.detect.fitted_images import FittedImages
 def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     relative = PathWriter(folder)
     tensors = {"fitted.digests": images.digests, "fitted.sources": images.sources}
-    texts: dict[str, Any] = {"step": images.step}
+    texts: dict[str, Any] = {}
     for role, each in (("fitted", images.sample), ("withheld", images.calibration)):
         tensors |= {f"{role}.{name}": value for name, value in each.outputs.items()}
         rows = each.rows.replace(path=map(relative, each.paths))
@@ -37,4 +37,4 @@ def restored(tensors: dict[str, Tensor], texts: dict[str, Any], folder: Path) ->
         columns["label"] = [label and StoredName(label) for label in columns["label"]]
         return Embeddings.of(features, Rows.from_columns(len(features), columns), outputs)
 
-    return FittedImages(digests, images("fitted"), images("withheld"), sources, texts["step"])
+    return FittedImages(digests, images("fitted"), images("withheld"), sources)

@@ -16,7 +16,7 @@ from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import ImageError, TauProbeError
 from tau_probe.core.rows import Rows
 from tau_probe.data.fetch import content_hash, read_content, with_members
-from tau_probe.data.items import Item
+from tau_probe.data.items import Item, absolute
 from tau_probe.data.unreadable import Unreadable
 from tau_probe.detect.clips import find_clips
 from tau_probe.encode.encoder import Encoder
@@ -132,7 +132,8 @@ def with_clips_as_groups(*sets: ImageSet) -> Rows:
     rows = np.flatnonzero([not name for name in about.groups])
     miniatures, unnamed = torch.cat([each.miniatures() for each in sets])[rows], about[rows]
     classes = np.unique([label or "" for label in unnamed.labels], return_inverse=True)[1]
-    first = find_clips(miniatures, unnamed.paths, torch.from_numpy(classes)).first_rows
+    paths = list(map(absolute, unnamed.paths))
+    first = find_clips(miniatures, paths, torch.from_numpy(classes))
     groups = list(about.groups)
     for place in (first.bincount()[first] > 1).nonzero()[:, 0].tolist():
         groups[rows[place]] = f"clip {unnamed.hashes[int(first[place])]}"

@@ -194,6 +194,7 @@ def test_self_supervised_checkpoints(framework, resnet50, data):
 
 
 @own_weights
+@too_few_to_calibrate
 def test_a_checkpoint_must_match_and_stay_the_same(timm_model, data):
     state = copy.deepcopy(timm_model.state_dict())
     save_file(state, "own.safetensors")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from expected import own_weights
+from expected import too_few_to_calibrate
 from torch import nn
 
 from tau_probe import Probe, TauProbeError, TauProbeWarning
@@ -174,7 +174,7 @@ def test_one_input_channel():
     assert_gives(loaded(), model)
 
 
-@own_weights
+@too_few_to_calibrate
 def test_two_networks_are_named_and_one_is_chosen(cli, model, data):
     teacher = other_than(model)
     both = {"student": prefixed("backbone.", model), "teacher": prefixed("backbone.", teacher)}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from expected import duplicate_groups, some_strays, too_few_to_calibrate
+from expected import some_strays, too_few_to_calibrate
 from samples import clusters
 from scipy.spatial.distance import cdist
 from sklearn import linear_model
@@ -91,7 +91,6 @@ def test_a_faint_inner_layer_gives_away_what_the_features_cannot():
 
 
 @some_strays
-@duplicate_groups
 def test_leaving_classes_out_finds_the_component_that_suits_the_data():
     random, y = np.random.default_rng(0), np.repeat(np.arange(5), 40)
     # Loose classes are a few objects each, seen several times. Tight ones differ in a few columns.

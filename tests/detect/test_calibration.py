@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from expected import some_strays, too_few_to_calibrate, uneven_flags
+from expected import some_strays, tolerating, too_few_to_calibrate, uneven_flags
 from samples import clusters, rows
 from scipy.stats import betabinom, false_discovery_control
 
@@ -31,8 +31,9 @@ def test_near_duplicates_do_not_lower_the_threshold():
     known = clusters(100, seed=0)
     twins = known.features + 0.01 * clusters(100, seed=5).features
     both = Embeddings.concatenate([known, Embeddings(twins, labels=known.labels)])
-    with pytest.warns(TauProbeWarning, match="groups of near-duplicates"):
+    with tolerating(some_strays, uneven_flags):
         probe = Probe.fit_features(both, scorer="knn")
+    assert probe.info()["calibration_units"] == 300
     assert probe.score_features(clusters(500, seed=1)).is_ood.mean() < 0.1
 
 
@@ -47,7 +48,7 @@ def test_too_few_images_promise_nothing():
 def test_chosen_images_do_not_calibrate():
     known = clusters(20, seed=0)
     known.picked = ["random"] * 5 + ["auto"] * 55
-    with pytest.warns(TauProbeWarning, match="random_share=0.2"):
+    with pytest.warns(TauProbeWarning, match="Label 14 more"):
         assert Probe.fit_features(known).info()["calibration_images"] == 5
 
 

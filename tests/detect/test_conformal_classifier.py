@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from expected import some_strays, tolerating, uneven_flags
+from expected import some_strays, tolerating, too_few_to_calibrate, uneven_flags
 from samples import clusters
 from scipy.stats import binomtest
 
@@ -31,6 +31,7 @@ def guarded():
         )
 
 
+@too_few_to_calibrate
 def test_the_models_own_answers_are_kept_and_scaled(guarded):
     test = overlapping(500, 2)
     guarded.save("probe")
@@ -42,6 +43,7 @@ def test_the_models_own_answers_are_kept_and_scaled(guarded):
     assert energy == pytest.approx(-logits.logsumexp(1).numpy(), abs=1e-4)
 
 
+@too_few_to_calibrate
 def test_a_model_may_have_classes_that_the_images_lack():
     known, test = overlapping(30, 0, ["c0", "c1"]), overlapping(20, 1)
     detector = Detector("fre", classifier="model", classes=ORDER).fit(known)
@@ -51,6 +53,7 @@ def test_a_model_may_have_classes_that_the_images_lack():
     assert Detector(classifier="model").fit(unlabelled).classes == ["0", "1", "2", "3"]
 
 
+@too_few_to_calibrate
 def test_a_wrong_class_order_is_noticed():
     with pytest.warns(TauProbeWarning, match="class order may be wrong"):
         Detector(classifier="model", classes=sorted(ORDER)).fit(overlapping(20, 0))
@@ -60,9 +63,20 @@ def test_a_wrong_class_order_is_noticed():
         Detector(classifier="model").fit(clusters(5, seed=0))
 
 
-def test_a_models_own_training_images_get_a_warning():
-    with pytest.warns(TauProbeWarning, match="fine-tuned on these images.*`calibration`"):
-        Probe.fit_features(overlapping(20, 0), classifier="model")
+def test_a_models_own_training_images_give_no_flags_sets_or_error_promise():
+    known, test = overlapping(20, 0), overlapping(20, 1)
+    with pytest.warns(TauProbeWarning, match="may have trained.*`tau-probe calibrate DATA`"):
+        probe = Probe.fit_features(known, classifier="model")
+    found = probe.detector.score(test)
+    assert found.label == [ORDER[k] for k in test.extras["logits"].argmax(1)]
+    assert {row["is_ood"] for row in found.records()} == {None}
+    assert found.in_set.all()
+    for rule in ("coverage", "max_error"):
+        with pytest.raises(TauProbeError, match="tau-probe calibrate"):
+            probe.detector.decide(**{rule: 0.1})
+    assert probe.calibrate(test).info()["calibration"] == "separate"
+    unseen = Probe.fit_features(known, classifier="model", trained_on=False)
+    assert unseen.info()["calibration"] == "out-of-fold"
 
 
 def test_sets_follow_the_conformal_formula(guarded):
@@ -70,7 +84,11 @@ def test_sets_follow_the_conformal_formula(guarded):
     targets = np.repeat(range(4), 250)
     floor = np.sort(guarded.score_features(held).probabilities[range(1000), targets])[99]
     found = guarded.score_features(test)
-    expected = [[ORDER[k] for k in np.argsort(-p) if p[k] >= floor] for p in found.probabilities]
+    expected = []
+    for each, flagged in zip(found.probabilities, found.is_ood, strict=True):
+        ranked = np.argsort(-each)
+        size = max((each >= floor).sum(), 1 + flagged * (each[ranked].cumsum() < 0.9).sum())
+        expected.append([ORDER[k] for k in ranked[:size]])
     assert found.prediction_set == expected
     (row,) = evaluate(guarded, test)["classification"]
     assert row["coverage"] == np.mean([a in b for a, b in zip(test.labels, expected, strict=True)])

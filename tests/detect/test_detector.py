@@ -21,7 +21,7 @@ from tau_probe import (
     export,
     scorers,
 )
-from tau_probe.detect.diagnostics import TooFewCalibrationImages, UnlabelledLeftOut
+from tau_probe.detect.diagnostics import TooFewCalibrationImages, UnansweredPicksLeftOut
 from tau_probe.detect.model_fit import fit_model
 from tau_probe.detect.scorers import SCORERS
 from tau_probe.detect.settings import DetectorOptions, FitSettings
@@ -125,8 +125,7 @@ def test_missing_labels_from_pandas_are_no_class():
 
     known = clusters(10, seed=0)
     labels = pandas.array([*known.labels[:-1], None], dtype="string")
-    with pytest.warns(TauProbeWarning, match="1 images have no label"):
-        assert Detector().fit(known.features, labels).classes == ["c0", "c1", "c2"]
+    assert Detector().fit(known.features, labels).classes == ["c0", "c1", "c2"]
 
 
 def test_scores_as_a_table_and_in_a_notebook(probe, data):
@@ -154,9 +153,9 @@ def test_the_estimator_passes_scikit_learns_checks():
 
 def test_a_model_alone_returns_its_diagnostics_and_scores_as_the_detector_does():
     known = clusters(4, seed=0)
-    known.labels[0] = None
+    known.labels[0], known.picked[0] = None, "auto"
     fit = fit_model(known)  # A warning here would fail the test.
-    assert fit.diagnostics == [UnlabelledLeftOut(images=1)]
+    assert fit.diagnostics == [UnansweredPicksLeftOut(images=1)]
     with pytest.warns(TauProbeWarning, match="no label|needs 19"):
         detector = Detector().fit(known)
     assert detector.diagnostics() == [TooFewCalibrationImages(images=11, needed=19, alpha=0.05)]

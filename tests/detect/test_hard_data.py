@@ -1,10 +1,14 @@
 """Data on which a threshold could be wrong in silence."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from expected import duplicate_groups, some_strays, too_few_to_calibrate, uneven_flags
-from samples import clusters
+from expected import some_strays, tolerating, too_few_to_calibrate, uneven_flags
+from PIL import Image
+from samples import clusters, encoded, files
 
 from tau_probe import Detector, Embeddings, Probe, TauProbeError, TauProbeWarning, evaluate
 
@@ -14,9 +18,7 @@ def frames(scenes, each, noise, random):
     return repeated + noise * random.normal(size=repeated.shape)
 
 
-@pytest.mark.parametrize(
-    "each", [1, pytest.param(5, marks=duplicate_groups), pytest.param(20, marks=duplicate_groups)]
-)
+@pytest.mark.parametrize("each", [1, 5, 20])
 def test_bursts_keep_the_false_alarm_rate(each):
     rates = []
     for seed in range(3):
@@ -32,17 +34,19 @@ def test_named_groups_stay_in_one_fold():
     random = np.random.default_rng(0)
     known = frames(random.normal(size=(100, 64)), 8, 0.6, random)  # too unlike to be found
     new = frames(random.normal(size=(1000, 64)), 1, 0.6, random)
-    patients = Embeddings(known, groups=np.arange(100).repeat(8))
-    assert Detector().fit(known).score(new).is_ood.mean() > 0.5
+    order = random.permutation(800)  # In order, they would be found as runs.
+    patients = Embeddings(known[order], groups=np.arange(100).repeat(8)[order])
+    assert Detector().fit(known).score(new).is_ood.mean() < 0.1
+    assert Detector().fit(known[order]).score(new).is_ood.mean() > 0.5
     assert Detector().fit(patients).score(new).is_ood.mean() < 0.1
 
 
 def test_a_few_tight_kinds_are_not_taken_for_bursts():
     random = np.random.default_rng(0)
     kinds = random.normal(size=(3, 64))
-    with pytest.warns(TauProbeWarning, match="near-duplicates of just 3 pictures"):
+    with pytest.warns(TauProbeWarning, match="just a few pictures.*no rate is promised"):
         detector = Detector().fit(frames(kinds, 50, 0.1, random))
-    assert detector.calibration.size == 150
+    assert (detector.calibration.size, detector.calibration.rate_interval()) == (150, None)
     assert detector.score(frames(kinds, 20, 0.2, random)).is_ood.all()
 
 
@@ -109,3 +113,81 @@ def test_near_duplicates_of_fitted_images_are_no_test(feature_probe):
     with pytest.warns(TauProbeWarning, match="5 of the test images are near-duplicates"):
         found = evaluate(feature_probe, Embeddings.concatenate([copies[:5], clusters(20, seed=1)]))
     assert found["id_images"] == 60
+
+
+def test_copies_and_shared_groups_are_left_out_and_counted():
+    known = replace(clusters(40, seed=0), groups=[f"p{row % 20}" for row in range(120)])
+    with tolerating(some_strays):
+        probe = Probe.fit_features(known)
+    new = replace(clusters(20, seed=1), groups=[f"P{row}" for row in range(10, 70)])
+    copies = replace(known[:9], groups=[])
+    mixed = Embeddings.concatenate([copies, new])
+    for role, use in (("test", partial(evaluate, probe)), ("calibration", probe.calibrate)):
+        with pytest.warns(TauProbeWarning) as warned:
+            use(mixed)
+        said = [str(each.message).partition(",")[0] for each in warned]
+        assert said == [
+            f"9 of the {role} images were also fitted on",
+            f"10 of the {role} images share a group with fitted ones",
+        ]
+    assert probe.info()["calibration_images"] == 50
+    with pytest.raises(TauProbeError, match=r"share a group.*Use other images"):
+        evaluate(probe, new[:10])
+
+
+@uneven_flags
+def test_a_rightful_kind_that_is_taken_for_strays_still_counts_against_alpha():
+    def images(each, seed):  # 3.8% are of another kind.
+        parts = [clusters(each, seed, classes=range(5)), clusters(each // 5, seed, classes=(9,))]
+        features = Embeddings.concatenate(parts).features.numpy()
+        return features + 1.5 * np.random.default_rng(seed + 5).normal(size=features.shape)
+
+    with pytest.warns(TauProbeWarning, match="look like strays"):
+        detector = Detector().fit(images(100, 0))
+    assert len(detector.model.summary.strays) >= 15
+    assert detector.score(images(1000, 1)).is_ood.mean() < 0.065
+
+
+@some_strays
+def test_classes_of_ten_among_large_ones_are_flagged_near_alpha():
+    def images(each, seed, classes):
+        """Each class varies along its own 12 axes, which ten images do not cover."""
+        random, parts = np.random.default_rng(seed), []
+        for own in map(np.random.default_rng, classes):
+            centre, axes = own.normal(size=200), own.normal(size=(12, 200)) / 4
+            parts.append(centre + random.normal(size=(each, 12)) @ axes)
+        features = np.concatenate(parts) + random.normal(size=(each * len(classes), 200))
+        return Embeddings(features, labels=np.repeat(classes, each))
+
+    known = Embeddings.concatenate([images(100, 0, [0, 1, 2]), images(10, 1, [3, 4])])
+    Probe.fit_features(known).save("probe")
+    probe = Probe.load("probe")
+    assert probe.score(images(300, 2, [3, 4])).is_ood.mean() < 0.1
+    assert probe.score(images(100, 3, [7, 8])).is_ood.mean() > 0.9
+
+
+@some_strays
+@uneven_flags
+def test_unlabelled_images_beside_labelled_ones_count_as_known():
+    known = clusters(80, seed=0, classes=range(4))
+    few = [
+        label if row % 80 < 5 and label != "c3" else None for row, label in enumerate(known.labels)
+    ]
+    probe = Probe.fit_features(known, few)
+    info = probe.info()
+    assert info["images"] == 320
+    assert info["calibration_images"] > 300
+    assert info["class_counts"] == {"c0": 5, "c1": 5, "c2": 5}
+    assert probe.detector.calibration.classifier.size == 15
+    assert probe.score(clusters(100, seed=1, classes=range(4))).is_ood.mean() < 0.1
+    assert probe.score(clusters(50, seed=2, classes=(7, 8))).is_ood.mean() > 0.9
+    assert probe.score(test := clusters(20, seed=3)).label == test.labels
+
+
+def test_what_was_not_examined_is_flagged(probe, feature_probe, data):
+    whole = encoded(Image.open(files(data.test)[0]), "JPEG")
+    features = clusters(1, seed=1).features
+    features[1:, 0] = torch.nan
+    for found in (probe.score([whole, whole[:-200], b""]), feature_probe.score_features(features)):
+        assert found.is_ood.tolist() == [False, True, True]
+        assert [row["is_ood"] for row in found.records()] == [False, True, True]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from expected import class_of_one, too_few_to_calibrate, unreliable_tau
+from expected import class_of_one, too_few_to_calibrate, uneven_flags, unreliable_tau
 from samples import clusters, with_views
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
@@ -182,6 +182,7 @@ def test_tau_gives_the_temperature_of_its_loss(case):
 
 
 @unreliable_tau
+@uneven_flags
 def test_tau_linear_learns_that_unstable_images_are_hot():
     known = clusters(100, seed=0)
     unstable = torch.arange(300) % 2 == 0

@@ -66,7 +66,8 @@ def test_the_share_withheld_is_met_in_whole_groups(size, expected):
 def test_a_batch_withholds_no_group_that_was_or_will_be_trained_on():
     batch = table([None] * 6, list("ppqrrs"), ["auto", *["random"] * 5])
     held = splits.withhold_from_batch(batch, 2, trained_groups={"q"})
-    assert batch[held].groups == ["r", "r"]
+    assert batch[held].groups == ["r", "r", "s"]
+    assert not splits.withhold_from_batch(batch, 3, trained_groups={"q"}).any()  # too few groups
 
 
 def test_junk_does_not_release_its_group():
@@ -77,8 +78,8 @@ def test_junk_does_not_release_its_group():
 def test_folds_hold_out_each_row_once_with_its_group():
     images = clusters(24, seed=0)
     names = [f"patient {row % 12}" for row in range(len(images))]
-    data = FitData.of(images, seed=0)
-    found = list(splits.folds(data.known, data.is_random, splits.find_groups(data.known, names)))
+    data, about = FitData.of(images, seed=0), images.rows.replace(group=names)
+    found = list(splits.folds(data.known, data.is_random, splits.find_groups(data.known, about)))
     assert sorted(torch.cat([held for _, held in found]).tolist()) == list(range(len(images)))
     for fitted, held in found:
         assert not {names[row] for row in fitted} & {names[row] for row in held}

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from expected import duplicate_groups
 from PIL import Image
 from samples import files, picture
 
@@ -39,7 +38,6 @@ def test_the_measure_by_hand():
     assert rounding_beside_gaps(3 * rough, fine) == pytest.approx(expected, rel=1e-4)
 
 
-@duplicate_groups
 @pytest.mark.parametrize(("scenes", "each"), [(1, 30), (20, 4)])
 def test_alike_images_are_fitted_and_scored_in_fp32(scenes, each, backbone):
     images = fixed_views(scenes, each)

@@ -94,6 +94,7 @@ def test_two_runs_share_a_cache(encoder, many):
 @near_duplicates
 @own_weights
 @pytest.mark.parametrize("count", [1, 2, 5])
+@too_few_to_calibrate
 def test_a_killed_fit_leaves_the_old_probe(count, encoder, data, probe_folder, cli):
     shutil.copytree(probe_folder, "probe")
     killed_at_rename(count, "fit", data.pool, "--backbone", encoder)

@@ -1,6 +1,7 @@
 """Guarding a model from the command line, and the mistakes that would lose or hide something."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -50,12 +51,14 @@ def test_calibrate_update_and_the_columns_asked_for(cli, data, probe_folder):
     assert (broken["abstain"], broken["prediction_set"]) == ("true", "")
     for row in table[:30]:
         assert Path(row["nearest_known"]).resolve().parent == data.train / row["label"]
-        assert json.loads(row["prediction_set"]) in ([row["label"]], [])
+        assert json.loads(row["prediction_set"])[0] == row["label"]
         assert json.loads(row["probabilities"])[row["label"]] == pytest.approx(
             float(row["confidence"]), abs=1e-5
         )
     assert {(row["abstain"], row["group"]) for row in table[30:]} == {("true", "1")}
-    assert "in 4 classes" in cli("update --out more", data.novel, warns="hold no noise").err
+    said = cli("update --out more", data.novel).err
+    assert "in 4 classes" in said
+    assert re.search(r"noise \d+% of 20", said)  # The calibration images had none of it.
     assert len(Probe.load("probe").classes) == 3
     assert "error among the most confident" in cli("eval --max-error 0.1", data.test).out
 

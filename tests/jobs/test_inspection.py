@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from expected import too_few_to_calibrate
+from expected import tolerating, too_few_to_calibrate
 from PIL import Image, ImageDraw
 from samples import picture, rows
 
@@ -153,7 +153,12 @@ def test_onnx_has_the_map_at_any_shape(cli, root, inspector):
 
 def test_calibrating_moves_the_maps_threshold(root, inspector):
     probe, random = Probe.load(inspector), np.random.default_rng(1)
-    probe.calibrate([part(random, SIZES[0], spot=True)[0] for _ in range(19)])
+    spotted = [part(random, SIZES[0], spot=True)[0] for _ in range(19)]
+    with pytest.raises(TauProbeError, match="flags 19 of these 19"):
+        probe.calibrate(spotted)
+    probe.detector.decide(alpha=0.01)  # With no threshold, it has no grounds to refuse them.
+    with tolerating(too_few_to_calibrate):
+        probe.calibrate(spotted).detector.decide(alpha=0.05)
     found = probe.score(root / "test/good")
     assert found.map.threshold[0] > 1.2 * Probe.load(inspector).info()["threshold"]
     assert found.box == [None] * 6

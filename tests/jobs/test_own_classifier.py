@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from expected import own_weights, poor_head
+from expected import own_weights, poor_head, too_few_to_calibrate
 from PIL import Image
-from samples import clusters, files
+from samples import clusters, files, rows
 from torch import nn
 
-from tau_probe import Preprocessing, Probe, TauProbeError, embed, export
+from tau_probe import Preprocessing, Probe, TauProbeError, TauProbeWarning, embed, export
 from tau_probe.backbones import loader
 from tau_probe.encode.encoder import Encoder
 from tau_probe.runtime.settings import Runtime
 
 
-@own_weights
 @poor_head
+@too_few_to_calibrate
 @pytest.mark.parametrize("through", ["a name", "a probe"])
 def test_the_model_sees_its_own_centre_crop(through, timm_model, backbone, probe_folder, data):
     from timm.data import create_transform, resolve_model_data_config
@@ -34,8 +34,8 @@ def test_the_model_sees_its_own_centre_crop(through, timm_model, backbone, probe
     assert Probe.fit(data.train, resize="pad", **options).info()["resize"] == "pad"
 
 
-@own_weights
 @poor_head
+@too_few_to_calibrate
 def test_features_of_another_framing_are_refused(backbone, data):
     def fit(made, **options):
         stored = embed(data.train, backbone=backbone, scorer="tau-linear", resize=made)
@@ -115,3 +115,22 @@ def test_a_probe_whose_features_were_a_modules_logits_answers_as_it_did(data):
     assert json.loads(Path("probe/probe.json").read_text())["backbone"]["widths"]["features"] == 5
     again = Probe.load("probe", backbone=model, precision="fp32")
     assert np.array_equal(again.score(data.test).score, probe.score(data.test).score)
+
+
+def test_a_checkpoint_sets_no_threshold_on_what_it_may_have_trained_on(cli, timm_model, data):
+    torch.save(timm_model.state_dict(), "mine.pt")
+    fit = ("fit", data.train, "--backbone test_resnet --image-size 32 --checkpoint mine.pt")
+    assert "It flags" not in cli(*fit, warns="may have trained.*--not-trained-on").err
+    cli("score", data.test, warns="no threshold")
+    assert {(row["is_ood"], bool(row["label"])) for row in rows("scores.csv")} == {("", True)}
+    assert "tau-probe calibrate" in cli("score --coverage 0.9", data.test, code=1).err
+    assert "It flags about 5%" in cli(*fit, "--not-trained-on").err
+
+
+@own_weights
+def test_a_head_for_these_very_classes_gives_its_training_away(data):
+    known = [*files(data.train / "green"), *files(data.train / "red")]
+    options = {"backbone": brightness_model(), "preprocessing": Preprocessing(8, 8, mean=0, std=1)}
+    with pytest.warns(TauProbeWarning, match="may have trained"):
+        assert Probe.fit(known, [0] * 20 + [1] * 20, **options).info()["calibration"] == "none"
+    assert Probe.fit(known, [0, 1] * 20, **options).info()["calibration"] == "out-of-fold"

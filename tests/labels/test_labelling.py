@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree as ET
 
 import pytest
-from expected import class_of_one, too_few_to_calibrate
+from expected import class_of_one, own_weights, too_few_to_calibrate
 from samples import files, fill_in, rows, write_rows
 
 from tau_probe import Probe, TauProbeError, merge_labels, select
@@ -95,13 +95,15 @@ def test_round_trip(format, label, probe, data):
 
 @class_of_one
 @too_few_to_calibrate
+@class_of_one
+@own_weights
 def test_two_rounds_from_a_cold_start(cli, data, backbone):
     cli("select", data.pool, f"--budget 9 --backbone {backbone}")
     for _ in range(2):
         fill_in("selected.csv")
         assert "holds labels" in cli("select", data.pool, "--budget 9", code=1).err
         cli("labels selected.csv --pool", data.pool)
-        cli(f"fit labels.csv --backbone {backbone}", warns="cannot calibrate.*--random-share")
+        cli(f"fit labels.csv --backbone {backbone}", warns=r"cannot calibrate\. Label 1[57] more")
         Path("selected.csv").unlink()
         assert "By suggested label" in cli("select", data.pool, "--budget 9").err
     assert len({row["path"] for row in rows("labels.csv") + rows("selected.csv")}) == 27

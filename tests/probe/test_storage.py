@@ -28,7 +28,7 @@ def edit(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"detector": {"classes": ["one"]}}, "do not match"),
         (
             {"detector": {"scorers": [{"name": "x", "kind": "os.system", "settings": {}}]}},

@@ -48,7 +48,7 @@ def test_training_is_kept_when_the_withheld_images_are_near_duplicates(data):
     Path("frames").mkdir()
     for number, path in enumerate(files(data.test)):
         for level in range(4):  # the same pixels in files that differ
-            Image.open(path).save(f"frames/{number}-{level}.png", dpi=(72 + level, 72))
+            Image.open(path).save(f"frames/{level}-{number}.png", dpi=(72 + level, 72))
     with pytest.warns(TauProbeWarning, match="near-duplicates.*no threshold"):
         train("frames", "probe", objective="simclr", **TINY)
     probe = Probe.load("probe")

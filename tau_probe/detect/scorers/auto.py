@@ -118,7 +118,7 @@ class Auto(ComponentScorer):
         return torch.cat([components, probabilities[:, self.small]], 1)
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
-        super().tune(held_out, measures[:, : len(self.signs)], view_measures)
+        super().tune(held_out, measures[..., : len(self.signs)], view_measures)
         members = (held_out.targets[:, None] == torch.tensor(self.small)).to(measures)
         in_small = members.sum(1) > 0
         if in_small.any() and not in_small.all():

@@ -17,7 +17,6 @@ def from_version_2(
         "effective_units": size,
         "lacks": "",
     }
-    images["step"] = 0.0
     tensors["calibration_sources"] = torch.empty(0)
     tensors["answers.sources"] = torch.full([len(tensors["answers.targets"])], -1)
     tensors["fitted.sources"] = torch.zeros(len(images["fitted"]["paths"]), dtype=torch.long)
