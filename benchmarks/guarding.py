@@ -101,7 +101,6 @@ def own_model(arguments):
             "label is the model's, %",
             100 * same,
         )
-        row(name, "% flagged with no calibration images", 100 * found.is_ood.mean())
         sets, eces, flagged, held_errors = {}, [], [], {limit: [] for limit in MAX_ERRORS}
         pooled = []
         for seed in range(SPLITS):

@@ -70,7 +70,7 @@ def walkway(arguments):
     files = [f"normal/{number + 1}.png" for number in range(len(clips))]
     row("backbone", "scorer", "% normal flagged", "by split", "% unusual flagged", "AUROC")
     for backbone in arguments.backbones.split(","):
-        for scorer in ("auto", "inspect"):
+        for scorer in arguments.scorers.split(","):
             # A probe on a few frames chooses the encoder as `fit` would, so each is embedded once.
             chooser = Probe.fit(files[:6], backbone=backbone, scorer=scorer, cache=True)
             normal, unusual = chooser.embed(files), chooser.embed("unusual")
@@ -222,4 +222,4 @@ def few_labels(arguments):
 
 if __name__ == "__main__":
     parts = (walkway, new_camera, clean, seeds, small_classes, few_labels)
-    run_parts(__doc__, *parts, backbones="dinov2-small,resnet18", splits=5)
+    run_parts(__doc__, *parts, backbones="dinov2-small,resnet18", scorers="auto,inspect", splits=5)

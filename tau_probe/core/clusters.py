@@ -26,6 +26,19 @@ def kmeans(unit: Tensor, centres: Tensor, rounds: int) -> Clusters:
     return Clusters(centres, labels)
 
 
+def medoids(unit: Tensor, count: int) -> Tensor:
+    """First centres that no seed decides: each row in turn adds most to all rows' best cosine.
+
+    Memory grows with the square of N.
+    """
+    cosines = unit @ unit.T
+    best, rows = torch.zeros_like(cosines[0]), []
+    for _ in range(count):
+        rows.append(int((cosines - best).clamp(min=0).sum(1).argmax()))
+        best = best.maximum(cosines[rows[-1]])
+    return unit[rows]
+
+
 def cluster_centres(unit: Tensor, labels: Tensor, count: int) -> Tensor:
     """The mean direction of each of `count` clusters."""
     sums = unit.new_zeros(count, unit.shape[1])

@@ -97,8 +97,11 @@ def suspects(
     has_high_neighbours = torch.zeros_like(eligible)
     has_high_neighbours[rows] = is_high[rows][neighbours].float().mean(1) >= 0.5
     is_outlier = (is_candidate & has_high_neighbours) | is_extreme
-    duplicates_an_outlier = is_outlier[groups] & ~eligible
-    return is_outlier | duplicates_an_outlier
+    with_duplicates = is_outlier | (is_outlier[groups] & ~eligible)
+    if with_duplicates.sum() <= _CANDIDATE_SHARE * len(known):
+        return with_duplicates
+    # So many are a kind that recurs. As they all calibrate, they alone would set the threshold.
+    return is_outlier & ~torch.isin(groups, groups[~eligible])
 
 
 def _in_common_class(known: FittingSet, eligible: Tensor) -> Tensor:

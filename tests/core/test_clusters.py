@@ -75,3 +75,9 @@ def test_the_graph_proposes_neighbours_and_scales_the_limit_by_a_farther_one():
     assert graph.distances(pairs).item() == pytest.approx(1 - math.cos(math.radians(10)), abs=1e-6)
     assert graph.limits(pairs, 0.3, typical_rank=2).item() == pytest.approx(0.3 * 0.5)
     assert graph.limits(pairs, 0.3, typical_rank=4).item() == 0
+
+
+def test_medoids_take_the_middle_of_each_clump_the_largest_first():
+    angles = torch.tensor([0.0, 0.1, 0.2, 2.0, 2.1, 2.2, 2.3, 2.4])
+    unit = torch.stack([angles.cos(), angles.sin()], 1)
+    assert torch.equal(medoids(unit, 2), unit[[5, 1]])

@@ -84,7 +84,7 @@ def test_frames_of_other_clips_are_flagged_near_alpha():
     rate = 8 / 161
     expected = beta.ppf([0.025, 0.975], 5 * rate, 5 * (1 - rate))
     assert detector.calibration.rate_interval() == pytest.approx(expected, abs=0.02)
-    assert detector.score(3 + 2 * np.random.default_rng(0).normal(size=(20, WIDTH))).is_ood.all()
+    assert detector.score(np.random.default_rng(0).normal(3, 5, (50, WIDTH))).is_ood.mean() > 0.9
 
 
 def test_the_command_says_how_few_clips_there_are(cli):

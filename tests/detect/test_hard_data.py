@@ -191,3 +191,9 @@ def test_what_was_not_examined_is_flagged(probe, feature_probe, data):
     for found in (probe.score([whole, whole[:-200], b""]), feature_probe.score_features(features)):
         assert found.is_ood.tolist() == [False, True, True]
         assert [row["is_ood"] for row in found.records()] == [False, True, True]
+
+
+def test_the_seed_does_not_decide_the_clusters():
+    known, new = (np.random.default_rng(seed).normal(size=(200, 32)) for seed in (0, 1))
+    first, second = (Detector(seed=seed, keep_strays=True).fit(known).score(new) for seed in (0, 1))
+    assert np.corrcoef(first.score, second.score)[0, 1] > 0.99
