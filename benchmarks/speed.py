@@ -43,8 +43,9 @@ def running(folder, way, photos):
     """A probe in one PRECISION or PRECISION:ENGINE, warmed up."""
     precision, _, engine = way.partition(":")
     os.environ["TAU_PROBE_ENGINE"] = engine
-    probe = Probe.load(folder / ("int8" if precision == "int8" else "probe"), precision=precision)
-    probe.warm_up()
+    saved = folder / ("int8" if precision == "int8" else "probe")
+    Probe.load(saved, precision=precision, cache=True).warm_up()  # This keeps the graph.
+    probe = Probe.load(saved, precision=precision).warm_up()
     probe.score(photos[:8])  # A batch opens another session than one image does.
     del os.environ["TAU_PROBE_ENGINE"]
     return probe

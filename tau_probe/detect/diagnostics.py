@@ -30,7 +30,9 @@ class UnansweredPicksLeftOut(Diagnostic):
     images: int
 
     def __str__(self) -> str:
-        return f"{self.images:,} picks have no label yet, and are left out."
+        return (
+            f"{self.images:,} picked or reviewed images have no label, and are left out."
+        )
 
 
 @dataclass(frozen=True)

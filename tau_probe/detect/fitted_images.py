@@ -56,7 +56,10 @@ class FittedImages:
         They start a source, unless the latest has some random images but under `source_size`.
         """
         self._check_can_add(new, inputs)
-        before, added = self.sample.identities(), new.identities()
+        before = self.sample.identities()
+        # A row with no label must not replace one that the probe has learned.
+        new = new[sorted({*_rows_without(new, set(before)), *_labelled_rows(new)})]
+        added = new.identities()
         latest = int(self.sources.max())
         source = latest if 0 < self.latest_picks()[1] < source_size else latest + 1
         # A table of labels grows, so it repeats earlier rounds' images. They keep their source.
@@ -106,6 +109,10 @@ def digests_of(identities: list[str]) -> Tensor:
 
 def _rows_without(images: Embeddings, identities: set[str]) -> list[int]:
     return [row for row, key in enumerate(images.identities()) if key not in identities]
+
+
+def _labelled_rows(images: Embeddings) -> list[int]:
+    return [row for row, label in enumerate(images.labels) if label]
 
 
 def _classes_of(images: Embeddings) -> set[str]:

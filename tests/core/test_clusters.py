@@ -78,6 +78,5 @@ def test_the_graph_proposes_neighbours_and_scales_the_limit_by_a_farther_one():
 
 
 def test_medoids_take_the_middle_of_each_clump_the_largest_first():
-    angles = torch.tensor([0.0, 0.1, 0.2, 2.0, 2.1, 2.2, 2.3, 2.4])
-    unit = torch.stack([angles.cos(), angles.sin()], 1)
-    assert torch.equal(medoids(unit, 2), unit[[5, 1]])
+    unit = on_a_circle(0, 5, 10, 120, 125, 130, 135, 140)
+    assert torch.equal(clusters.medoids(unit, 2), unit[[5, 1]])

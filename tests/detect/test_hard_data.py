@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from expected import some_strays, tolerating, too_few_to_calibrate, uneven_flags
+from expected import own_weights, some_strays, tolerating, too_few_to_calibrate, uneven_flags
 from PIL import Image
-from samples import clusters, encoded, files
+from samples import clusters, encoded, files, write_rows
 
 from tau_probe import Detector, Embeddings, Probe, TauProbeError, TauProbeWarning, evaluate
 
@@ -197,3 +197,20 @@ def test_the_seed_does_not_decide_the_clusters():
     known, new = (np.random.default_rng(seed).normal(size=(200, 32)) for seed in (0, 1))
     first, second = (Detector(seed=seed, keep_strays=True).fit(known).score(new) for seed in (0, 1))
     assert np.corrcoef(first.score, second.score)[0, 1] > 0.99
+
+
+@some_strays
+def test_a_label_is_not_lost_to_a_blank_row():
+    known = clusters(20, seed=0)
+    again = known[:10].labelled(["c0"] + [None] * 9)
+    assert Probe.fit_features(known).update(again).info()["class_counts"]["c0"] == 20
+
+
+@own_weights
+def test_an_image_that_a_review_took_out_does_not_count_as_known(data, probe_folder):
+    table = [{"path": path, "label": path.parent.name, "reviewed": ""} for path in files(data.test)]
+    table[0] |= {"label": "", "reviewed": "leak"}
+    table[1] |= {"label": ""}
+    write_rows("labels.csv", table)
+    with pytest.warns(TauProbeWarning, match="1 picked or reviewed images"):
+        assert Probe.fit("labels.csv", backbone=probe_folder, scorer="knn").info()["images"] == 29

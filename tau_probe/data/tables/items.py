@@ -102,6 +102,8 @@ def row_items(
                 )
             content_hash = recorded_hash(row.get("hash", ""))
         picked = row.get("picked", "").strip()
+        if not (label or picked) and row.get("reviewed", "").strip():
+            picked = "review"  # Its label was taken off, so it must not count as known.
         yield Item.at(ref, label=label, picked=picked, hash=content_hash, **metadata)
 
 
