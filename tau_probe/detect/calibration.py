@@ -166,9 +166,9 @@ class Calibration(FittedModule):
         return found
 
     def _sources(self, scorer: int) -> list[Tensor]:
-        return (
-            list(self.source_scores[scorer].split(self.source_sizes)) if self.source_sizes else []
-        )
+        if not self.source_sizes:
+            return []
+        return list(self.source_scores[scorer].split(self.source_sizes))
 
     def flags(self, p_values: Values, alpha: float | None = None) -> Values:
         """`is_ood`, at the probe's alpha or at another."""

@@ -202,10 +202,11 @@ class Detector(FittedModule):
         """
         new, earlier = as_embeddings(features, labels).matched_to(self.classes), self.model
         earlier.check_inputs(new.outputs)
-        needed = self.calibration.images_needed
-        refit = earlier.fitted_images.joined_by(new, list(earlier.widths), needed)
+        rules, settings, kept = self.calibration, self.settings, earlier.fitted_images
+        # Small batches add up to one source, until it has enough images for a threshold.
+        is_short = 0 < kept.latest_picks()[1] < rules.images_needed or rules.source_diagnostics()
+        refit = kept.joined_by(new, list(earlier.widths), same_source=bool(is_short))
         warn_of(refit.diagnostics)
-        rules, settings = self.calibration, self.settings
         if settings.uses_model_head:
             settings = replace(settings, classes=self.classes)
         try:
@@ -219,7 +220,7 @@ class Detector(FittedModule):
         model = self.model
         model.summary.precision = earlier.summary.precision
         model.summary.training = earlier.summary.training
-        digests = torch.cat([earlier.fitted_images.digests, model.fitted_images.digests])
+        digests = torch.cat([kept.digests, model.fitted_images.digests])
         model.fitted_images = replace(model.fitted_images, digests=digests.unique(dim=0))
         return self
 

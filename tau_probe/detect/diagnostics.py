@@ -30,9 +30,7 @@ class UnansweredPicksLeftOut(Diagnostic):
     images: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.images:,} picked or reviewed images have no label, and are left out."
-        )
+        return f"{self.images:,} picked or reviewed images have no label, and are left out."
 
 
 @dataclass(frozen=True)

@@ -50,18 +50,17 @@ class FittedImages:
         is_random = randomly_sampled(self.sample.picked)[self.sources == self.sources.max()]
         return int((~is_random).sum()), int(is_random.sum())
 
-    def joined_by(self, new: Embeddings, inputs: list[str], source_size: int) -> Refit:
+    def joined_by(self, new: Embeddings, inputs: list[str], *, same_source: bool) -> Refit:
         """The images to fit on and to calibrate on, once `new` is added.
 
-        They start a source, unless the latest has some random images but under `source_size`.
+        They start a source, or with `same_source`, join the latest.
         """
         self._check_can_add(new, inputs)
         before = self.sample.identities()
         # A row with no label must not replace one that the probe has learned.
         new = new[sorted({*_rows_without(new, set(before)), *_labelled_rows(new)})]
         added = new.identities()
-        latest = int(self.sources.max())
-        source = latest if 0 < self.latest_picks()[1] < source_size else latest + 1
+        source = int(self.sources.max()) + (0 if same_source else 1)
         # A table of labels grows, so it repeats earlier rounds' images. They keep their source.
         source_of = dict(zip(before, self.sources.tolist(), strict=True))
         kept = _rows_without(self.sample, set(added))

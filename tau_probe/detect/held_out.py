@@ -60,7 +60,8 @@ class HeldOut:
         for source in shared.sources.unique().tolist():
             is_own = shared.sources == source
             own, rest = shared.scores[0, is_own].numpy(), shared.scores[0, ~is_own].numpy()
-            if not len(rest):
+            # Only the latest source can still grow. An earlier, small one is just part of the mix.
+            if not len(rest) or (len(own) < needed and source < self.sources.max()):
                 continue
             # Mann and Whitney's, for two samples of one distribution.
             error = math.sqrt((len(own) + len(rest) + 1) / (12 * len(own) * len(rest)))

@@ -75,6 +75,14 @@ def test_too_few_labels_promise_nothing_and_the_next_round_completes_them(saved)
     assert info["false_alarm_interval"][1] < 0.15
 
 
+def test_random_picks_that_were_junk_are_made_up_for(saved):
+    probe, pool = Probe.load(saved), webcam(200, 1)
+    first = labelled_round(probe, pool, 30)
+    with pytest.warns(TauProbeWarning, match="there are 16, so no rate"):
+        probe.update(first.labelled([*first.labels[:-4], *["_junk"] * 4]))
+    assert probe.update(labelled_round(probe, pool, 30)).info()["calibration_sources"] == [29]
+
+
 def test_the_commands_need_no_flag_and_say_what_picks_alone_cannot_show(saved, cli):
     pool = webcam(200, 1)
     np.savez("pool.npz", features=pool.features)
