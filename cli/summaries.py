@@ -82,13 +82,13 @@ def false_alarm_rate(info: dict[str, Any]) -> str:
             f"independent clips or groups. To hold {100 * alpha:g}% takes {needed:,}; "
             "add others with `tau-probe update DATA`"
         )
-    basis += ", all independent" if units == images else f" in {units:,} independent groups"
+    basis += f" in {units:,} independent units"
     if sources := info["calibration_sources"]:
         basis += f"; {min(sources):,} set it for the hardest source"
     bound = "at most" if info["calibration"] == "separate" and not sources else "about"
     return (
-        f"{bound} {100 * alpha:g}% of known images on average, and this probe likely {low:.1f} to "
-        f"{high:.1f}% ({basis})"
+        f"{bound} {100 * alpha:g}% of known images on average ({basis}). The 95% interval for this "
+        f"probe is {low:.1f} to {high:.1f}%"
     )
 
 

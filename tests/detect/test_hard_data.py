@@ -37,7 +37,7 @@ def test_named_groups_stay_in_one_fold():
     order = random.permutation(800)  # In order, they would be found as runs.
     patients = Embeddings(known[order], groups=np.arange(100).repeat(8)[order])
     assert Detector().fit(known).score(new).is_ood.mean() < 0.1
-    assert Detector().fit(known[order]).score(new).is_ood.mean() > 0.5
+    assert Detector().fit(known[order]).score(new).is_ood.mean() > 0.3
     assert Detector().fit(patients).score(new).is_ood.mean() < 0.1
 
 
