@@ -149,7 +149,7 @@ def clean_sets(arguments):
 
 def clean(arguments):
     """Fit on a random 60% of each set, up to 600 images, and score the rest."""
-    row("backbone", "set", "labels", "splits", "% flagged", "± standard error", "% estimates hold")
+    row("backbone", "set", "labels", "splits", "% flagged", "± standard error", "estimates held")
     for backbone, name, images in clean_sets(arguments):
         # A small set's rate varies more from split to split, and it is quicker to fit.
         splits = arguments.splits * (8 if len(images) < 200 else 2 if len(images) < 500 else 1)
@@ -162,9 +162,9 @@ def clean(arguments):
                 if has_labels:
                     (found,) = evaluate(probe, test)["classification"]
                     low, high = found["estimated_accuracy_low"], found["estimated_accuracy_high"]
-                    holds.append(low is None or low <= found["accuracy"] <= high)
+                    holds += [] if low is None else [low <= found["accuracy"] <= high]
             error = float(np.std(rates, ddof=1) / np.sqrt(splits))
-            held = percent(holds) if holds else ""
+            held = f"{sum(holds)} of {len(holds)}" if holds else ""
             row(backbone, name, has_labels, splits, float(np.mean(rates)), error, held)
 
 

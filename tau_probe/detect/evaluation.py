@@ -106,8 +106,12 @@ def _estimated_accuracy(calibration: Calibration, found: Verdicts) -> tuple[floa
     independent = calibration.effective_units / max(calibration.size, 1)
     count = independent / (2 / conformal.size + 2 / len(found.confidence))
     right, wrong = estimate * count, (1 - estimate) * count
-    low, high = betaincinv(right + 0.5, wrong + 0.5, [0.025, 0.975]).tolist()  # Jeffreys'
-    return estimate, min(low, estimate), max(high, estimate)
+    # Clopper and Pearson's.
+    low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
+    high = float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
+    # These images' own accuracy moves in whole errors.
+    step = 1 / len(found.confidence)
+    return estimate, max(low - step, 0), min(high + step, 1)
 
 
 def _risk_coverage(confidence: torch.Tensor, right: torch.Tensor) -> list[list[float]]:
