@@ -141,7 +141,10 @@ class Calibration(FittedModule):
         self.set_floors = floors.to(self.scores.device)
         if self.max_error:
             familiar = ~self.flags(self.classifier.p_value)
-            self.least_confidence = self.classifier.least_confidence(self.max_error, familiar)
+            worth = self.units / max(self.size, 1)
+            self.least_confidence = self.classifier.least_confidence(
+                self.max_error, familiar, worth
+            )
 
     def forward(self, found: Prediction) -> Decisions:
         p_value = self.p_values(found.scores[:, 0], found.label)
@@ -246,7 +249,7 @@ class Calibration(FittedModule):
         if not self.max_error or self.least_confidence <= 1:
             return []
         needed = fewest_to_hold(self.max_error)
-        fewest = min([self.classifier.size, *self.source_sizes])
+        fewest = min([self.classifier.size, self.units, *self.source_sizes])
         return [EveryImageAbstains(fewest, needed, self.max_error)]
 
     def class_diagnostics(self) -> list[Diagnostic]:

@@ -202,7 +202,7 @@ class EveryImageAbstains(Diagnostic):
 
     def __str__(self) -> str:
         return (
-            f"Every image abstains: {self.images:,} labelled calibration images cannot show an "
+            f"Every image abstains: {self.images:,} independent labelled images cannot show an "
             f"error of at most {self.max_error:g} at any confidence. That takes {self.needed:,} "
             "right in a row. Calibrate on more."
         )

@@ -119,6 +119,11 @@ def score_pool(
         raise TauProbeError(
             f"{argument('fdr')} needs a rate between 0 and 1, and a calibrated probe."
         )
+    if fdr is not None and calibration.units < min(calibration.size, calibration.images_needed):
+        raise TauProbeError(
+            f"{argument('fdr')} cannot be held on {calibration.units} independent clips or groups. "
+            "Add others with `tau-probe update DATA`."
+        )
     rows = ScoreRows(detector, root or out.parent, probabilities)
     check_table_output(out)
     check_not_an_input(out, [pool])

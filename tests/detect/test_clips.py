@@ -93,6 +93,7 @@ def test_the_command_says_how_few_clips_there_are(cli):
     said = cli("fit frames.npz").err
     assert re.search(r"It flags 0 to \d\d% .* just 3 independent clips.*tau-probe update", said)
     assert "about 5%" not in said
+    assert "cannot be held on 3 independent" in cli("score frames.npz --fdr 0.1", code=1).err
 
 
 @pytest.mark.parametrize("seeds", [(0,), (0, 1)])

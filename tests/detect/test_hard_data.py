@@ -115,6 +115,15 @@ def test_near_duplicates_of_fitted_images_are_no_test(feature_probe):
     assert found["id_images"] == 60
 
 
+@some_strays
+def test_the_error_promise_counts_groups_and_not_their_images():
+    known = clusters(50, seed=0)
+    assert not Detector().fit(known).decide(max_error=0.05).score(known).abstain.all()
+    patients = Detector().fit(replace(known, groups=np.arange(150) // 5))
+    with pytest.warns(TauProbeWarning, match="Every image abstains: 30 independent"):
+        patients.decide(max_error=0.05)
+
+
 def test_copies_and_shared_groups_are_left_out_and_counted():
     known = replace(clusters(40, seed=0), groups=[f"p{row % 20}" for row in range(120)])
     with tolerating(some_strays):

@@ -59,19 +59,23 @@ class ConformalClassifier(FittedModule):
             floors = floors.clamp(max=floor(self.of_truth[rows], least_rank=1))
         return floors
 
-    def least_confidence(self, max_error: float, familiar: Tensor) -> float:
-        """The lowest confidence above which the Clopper-Pearson bound is at most `max_error`."""
-        subsets = [familiar, *(familiar & rows for rows in self._of_each_source())]
-        return max(self._least_confidence(max_error, rows) for rows in subsets)
+    def least_confidence(self, max_error: float, familiar: Tensor, worth: float) -> float:
+        """The lowest confidence above which the Clopper-Pearson bound is at most `max_error`.
 
-    def _least_confidence(self, max_error: float, rows: Tensor) -> float:
+        Each image counts for `worth`, which is under 1 if they came in clips or groups.
+        """
+        subsets = [familiar, *(familiar & rows for rows in self._of_each_source())]
+        return max(self._least_confidence(max_error, rows, worth) for rows in subsets)
+
+    def _least_confidence(self, max_error: float, rows: Tensor, worth: float) -> float:
         from scipy.special import betaincinv
 
         confidence, order = self.confidence[rows].cpu().sort(descending=True)
         is_wrong = (self.predicted != self.targets)[rows].cpu()
         errors = is_wrong[order].cumsum(0).numpy()  # among the 1, 2, ... most confident
         right = np.arange(1, len(errors) + 1) - errors
-        bounds = np.where(right > 0, betaincinv(errors + 1, right.clip(1), 1 - _TAIL), 1)
+        upper = betaincinv(worth * errors + 1, worth * right.clip(1), 1 - _TAIL)
+        bounds = np.where(right > 0, upper, 1)
         last_of_a_tie = np.diff(confidence.numpy(), append=-1) != 0
         holding = np.flatnonzero((bounds <= max_error) & last_of_a_tie)
         return float(confidence[holding[-1]]) if len(holding) else math.inf
