@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.clusters import connected_components
 from tau_probe.core.embeddings import VIEWS
 from tau_probe.core.linear_algebra import centred_on
 from tau_probe.core.neighbours import mean_similarity, nearest
@@ -97,11 +98,20 @@ def suspects(
     has_high_neighbours = torch.zeros_like(eligible)
     has_high_neighbours[rows] = is_high[rows][neighbours].float().mean(1) >= 0.5
     is_outlier = (is_candidate & has_high_neighbours) | is_extreme
-    with_duplicates = is_outlier | (is_outlier[groups] & ~eligible)
-    if with_duplicates.sum() <= _CANDIDATE_SHARE * len(known):
-        return with_duplicates
-    # So many are a kind that recurs. As they all calibrate, they alone would set the threshold.
-    return is_outlier & ~torch.isin(groups, groups[~eligible])
+    found = is_outlier | (is_outlier[groups] & ~eligible)
+    if found.sum() <= _MAX_CLUSTER_SHARE * len(known):
+        return found
+    # Suspects calibrate, and score high. So many would leave none of alpha for other images.
+    pairs = torch.stack([rows[:, None].expand_as(neighbours), rows[neighbours]], 2).flatten(0, 1)
+    duplicates = torch.stack([torch.arange(len(groups)), groups], 1)[~eligible]
+    return _largest_cluster(found, torch.cat([pairs, duplicates]))
+
+
+def _largest_cluster(found: Tensor, pairs: Tensor) -> Tensor:
+    """The largest that `pairs` form among the rows `found`, unless it is large enough to keep."""
+    clusters = connected_components(len(found), pairs[found[pairs].all(1)])
+    largest = clusters == clusters[found].mode().values
+    return largest & (largest.sum() <= _MAX_CLUSTER_SHARE * len(found))
 
 
 def _in_common_class(known: FittingSet, eligible: Tensor) -> Tensor:

@@ -223,3 +223,11 @@ def test_an_image_that_a_review_took_out_does_not_count_as_known(data, probe_fol
     write_rows("labels.csv", table)
     with pytest.warns(TauProbeWarning, match="1 picked or reviewed images"):
         assert Probe.fit("labels.csv", backbone=probe_folder, scorer="knn").info()["images"] == 29
+
+
+def test_too_many_suspects_are_cut_to_their_largest_cluster():
+    from tau_probe.detect.outliers import _largest_cluster
+
+    found, chain = torch.arange(100) < 6, torch.tensor([[0, 1], [2, 3], [3, 4], [4, 50], [50, 5]])
+    assert _largest_cluster(found, chain).nonzero()[:, 0].tolist() == [2, 3, 4]
+    assert not _largest_cluster(found, torch.cat([chain, torch.tensor([[1, 2]])])).any()
