@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from tau_probe import Detector, Preprocessing, Probe
 from tau_probe.core import metrics
+from tau_probe.runtime.settings import Runtime
 
 SETS = ("blood_cells", "trash")
 SIDE, TRAINED_A_CLASS, EPOCHS, SPLITS = 128, 35, 10, 20
@@ -25,8 +26,9 @@ def fine_tuned(paths, targets, pixels):
     batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(paths)).split(35)]
     optimiser = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.5e-3, total_steps=len(batches))
+    has_bf16 = Runtime("cpu").resolved_precision() == "bf16"  # Emulating it is very slow.
     for step, rows in enumerate(batches):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16):
             logits = model(
                 pixels[rows].rot90(step, (2, 3)).contiguous(memory_format=torch.channels_last)
             )
