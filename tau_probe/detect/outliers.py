@@ -15,6 +15,7 @@ The cut-offs in both are empirical. docs/cleaning.md compares the two.
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -78,6 +79,7 @@ def suspects(
         eligible: A mask of the rows to judge: randomly sampled, and no near-duplicate of another.
         groups: The first row of each row's group. Rows that are not judged follow that row.
     """
+    known = replace(known, seed=0)  # Borderline suspects would make the rate swing with the seed.
     eligible = eligible & _in_common_class(known, eligible)
     if eligible.sum() < _MIN_IMAGES:
         return torch.zeros_like(eligible)
