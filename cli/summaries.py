@@ -80,7 +80,7 @@ def false_alarm_rate(info: dict[str, Any]) -> str:
         return (
             f"{low:.0f} to {high:.0f}% of known images: its {basis} come from just {units} "
             f"independent clips or groups. To hold {100 * alpha:g}% takes {needed:,}; "
-            "add others with `tau-probe update DATA`"
+            "fit again with others, or add them with `tau-probe update DATA`"
         )
     basis += f" in {units:,} independent units"
     if sources := info["calibration_sources"]:

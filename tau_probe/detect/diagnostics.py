@@ -123,7 +123,7 @@ class TooFewCalibrationImages(Diagnostic):
             return (
                 "Its images are consecutive frames of too few clips, or come from too few groups, "
                 "to show how a new one differs. Add three or more clips from other times, or "
-                "other groups, with `tau-probe update DATA`."
+                "other groups, and fit again or run `tau-probe update DATA`."
             )
         if self.lacks == "separate":
             return (

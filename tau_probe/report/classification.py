@@ -46,7 +46,7 @@ def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
 
 def _estimate(row: dict[str, Any]) -> str:
     if row["estimated_accuracy"] is None:
-        return "needs labels"
+        return "needs labels" if row["accuracy"] is None else "n/a"
     low, high = (percent(row[f"estimated_accuracy_{end}"]) for end in ("low", "high"))
     return f"{percent(row['estimated_accuracy'])} ({low}-{high})"
 
