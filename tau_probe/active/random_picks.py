@@ -1,5 +1,6 @@
 """How many of a batch's picks to draw at random, as only those can set a threshold."""
 
+import copy
 import math
 
 from tau_probe.core.embeddings import Embeddings
@@ -22,6 +23,8 @@ class RandomPicks:
         self._tally, self._seen = None, 0
         self.inputs: set[str] = set()  # the backbone outputs that `add` reads
         if detector is not None and detector.calibration.can_flag:
+            if detector.device.type != "cpu":  # A user's own scorer may use NumPy.
+                self._detector = copy.deepcopy(detector).cpu()
             self._tally, self.inputs = PoolTally(detector.calibration), set(detector.model.widths)
 
     def add(self, images: Embeddings) -> None:

@@ -26,7 +26,7 @@ SAME_SCENE = 0.1
 MIN_WIDTH = 12  # In fewer dimensions, every image has a close neighbour by chance.
 # A group with more than this share of the images is taken for a mode of the data, as holding it out
 # whole would leave the fit without that mode. It is searched again with a tighter limit.
-_MAX_GROUP_SHARE = 0.06
+MAX_GROUP_SHARE = 0.06
 _ALWAYS_A_GROUP = 3  # images; that share of a small set would not allow even a pair
 _MAX_SEARCHES = 3
 # Bounds on time. Up to 20,000 images, all pairs are compared. Beyond that, each image is compared
@@ -52,7 +52,7 @@ def near_duplicate_groups(
     if features.shape[1] < MIN_WIDTH:
         return DuplicateGroups(first_rows, oversized)
     classes = rows_by_group(targets)
-    largest = max(_ALWAYS_A_GROUP, _MAX_GROUP_SHARE * len(features))
+    largest = max(_ALWAYS_A_GROUP, MAX_GROUP_SHARE * len(features))
     references = max(_MAX_PAIRS // max(len(features), 1), _MIN_REFERENCES)
     first_limit = threshold * mean_squared_distance(features, classes)
     pending = [(rows, first_limit, 1) for rows in classes if len(rows) > 1]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.clusters import connected_components
-from tau_probe.core.duplicates import MIN_WIDTH, SAME_SCENE, mean_squared_distance
+from tau_probe.core.duplicates import MAX_GROUP_SHARE, MIN_WIDTH, SAME_SCENE, mean_squared_distance
 from tau_probe.core.neighbours import best_similarity, nearest, product_blocks
 from tau_probe.core.ranks import rows_by_group
 
@@ -30,6 +30,7 @@ _NEAR_IN_VIDEO, _NEAR_IN_PHOTOS = 0.8, 0.2
 _WINDOW = 24
 _MIN_LOG_RATIO = 7.0  # odds of about 1,000 to 1
 _MAX_GAP = 3  # A clip goes on past up to two odd frames, such as a flash.
+_GROWING_APART = 0.67  # of the steps are shorter than three of them; by chance, half are
 
 # A block is this many times as long as it takes frames to get most of the way to their usual
 # distance, so that few of its frames have a close one in another block.
@@ -128,7 +129,19 @@ class _Search:
         # A codec's key frame makes a jump too. A cut is as long as two frames of a run are apart.
         runs = [order[in_clip][rows] for rows in rows_by_group(run[in_clip])]
         is_joined |= steps < mean_squared_distance(self._features, runs)
-        return torch.stack([order[:-1], order[1:]], 1)[is_joined & in_clip[:-1] & in_clip[1:]]
+        is_joined = self._without_kinds(order, is_joined & in_clip[:-1] & in_clip[1:])
+        return torch.stack([order[:-1], order[1:]], 1)[is_joined]
+
+    def _without_kinds(self, order: Tensor, is_joined: Tensor) -> Tensor:
+        """Frames grow apart with time. Large runs that do not are photos sorted by kind."""
+        run = F.pad((~is_joined).cumsum(0), (1, 0))
+        starts = (run[:-_MAX_GAP] == run[_MAX_GAP:]).nonzero()[:, 0]
+        to_next, to_later = (
+            _distances(self._features, order[starts], order[starts + lag]) for lag in (1, _MAX_GAP)
+        )
+        if (to_next < to_later).float().mean() > _GROWING_APART:
+            return is_joined
+        return is_joined & (run.bincount()[run[1:]] <= MAX_GROUP_SHARE * len(order))
 
 
 def _in_ordered_window(is_near: Tensor, chance: Tensor, counts: Tensor) -> Tensor:
@@ -143,9 +156,14 @@ def _in_ordered_window(is_near: Tensor, chance: Tensor, counts: Tensor) -> Tenso
 
 def _blocks(features: Tensor, frames: Tensor) -> Iterator[Tensor]:
     """A long clip in parts that are nearly independent. A short or drifting one stays whole."""
+
+    def apart(lag: int) -> float:
+        return float(_distances(features, frames[:-lag], frames[lag:]).mean())
+
     usual, lag = mean_squared_distance(features, [frames]), 1
     while 2 * _BLOCK_LENGTHS * lag <= len(frames):
-        if _distances(features, frames[:-lag], frames[lag:]).mean() >= _MOST_OF_THE_WAY * usual:
+        # Counted from one step, as a sensor's noise adds alike to every distance.
+        if apart(lag) - apart(1) >= _MOST_OF_THE_WAY * (usual - apart(1)):
             yield from frames.tensor_split(len(frames) // (_BLOCK_LENGTHS * lag))
             return
         lag = math.ceil(1.5 * lag)

@@ -72,7 +72,7 @@ def test_an_archive_is_a_pool(pack, probe, data, backbone):
 def test_picks_from_an_archive_can_be_fitted_on(probe, data, backbone):
     select(zipped(data.test), 9, probe=probe, out="selected.csv")
     fill_in("selected.csv")
-    with pytest.warns(TauProbeWarning, match="chosen by a selection strategy"):
+    with pytest.warns(TauProbeWarning, match="a strategy chose cannot calibrate"):
         assert Probe.fit("selected.csv", backbone=backbone).info()["images"] == 9
 
 

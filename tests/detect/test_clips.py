@@ -56,6 +56,11 @@ def test_clips_are_found_by_name_or_in_the_given_order():
     assert sizes(Embeddings(features, hashed)) == sizes(Embeddings(features)) == [30, 50]
 
 
+def test_a_noisy_camera_is_still_a_clip():
+    noise = 1.5 * np.random.default_rng(1).normal(size=(60, 2000))
+    assert sizes(Embeddings(clip(60, 0, width=2000) + noise)) == [60]
+
+
 def test_a_flash_does_not_cut_a_clip():
     features = clip(60, 0)
     features[30] = np.random.default_rng(1).normal(3, 3, WIDTH)
@@ -64,6 +69,7 @@ def test_a_flash_does_not_cut_a_clip():
 
 def test_photos_sorted_by_class_are_no_clips():
     assert sizes(clusters(50, seed=0, classes=range(8))) == []
+    assert sizes(clusters(7, seed=0, classes=range(6))) == []
     few = clusters(6, seed=0, classes=range(12))
     assert sizes(few, torch.arange(12).repeat_interleave(6)) == []
 

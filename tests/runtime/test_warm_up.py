@@ -57,8 +57,14 @@ def builds(monkeypatch):
 def test_a_reader_warms_up_unless_its_job_is_known_to_be_small(
     images, options, expected, builds, fresh, data
 ):
-    Reader(images(data.pool), labelled=False, **options).read(fresh().encoder, Request())
+    Reader(images(data.pool), labelled=False, **options).warm_up(fresh(cache=True).encoder)
     assert len(builds) == expected
+
+
+def test_with_no_cache_it_takes_a_larger_job(builds, fresh, data):
+    for copies, expected in ((11, 0), (12, 1)):  # of 90 files
+        Reader(copies * files(data.pool), labelled=False).warm_up(fresh().encoder)
+        assert len(builds) == expected
 
 
 def test_embed_patches_and_stored_features_build_nothing(builds, fresh, data):
@@ -130,6 +136,7 @@ def test_fit_and_score_run_on_the_graph(
         shutil.copytree(folder, "pool", dirs_exist_ok=True)
     known, pool = packed("known"), packed("pool")
     options = "--device cpu --precision fp32 --no-cache"
+    monkeypatch.setattr("tau_probe.encode.reader._MIN_IMAGES_WITH_NO_CACHE", 100)
 
     cli("fit", known, "--backbone", backbone, options)
     assert ran["graph"] >= 150
