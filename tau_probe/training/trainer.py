@@ -29,7 +29,7 @@ from tau_probe.probe.encoder_options import EncoderSettings
 from tau_probe.probe.probe import Probe
 from tau_probe.runtime.settings import Runtime
 from .checkpoint import Checkpoint, History
-from .image_set import ImageSet
+from .image_set import ImageSet, with_clips_as_groups
 from .loop import run_epochs
 from .objectives import objective_named
 from .objectives.base import Objective
@@ -59,6 +59,13 @@ def warn_of_collapse(quantiles: list[float], floor: float) -> None:
         f"The temperatures have collapsed to about {median:.3g}: {cause}. The score may rank "
         "images wrongly, so check it with `eval`."
     )
+
+
+def _in_units(images: ImageSet) -> ImageSet:
+    """Each with a group, from the pixels. A trained encoder draws unrelated images together."""
+    about = with_clips_as_groups(images)
+    groups = [row.group or f"image {row.hash}" for row in about]
+    return replace(images, about=about.replace(group=groups))
 
 
 class Trainer:
@@ -157,7 +164,7 @@ class Trainer:
         seed: int,
     ) -> Probe:
         encoder = self.encoder_for(network)
-        withheld = calibration.embed(encoder) if calibration else None
+        withheld = _in_units(calibration).embed(encoder) if calibration else None
         classes = network.class_names()
         detector = Detector(
             self.scorers,
