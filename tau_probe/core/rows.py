@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .errors import TauProbeError
@@ -142,6 +143,11 @@ class Rows:
     def identities(self) -> list[str]:
         """A key that two copies of one image share. A row with no hash is a copy of no other."""
         return [known or f"row {row}" for row, known in enumerate(self.hashes)]
+
+    def class_numbers(self) -> Tensor:
+        """Each row's label as a number from 0. Having no label counts as one more class."""
+        names = [label or "" for label in self.labels]
+        return torch.from_numpy(np.unique(names, return_inverse=True)[1])
 
     def replace(self, **columns: Iterable[Any]) -> "Rows":
         return Rows.from_columns(len(self), {**self.columns, **columns})

@@ -1,6 +1,5 @@
 """Test and calibration images that repeat fitted ones, and so would flatter a probe."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +45,7 @@ def without_leaks(
         in_clip = torch.isin(leaders, leaders[continues])
         images, found = _without(images, in_clip, role, "are frames of a fitted clip", most=1)
         diagnostics += found
-    repeated = duplicates_of_known(images.features, sample.features, _targets(sample))
+    repeated = duplicates_of_known(images.features, sample.features, sample.rows.class_numbers())
     images, found = _without(images, repeated, role, "are near-duplicates of fitted ones")
     diagnostics += found
     return images, diagnostics
@@ -54,13 +53,8 @@ def without_leaks(
 
 def groups_of(images: Embeddings) -> Groups:
     """Which of these images depend on each other."""
-    targets = _targets(images)
+    targets = images.rows.class_numbers()
     return find_groups(FittingSet(images.outputs, targets, len(targets.unique())), images.rows)
-
-
-def _targets(images: Embeddings) -> Tensor:
-    names = [label or "" for label in images.labels]
-    return torch.from_numpy(np.unique(names, return_inverse=True)[1])
 
 
 def _without(

@@ -131,9 +131,8 @@ def with_clips_as_groups(*sets: ImageSet) -> Rows:
     about = Rows.concatenate([each.about for each in sets])
     rows = np.flatnonzero([not name for name in about.groups])
     miniatures, unnamed = torch.cat([each.miniatures() for each in sets])[rows], about[rows]
-    classes = np.unique([label or "" for label in unnamed.labels], return_inverse=True)[1]
     paths = list(map(absolute, unnamed.paths))
-    first = find_clips(miniatures, paths, torch.from_numpy(classes))
+    first = find_clips(miniatures, paths, unnamed.class_numbers())
     groups = list(about.groups)
     for place in (first.bincount()[first] > 1).nonzero()[:, 0].tolist():
         groups[rows[place]] = f"clip {unnamed.hashes[int(first[place])]}"
