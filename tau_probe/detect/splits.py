@@ -77,7 +77,7 @@ def find_groups(known: FittingSet, about: Rows) -> Groups:
     return Groups(leaders, distinct, oversized, torch.isin(rows, unnamed[in_clip]))
 
 
-def folds(known: FittingSet, is_random: Tensor, groups: Groups) -> Iterator[Split]:
+def folds(known: FittingSet, is_random: Tensor, groups: Groups, count: int = 0) -> Iterator[Split]:
     """Stratified folds of whole groups. Of very many images, one sample is held out."""
     shuffled = torch.randperm(len(known), generator=known.generator())
     leaders = shuffled[groups.leaders[shuffled] == shuffled]
@@ -87,7 +87,7 @@ def folds(known: FittingSet, is_random: Tensor, groups: Groups) -> Iterator[Spli
     else:
         strata = known.targets + known.classes * known.is_labelled
         by_class = leaders[strata[leaders].argsort(stable=True)]
-        count = _fold_count(known, leaders)
+        count = count or _fold_count(known, leaders)
         held_groups = [by_class[start::count] for start in range(count)]
     for each in held_groups:
         held = torch.isin(groups.leaders, each)
