@@ -53,8 +53,8 @@ def check_table_output(
 
 
 def holds_predictions(row: Record) -> bool:
-    """Whether a row, or a header, is one of a table of scores."""
-    return "p_value" in row and "score" in row
+    """Whether a row, or a header, is one of a table that `score` or `diagnose` wrote."""
+    return "p_value" in row and ("score" in row or "novelty" in row)
 
 
 def holds_findings(row: Record) -> bool:
