@@ -15,13 +15,22 @@ from .terminal import say
 
 @o.shared(o.choosing, o.loading)
 def label(
-    pool: o.Pool,
+    pool: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="POOL...",
+            help="Folders, tables, archives, URLs or embeddings. A diagnosis needs none.",
+        ),
+    ] = None,
     out: Annotated[Path, typer.Option(help="The label table.")] = Path("labels.csv"),
     classes: Annotated[
         str, typer.Option(metavar="A,B", help="The classes to start with, in key order.")
     ] = "",
     review: Annotated[
-        Path | None, typer.Option(metavar="AUDIT.csv", help="Go through an audit's findings.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Go through an audit's findings, or a diagnosis's groups."
+        ),
     ] = None,
     probe: Annotated[
         Path | None,
@@ -38,12 +47,16 @@ def label(
     **options: Any,
 ) -> None:
     """Label images in the browser, with each batch picked from the answers so far."""
+    if not pool and review is None:
+        raise typer.BadParameter("Give the POOL to label, or --review with a diagnosis.")
     for module in ("fastapi", "uvicorn"):
         import_extra(module, "label", "The labelling page")
     import webbrowser
 
+    from tau_probe.jobs.next_command import update_advice
     from tau_probe.labels.table import LabelTable
     from tau_probe.serve.label import server, session, startup
+    from tau_probe.serve.label.group_review import GroupReview
     from tau_probe.serve.label.questions import Questions
 
     def ready(address: str) -> None:
@@ -57,12 +70,17 @@ def label(
         questions: Questions
         if review is None:
             questions = startup.open_loop(
-                pool, table, probe=loaded, budget=budget, random_share=random_share, **options
+                pool or [], table, probe=loaded, budget=budget, random_share=random_share, **options
             )
         else:
-            questions, copied = startup.open_review(review, pool, table, probe=loaded, **options)
+            questions, copied = startup.open_review(
+                review, pool or None, table, probe=loaded, **options
+            )
             if copied:
                 say(f"Copied {copied:,} labels into {out}, where they are corrected. Fit on that.")
         with suppress(KeyboardInterrupt):
             server.serve(session.Session(questions, table, classes.split(",")), listener, ready)
-    say(f"{out} holds {sum(bool(row.label) for row in table.rows()):,} labels.")
+    rows = table.rows()
+    say(f"{out} holds {sum(bool(row.label) for row in rows):,} labels.")
+    if isinstance(questions, GroupReview) and loaded and rows:
+        say(update_advice(loaded, out, options["root"]))

@@ -18,6 +18,7 @@ from .cache import cache
 from .calibrate import calibrate
 from .compare import compare
 from .demo import demo
+from .diagnose import diagnose
 from .embed import embed
 from .eval import evaluate
 from .export import export
@@ -41,6 +42,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "calibrate": calibrate,
     "update": update,
     "score": score,
+    "diagnose": diagnose,
     "embed": embed,
     "eval": evaluate,
     "select": select,

@@ -1,7 +1,7 @@
 """`score`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -9,9 +9,6 @@ import tau_probe
 from . import options as o
 from .summaries import say_read
 from .terminal import say, say_counts
-
-if TYPE_CHECKING:
-    pass
 
 
 @o.shared(o.deciding, o.loading)
@@ -93,3 +90,5 @@ def score(
         say(f"Wrote a map of each image to {maps}: black wherever nothing is flagged.")
     if report is not None:
         say(f"Wrote {report}.")
+    if summary.drifted:
+        say("To tell a new class from a new camera, run `tau-probe diagnose` on the same pool.")

@@ -8,10 +8,12 @@ from .detect.conformal.drift import DriftMonitor as DriftMonitor
 from .detect.detector import Detector as Detector
 from .detect.estimator import DetectorEstimator as DetectorEstimator
 from .detect.scores import Scores as Scores
+from .diagnosis.result import Diagnosis as Diagnosis
 from .encode.encoder import Encoder as Encoder
 from .jobs.audit import audit as audit
 from .jobs.compare import compare_runs as compare_runs
 from .jobs.compare_backbones import compare_backbones as compare_backbones
+from .jobs.diagnose import diagnose as diagnose
 from .jobs.embed import embed as embed
 from .jobs.embed import embed_pool as embed_pool
 from .jobs.eval import evaluate as evaluate

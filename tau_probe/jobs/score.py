@@ -19,12 +19,11 @@ from tau_probe.core.files import (
 from tau_probe.data.input_types import Images
 from tau_probe.data.tables.writer import Record, check_table_output, write_table
 from tau_probe.detect.diagnostics import warn_of
-from tau_probe.detect.lookalikes import Grouper
 from tau_probe.detect.pool_tally import PoolTally
 from tau_probe.detect.scorers.words import Vocabulary
 from tau_probe.encode.reader import Reader
 from tau_probe.probe.probe import Probe, scored_chunks
-from tau_probe.report.digest import PoolDigest
+from tau_probe.report.digest import PoolDigest, flagged_groups
 from .ray_cluster.driver import run_on_ray
 from .ray_cluster.tasks import ScoreJob
 from .score_maps import MapWriter
@@ -144,17 +143,16 @@ def score_pool(
             # No false discovery rate flags a p-value above the rate itself.
             suspect = calibration.flags(scores.p_value, fdr)
             embedded = np.array([not error for error in chunk.errors])
-            spool.add(
-                list(rows(chunk, scores)), suspect, chunk.embeddings.features[suspect[embedded]]
-            )
+            features = chunk.embeddings.features[suspect[embedded]]
+            spool.add(list(rows(chunk, scores)), np.flatnonzero(suspect), features)
         if not digest.images:
             raise reader.nothing_found()
         alpha = None if fdr is None else tally.benjamini_hochberg(fdr)
-        top = digest.highest
-        grouper = Grouper(
-            top.images.features[calibration.flags(top.p_value, alpha)], rows.nearest.features
-        )
-        names = {n: vocabulary.name(x) for n, x in grouper.members().items()} if vocabulary else {}
+        grouper, top = flagged_groups(digest, calibration, alpha, rows.nearest.features)
+        names = {}
+        if vocabulary:
+            features = digest.highest.images.features
+            names = {number: vocabulary.name(features[top[number]]) for number in top}
         named = Counter[str]()
 
         def finished() -> Iterator[Record]:
@@ -162,8 +160,8 @@ def score_pool(
                 if alpha is not None:
                     for record in records:
                         rows.flag_at(alpha, record)
-                for row, group in zip(suspects, grouper(features), strict=True):
-                    if group and records[row]["is_ood"]:
+                for row, group in zip(suspects, grouper(features).tolist(), strict=True):
+                    if group in top and records[row]["is_ood"]:
                         records[row].update(group=group, group_name=names.get(group))
                         if names:
                             named[names[group]] += 1

@@ -20,9 +20,9 @@ class Spool:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
-    def add(self, records: Records, marked: np.ndarray, features: Tensor) -> None:
-        """`features` are those of the `marked` records."""
-        head = [records, np.flatnonzero(marked).tolist(), features.shape]
+    def add(self, records: Records, rows: np.ndarray, features: Tensor) -> None:
+        """`rows` numbers the images whose `features` these are."""
+        head = [records, rows.tolist(), features.shape]
         self._file.write(json.dumps(head).encode() + b"\n" + features.numpy().tobytes())
 
     def __iter__(self) -> Iterator[tuple[Records, list[int], Tensor]]:

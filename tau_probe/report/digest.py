@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.data.unreadable import Unreadable
+from tau_probe.detect.calibration import Calibration
+from tau_probe.detect.lookalikes import Grouper
 from tau_probe.detect.patches.maps import Heat
 from tau_probe.detect.scores import Scores
 from tau_probe.encode.pipeline import Chunk
@@ -14,6 +16,7 @@ from tau_probe.encode.pipeline import Chunk
 _HIGHEST = 600  # to find groups among
 _LOWEST = 24
 _SAMPLE = 3000  # at random, for the histogram and the map
+_GROUPS = 8  # as many as a report shows
 
 
 class TopRows:
@@ -68,3 +71,14 @@ class PoolDigest:
             self.heat = {key: heat for key, heat in kept if heat}
         self.lowest.add(-score, score, p_value, images)
         self.sample.add(self._random.random(len(rows)), score, p_value, images)
+
+
+def flagged_groups(
+    digest: PoolDigest, calibration: Calibration, alpha: float | None, known: torch.Tensor
+) -> tuple[Grouper, dict[int, np.ndarray]]:
+    """The groups among the flagged of `digest.highest`, and the largest ones' rows, by number."""
+    flagged = np.flatnonzero(calibration.flags(digest.highest.p_value, alpha))
+    features = digest.highest.images.features[flagged]
+    grouper = Grouper(features, known)
+    numbers = grouper(features).numpy()
+    return grouper, {n: flagged[numbers == n] for n in range(1, min(len(grouper), _GROUPS) + 1)}

@@ -10,15 +10,14 @@ from typing import Any
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
 from tau_probe.core.files import PathLike, write_text
-from tau_probe.core.image_ref import is_url
-from tau_probe.data.decode.images import Content
-from tau_probe.data.fetch import content_hash, read_content, with_members
-from tau_probe.data.items import Item
+from tau_probe.data.pictures import contents, may_read
 from tau_probe.data.thumbnails import SIDE, data_url, thumbnail
 from tau_probe.detect.patches.maps import Heat
 from .overlays import overlaid
 
 _MAX_THUMBNAILS = 500  # at most 9 kB each, or 30 for 48 large ones: any report is under 10 MB
+MAX_TILES = 1200  # at most 4 kB each, on a page with few other pictures
+_TILE_SIDE = 72
 _MAX_TEXT = 300  # characters of any one name or message: a bound on the size
 
 
@@ -34,10 +33,11 @@ class Card:
     source: str = ""  # the picture as a data URL, once the page is written
     heat: Heat | None = None
     large: bool = False
+    tile: bool = False  # small, and with no caption
 
     @property
     def side(self) -> int:
-        return SIDE * (2 if self.large else 1)
+        return _TILE_SIDE if self.tile else SIDE * (2 if self.large else 1)
 
 
 @dataclass
@@ -49,6 +49,9 @@ class Block:
     header: Sequence[str] = ()
     rows: Sequence[Sequence[Any]] = ()
     minor: bool = False
+    tiles: Sequence[Card] = ()  # a contact sheet, beside the cards
+    files: Sequence[str] = ()  # a list that opens under `files_title`
+    files_title: str = ""
 
 
 @dataclass
@@ -58,11 +61,13 @@ class Page:
     figures: dict[str, str] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)
     preprocessing: Preprocessing | None = None  # the probe's, whose window and bands pictures use
+    lines: Sequence[str] = ()  # the findings, at the top
 
     def write(self, path: PathLike) -> None:
         import jinja2
 
         cards = list(self._cards())[:_MAX_THUMBNAILS]
+        cards += [tile for block in self.blocks for tile in block.tiles][:MAX_TILES]
         _add_thumbnails(cards, self.preprocessing or Preprocessing())
         loader = jinja2.PackageLoader(__package__, "")
         environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shortened)
@@ -88,25 +93,10 @@ def _data_url(kind: str, content: bytes) -> str:
     return Markup(data_url(kind, content))
 
 
-def _may_read(card: Card) -> bool:
-    """A probe may name only local files, and only with a hash that they must match."""
-    if card.from_probe and (is_url(card.path) or not card.hash):
-        return False
-    return bool(card.path)
-
-
-def _contents(cards: list[Card]) -> Iterator[tuple[Card, Content]]:
-    """The cards whose files can be read and are unchanged."""
-    cards = [card for card in cards if _may_read(card)]
-    for card, item in zip(cards, with_members(Item(card.path) for card in cards), strict=True):
-        with suppress(ImageError):
-            content = read_content(item)
-            if card.hash in ("", content_hash(content)):
-                yield card, content
-
-
 def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
-    for card, content in _contents(cards):
+    readable = [card for card in cards if may_read(card.path, card.hash, card.from_probe)]
+    for row, content in contents([card.path for card in readable], [c.hash for c in readable]):
+        card = readable[row]
         with suppress(ImageError):  # The card shows that its picture is unavailable.
             draw = partial(overlaid, heat=card.heat) if card.heat else None
             shrink = partial(thumbnail, side=card.side, draw=draw)

@@ -7,10 +7,9 @@ from torch.nn import functional as F
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.files import PathLike
 from tau_probe.core.neighbours import nearest
-from tau_probe.detect.lookalikes import lookalike_groups
 from tau_probe.probe.probe import Probe
 from . import plots
-from .digest import PoolDigest, TopRows
+from .digest import PoolDigest, TopRows, flagged_groups
 from .page import Block, Card, Page
 
 # How much a report shows: round numbers that keep it small.
@@ -18,6 +17,11 @@ _SHOWN = 24
 _SHOWN_PER_GROUP = 8
 _KNOWN_ON_MAP = 600
 _MAPS = "Colour marks where the map is above the threshold, and the box is its strongest region."
+_GROUPS = (
+    "Among the flagged images with the highest scores. A score does not say why an image is "
+    "unfamiliar: a known class is flagged too when the camera or the light changes. Run `tau-probe "
+    "diagnose POOL --report diagnosis.html` to tell shifted images from new ones."
+)
 
 
 def write_pool_report(
@@ -55,7 +59,6 @@ def subtitle(probe: Probe) -> str:
 
 def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     top, known = digest.highest, _known(probe)
-    flagged = np.flatnonzero(probe.detector.calibration.flags(top.p_value, alpha))
 
     def paired(row: int, *, large: bool = False) -> Card:
         """The card of a high-scoring image, beside that of its nearest known image."""
@@ -63,22 +66,16 @@ def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
         card.heat, card.large = digest.heat.get(card.hash), large
         if len(known):
             other = int(nearest(top.images.features[[row]], known.features).rows)
-            lines = ["nearest known", known.labels[other] or "no label"]
-            card.beside = Card(
-                known.paths[other], known.hashes[other], lines, from_probe=True, large=large
-            )
+            card.beside = known_card(known, other)
+            card.beside.large = large
         return card
 
     group_blocks = []
-    groups = lookalike_groups(top.images.features[flagged], known.features)
+    groups = flagged_groups(digest, probe.detector.calibration, alpha, known.features)[1]
     if groups:
-        note = (
-            f"Among the {len(flagged):,} flagged images with the highest scores. A large group may "
-            "be a new class."
-        )
-        group_blocks.append(Block("Flagged images that look alike", note))
-    for number, rows in enumerate(groups, 1):
-        cards = [paired(row) for row in flagged[rows[:_SHOWN_PER_GROUP]]]
+        group_blocks.append(Block("Flagged images that look alike", _GROUPS))
+    for number, rows in groups.items():
+        cards = [paired(row) for row in rows[:_SHOWN_PER_GROUP]]
         group_blocks.append(Block(f"Group {number}: {len(rows)} images", cards=cards, minor=True))
 
     has_maps = bool(digest.heat)
@@ -88,6 +85,11 @@ def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
     if has_maps:  # Defects are found by their maps, so those come first.
         return [least_familiar, *group_blocks, most_familiar]
     return [*group_blocks, least_familiar, most_familiar]
+
+
+def known_card(known: Embeddings, row: int) -> Card:
+    lines = ["nearest known", known.labels[row] or "no label"]
+    return Card(known.paths[row], known.hashes[row], lines, from_probe=True)
 
 
 def first_cards(kept: TopRows) -> list[Card]:

@@ -1,21 +1,16 @@
-"""The clusters that unfamiliar images form, and the labels that each one holds so far."""
+"""The groups that unfamiliar images form, and the labels that each one holds so far."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tau_probe.core.clusters import average_linkage, cluster_centres
-from tau_probe.core.linear_algebra import centred_on
-from tau_probe.core.neighbours import nearest
+from tau_probe.detect.lookalikes import MAX_CLUSTERED, Grouper
 from .base import Candidates
 
-_SAMPLE = 2000  # images to cluster: a bound on time and memory
-# The least mean cosine within a cluster, around the known images. Unrelated images are near 0. It
-# is loose, because every cluster costs labels.
-_CLUSTER_THRESHOLD = 0.1
-# A labelled image is inside a cluster if it is nearer the centre than this share of the members.
+# A labelled image is inside a group if it is nearer the centre than this share of the members.
 _EDGE_QUANTILE = 0.25
+_ROWS_AT_ONCE = 8192  # a bound on memory
 
 
 @dataclass(frozen=True)
@@ -26,24 +21,18 @@ class Group:
 
 
 def groups_of(candidates: Candidates, rows: Tensor, generator: torch.Generator) -> list[Group]:
-    """Average-linkage clusters of these rows, largest first."""
-    if len(rows) < 2 or not len(candidates.known):
+    """The groups among these rows, largest first."""
+    if not len(rows) or not len(candidates.known):
         return []
-    centred = centred_on(candidates.known)
-    sample = rows[torch.randperm(len(rows), generator=generator)[:_SAMPLE]]
-    unit = centred(candidates.features[sample])
-    labels = average_linkage(unit, _CLUSTER_THRESHOLD)
-    centres = cluster_centres(unit, labels, int(labels.max()) + 1)
-
-    found = nearest(rows, centres, 1, lambda part: centred(candidates.features[part]))
-    to_centre, assigned = found.similarity[:, 0].cpu(), found.rows[:, 0].cpu()
-    known_cosines = (centred(candidates.known) @ centres.T).cpu()
-    junk_cosines = (centred(candidates.junk) @ centres.T).cpu()
+    features, known, junk = candidates.features, candidates.known.cpu(), candidates.junk.cpu()
+    shuffled = rows[torch.randperm(len(rows), generator=generator)]
+    grouper = Grouper(features[shuffled[:MAX_CLUSTERED]], known)
+    numbers = torch.cat([grouper(features[part]) for part in shuffled.split(_ROWS_AT_ONCE)])
     groups = []
-    for number in assigned.unique():
-        members = assigned == number
-        edge = to_centre[members].quantile(_EDGE_QUANTILE)
-        known = int((known_cosines[:, number] >= edge).sum())
-        junk = int((junk_cosines[:, number] >= edge).sum())
-        groups.append(Group(rows[members], known, junk))
+    for number in numbers[numbers > 0].unique().tolist():
+        members = shuffled[numbers == number]
+        own = grouper.closeness(features[members[:MAX_CLUSTERED]], number)
+        edge = own.quantile(_EDGE_QUANTILE)
+        inside = (int((grouper.closeness(each, number) >= edge).sum()) for each in (known, junk))
+        groups.append(Group(members.sort().values, *inside))
     return sorted(groups, key=lambda group: -len(group.rows))

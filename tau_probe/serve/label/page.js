@@ -1,11 +1,12 @@
 // Users' text reaches the page only through textContent and attributes, never as markup.
 const CLASS_KEYS = "1234567890qwertyiopadfhlzcvbm";
 const ACTION_KEYS = { enter: "accept", k: "keep", x: "drop", g: "grid", j: "junk", s: "skip", u: "undo" };
+const SMALLEST_TILE = 56; // pixels
 const $ = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
 let state = null, estimate = null, estimatedRound = 0;
-let grid = null; // while look-alikes are shown: whether each is chosen
+let grid = null; // while look-alikes or a group are shown: whether each is chosen
 let busy = false;
 
 function element(tag, text = "", attributes = {}) {
@@ -53,7 +54,7 @@ async function picture(image, side) {
 }
 
 async function tile(image) {
-  const made = element("button", "", { "aria-pressed": true, "aria-label": "Label this one too" });
+  const made = element("button", "", { "aria-pressed": grid.get(image) ?? true, "aria-label": "Label this one too" });
   made.disabled = !grid.has(image);
   made.append(await picture(image, 320));
   const choose = (chosen) => (grid.set(image, chosen), made.setAttribute("aria-pressed", chosen));
@@ -65,29 +66,47 @@ async function tile(image) {
 async function draw() {
   const asked = state.question;
   let shown = [element("p", state.is_review ? "The review is done." : "No image is left to label.")];
-  if (asked && grid) shown = [asked.image, ...grid.keys()].map(tile);
+  const isGroup = Boolean(asked?.members.length);
+  if (isGroup) grid ??= new Map(asked.members.map((image) => [image, true]));
+  if (asked && grid) shown = [...new Set([asked.image, ...grid.keys()])].map(tile);
   else if (asked) shown = [asked.image, asked.related].filter((image) => image !== null).map((image) => picture(image));
   $("stage").replaceChildren(...(await Promise.all(shown)));
   $("stage").classList.toggle("grid", Boolean(grid));
+  $("stage").classList.toggle("group", isGroup);
   for (const image of state.coming) new Image().src = `image/${image}`;
 
   $("progress").textContent = !asked ? "Done" : state.is_review ? `${state.left} left to review` : `Round ${state.round}, ${state.left} left`;
   $("saved").textContent = `${state.labels} labels saved in ${state.table}`;
-  $("caption").textContent = grid ? "Click those that differ, then give the rest one label." : asked ? `${asked.name}: ${asked.reason}` : "";
+  const ofGroup = isGroup ? `${asked.reason} Here are ${grid.size}. ` : "";
+  $("caption").textContent = grid ? `${ofGroup}Click those that differ, then give the rest one label.` : asked ? `${asked.name}: ${asked.reason}` : "";
   const sure = asked?.confidence ? ` (${percent(asked.confidence)})` : "";
   $("accept").lastChild.textContent = `Accept ${asked?.suggested}${sure}`;
   $("keep").lastChild.textContent = `Keep ${asked?.label}`;
-  const offered = { accept: asked?.suggested, keep: asked?.label, drop: asked?.label, grid: asked && !state.is_review, junk: asked, skip: asked };
+  $("drop").lastChild.textContent = isGroup ? "They belong, with no class" : "Take its label off";
+  $("grid").lastChild.textContent = isGroup ? "Invert the choice" : "Look-alikes";
+  const drop = isGroup ? !state.classes.length : asked?.label;
+  const offered = { accept: asked?.suggested, keep: asked?.label, drop, grid: isGroup || (asked && !state.is_review), junk: asked, skip: asked };
   for (const [id, value] of Object.entries(offered)) $(id).hidden = !value;
   $("undo").disabled = !state.can_undo;
   $("stopping").hidden = state.is_review;
   drawClasses();
+  fitTiles();
   const round = asked ? state.round : -state.labels;
   if (!state.is_review && estimatedRound !== round) {
     estimatedRound = round;
     call("accuracy").then((found) => ((estimate = found), drawEstimate(), drawClasses()), () => {});
   }
 }
+
+// A group's tiles are as large as lets them all show, down to a size at which they scroll instead.
+function fitTiles() {
+  if (!state?.question?.members.length) return;
+  const { clientWidth: width, clientHeight: height, children } = $("stage");
+  let columns = 1;
+  while (Math.ceil(children.length / columns) * (width / columns) > height && width / (columns + 1) >= SMALLEST_TILE) columns++;
+  $("stage").style.setProperty("--columns", columns);
+}
+window.onresize = fitTiles;
 
 function drawClasses() {
   const shares = new Map(Object.entries(estimate?.by_class ?? {}));
@@ -130,7 +149,8 @@ const actions = {
   skip: () => answer(null),
   undo: () => step(async () => ([state, grid] = [await call("undo", {}), null])),
   grid: () => step(async () => {
-    grid = grid ? null : new Map((await call(`look-alikes/${state.question.image}`)).map((image) => [image, true]));
+    if (state.question.members.length) grid = new Map([...grid].map(([image, chosen]) => [image, !chosen]));
+    else grid = grid ? null : new Map((await call(`look-alikes/${state.question.image}`)).map((image) => [image, true]));
   }),
 };
 for (const [id, act] of Object.entries(actions)) $(id).onclick = () => ($(id).blur(), state && act());

@@ -16,10 +16,11 @@ class Question:
     suggested: str | None = None
     confidence: float | None = None
     picked: str = ""
-    # The rest are for an audit's findings.
+    # The rest are for a review.
     issue: str = ""
     label: str | None = None
     related: int | None = None
+    members: tuple[int, ...] = ()  # of a group, which are all shown, and answered together
 
 
 class Questions:

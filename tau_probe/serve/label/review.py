@@ -37,7 +37,7 @@ class Review(Questions):
         folder = expanded(audit).parent if root is None else root
         found = [cells for _, cells in read_table(audit)]
         is_audit = all(cells.get("issue") in _REASONS for cells in found)
-        require(is_audit, f"{audit} is not a table that `tau-probe audit` wrote.")
+        require(is_audit, f"{audit} is not a table that `tau-probe audit` or `diagnose` wrote.")
         require(found, f"{audit} lists nothing to review.")
         found.sort(key=_has_low_severity)
 

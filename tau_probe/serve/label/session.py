@@ -74,7 +74,10 @@ class Session:
             }
 
     def answer(self, image: int, label: str | None, others: list[int]) -> State:
-        """Label the current image and some look-alikes. None skips it; "" takes its label off."""
+        """Label the current image and some look-alikes. None skips it; "" takes its label off.
+
+        Of a group, only `others` are labelled.
+        """
         with self._lock:
             is_current = self._queue and self._queue[0].image == image
             require(
@@ -90,10 +93,15 @@ class Session:
                 require(is_named, "A class needs a name, and -1 means no label.")
                 for each in others:
                     self._check(each)
+                if question.members:
+                    is_part = others and set(others) <= set(question.members)
+                    require(is_part, "Choose one or more of the group's images.")
                 changes = self._record(question, self._class_named(label), others)
             self._steps.append(_Step(self._queue, classes, changes))
             answered = others if changes else []
             self._queue = [each for each in self._queue[1:] if each.image not in answered]
+            if question.members:  # The rest of the group comes next.
+                self._queue = []
             return self.state()
 
     def undo(self) -> State:
@@ -152,12 +160,13 @@ class Session:
     def _record(self, asked: Question, label: str, others: list[int]) -> list[_Change]:
         changes: list[_Change] = []
         with self._table.editing() as rows:
-            for number in dict.fromkeys([asked.image, *others]):
+            for number in dict.fromkeys(others if asked.members else [asked.image, *others]):
+                was_asked = number == asked.image or asked.members
                 image = self._questions.pool.row(number)
                 image = replace(
                     image,
                     label=label or None,
-                    picked=asked.picked if number == asked.image else _LOOK_ALIKE,
+                    picked=asked.picked if was_asked else _LOOK_ALIKE,
                     hash=image.hash or hash_or_empty(self._item(number)),
                 )
                 changes.append(_set_label(rows, image, asked.issue))
@@ -168,7 +177,8 @@ class Session:
     def _described(self, question: Question) -> State:
         path = self._questions.pool.paths[question.image]
         row = next((row for row in self._rows if row.path == path), None)
-        label = (row.label or "") if row and question.issue else question.label
+        is_finding = question.issue and not question.members
+        label = (row.label or "") if row and is_finding else question.label
         texts = {"name": os.path.basename(path), "reason": question.reason}
         return asdict(question) | {"label": label} | {k: _shown(v) for k, v in texts.items()}
 

@@ -1,5 +1,6 @@
 """From the command's arguments to a session."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Unpack
 
@@ -7,6 +8,7 @@ from tau_probe.backbones.preprocessing import Preprocessing, checked_bands, chec
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike, check_not_an_input
+from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty, in_reading_order
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
@@ -18,7 +20,9 @@ from tau_probe.labels.table import LabelTable
 from tau_probe.probe.encoder_choice import choose_encoder
 from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import Probe
+from .group_review import GroupReview, is_diagnosis
 from .loop import Loop
+from .questions import Questions
 from .review import Review
 
 MAX_IMAGES = 500_000  # a bound on memory
@@ -86,18 +90,18 @@ def open_loop(
 
 
 def open_review(
-    audit: PathLike,
-    pool: Images,
+    findings: PathLike,
+    pool: Images | None,
     table: LabelTable,
     *,
     probe: Probe | None = None,
     root: PathLike | None = None,
     seed: int = 0,
     **options: Unpack[EncoderOptions],
-) -> tuple[Review, int]:
-    """The review, and how many of the pool's labels were copied into a new table."""
+) -> tuple[Questions, int]:
+    """The review of an audit or a diagnosis, and how many labels were copied into a new table."""
     table.check_writable()
-    check_not_an_input(table.path, audit)
+    check_not_an_input(table.path, findings)
     window, bands = options.get("window"), options.get("bands")
     preprocessing = probe.encoder.spec.preprocessing if probe and probe.encoder else Preprocessing()
     preprocessing = replace(
@@ -105,6 +109,21 @@ def open_review(
         window=preprocessing.window if window is None else checked_window(window),
         bands=preprocessing.bands if bands is None else checked_bands(bands),
     )
-    review = Review(audit, Source(pool, labelled=False, root=root), preprocessing, root)
+    if is_diagnosis(findings):
+        listed = None if pool is None else _rows_of(Reader(pool, labelled=False, root=root))
+        groups = GroupReview(findings, listed, preprocessing, root)
+        groups.classes = probe.classes if probe else []
+        return groups, 0
+    require(pool is not None, f"{findings} is no diagnosis, so give its images as POOL too.")
+    review = Review(findings, Source(pool, labelled=False, root=root), preprocessing, root)
     # Any further entry is the other set of a leak, whose labels are not the data's.
     return review, review.start_table(table, Source(next(entries(pool)), labelled=True, root=root))
+
+
+def _rows_of(reader: Reader) -> Iterator[Row]:
+    """What is known about each image of a pool. Nothing is embedded."""
+    for source in reader.sources():
+        yield from source.stream()
+    for stored in reader.stored():
+        for chunk in stored.chunks({"features"}, labelled=False):
+            yield from chunk.embeddings.rows

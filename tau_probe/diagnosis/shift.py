@@ -1,0 +1,113 @@
+"""Finding a change of look that the known classes share, and undoing it.
+
+A new camera moves every class the same way, and the classes keep their places relative to each
+other. New classes lie in different directions, or do not line up with the known ones.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tau_probe.core.clusters import cluster_centres
+from tau_probe.core.ranks import rows_by_group
+from tau_probe.detect.batches import Batch
+from .folds import Fold
+from .graph import Links
+from .known_images import KnownImages
+
+_MIN_TYPICAL = 3  # images of a class
+_MAX_CLASSES = 10  # to take the evidence from
+_PRESENT = 0.75  # A class is in the pool if it has this share of the second best one's clarity.
+_ROUNDS = 2  # of estimating the displacement again
+
+
+class Match(NamedTuple):
+    """How well some images line up with the known classes, once a displacement is taken off.
+
+    Attributes:
+        typical: For each class that is present, the rows that are most clearly of it.
+        clarity: Their cosine to the class, for the second best class. Known images get 1.
+        agreement: The median cosine between two of these classes' displacements.
+    """
+
+    typical: dict[int, Tensor]
+    clarity: float
+    agreement: float
+
+
+class Displacement:
+    """A vector for each output, from the known images to some others."""
+
+    def __init__(self, known: KnownImages, fold: Fold, images: Batch) -> None:
+        """It starts as the difference of the means."""
+        self._fold, self._images = fold, images
+        outputs, kinds = known.fitting.outputs, rows_by_group(known.kinds)
+        self._lengths = {name: value.norm(dim=1).mean() for name, value in outputs.items()}
+        self._means = {name: _means(value, kinds) for name, value in outputs.items()}
+        self._vectors = {
+            name: F.normalize(images[name]).mean(0) - means.mean(0)
+            for name, means in self._means.items()
+        }
+        self._directions = cluster_centres(fold.references, fold.kinds, len(kinds))
+        held = fold.embed(fold.held) * self._directions[known.kinds[fold.held_rows]]
+        self._usual_cosine = held.sum(1).mean().clamp(min=0.05)
+
+    def undone(self, batch: Batch) -> Batch:
+        """The images, as they would have been without it."""
+        moved = {name: F.normalize(batch[name]) - vector for name, vector in self._vectors.items()}
+        return Batch({name: F.normalize(v) * self._lengths[name] for name, v in moved.items()})
+
+    def clarity(self, unit: Tensor) -> Tensor:
+        """[images, classes]: cosines to the classes, as shares of what known images get."""
+        return unit @ self._directions.T / self._usual_cosine
+
+    def match(self) -> Match | None:
+        """None unless two classes show, as one cannot be told from a new class."""
+        unit = self._fold.embed(self.undone(self._images))
+        best, kinds = links_among(unit).smooth(self.clarity(unit)).max(1)
+        # Half of an even share of the images, so that new classes among them are passed over.
+        count = max(len(unit) // (2 * len(self._directions)), _MIN_TYPICAL)
+        typical = {
+            int(kinds[rows[0]]): rows[best[rows].argsort(descending=True)[:count]]
+            for rows in rows_by_group(kinds)
+            if len(rows) >= _MIN_TYPICAL
+        }
+        if len(typical) < 2:
+            return None
+        levels = {kind: float(best[rows].mean()) for kind, rows in typical.items()}
+        ranked = sorted(levels, key=levels.__getitem__, reverse=True)
+        second = levels[ranked[1]]
+        present = ranked[:2] + [kind for kind in ranked[2:] if levels[kind] >= _PRESENT * second]
+        typical = {kind: typical[kind] for kind in present}
+        return Match(typical, second, self._agreement(dict(list(typical.items())[:_MAX_CLASSES])))
+
+    def refine(self, match: Match) -> None:
+        """Estimate it from the typical images alone, since new classes pull the mean aside."""
+        for _ in range(_ROUNDS):
+            kinds, rows = list(match.typical), list(match.typical.values())
+            self._vectors = {
+                name: (_means(self._images[name], rows) - means[kinds]).mean(0)
+                for name, means in self._means.items()
+            }
+            match = self.match() or match
+
+    def _agreement(self, typical: dict[int, Tensor]) -> float:
+        kinds, rows = list(typical), list(typical.values())
+        after = Batch({name: _means(self._images[name], rows) for name in self._means})
+        before = Batch({name: means[kinds] for name, means in self._means.items()})
+        moves = self._fold.whiten(after) - self._fold.whiten(before)
+        # Unfamiliar images of any sort fall between the classes. That is no shared move.
+        between = torch.linalg.qr(self._directions[kinds].T).Q
+        moves = F.normalize(moves - moves @ between @ between.T)
+        first, second = torch.triu_indices(len(kinds), len(kinds), 1)
+        return float((moves[first] * moves[second]).sum(1).median())
+
+
+def links_among(unit: Tensor) -> Links:
+    return Links((unit @ unit.T).fill_diagonal_(-torch.inf))
+
+
+def _means(values: Tensor, sets: list[Tensor]) -> Tensor:
+    return torch.stack([F.normalize(values[rows]).mean(0) for rows in sets])

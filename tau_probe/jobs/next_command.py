@@ -1,0 +1,51 @@
+"""The commands that follow a diagnosis, spelled so that they run as printed."""
+
+import os
+import shlex
+from pathlib import Path
+
+from tau_probe.core.files import PathLike
+from tau_probe.data.input_types import Images
+from tau_probe.diagnosis.result import Diagnosis
+from tau_probe.probe.probe import Probe
+
+_PICKS = "30"  # enough to see what scattered new images are
+
+
+def after_diagnosis(
+    found: Diagnosis, probe: Probe, pool: Images, out: PathLike | None, root: PathLike | None
+) -> str:
+    """Empty where a command could not name the pool or the probe."""
+    entries = pool if isinstance(pool, list | tuple) else [pool]
+    words = [_as_argument(entry) for entry in entries if isinstance(entry, str | os.PathLike)]
+    if probe.revision is None or len(words) < len(entries):
+        return ""
+    if any(not group.doubtful for group in found.groups) and out is not None and all(found.path):
+        return _command(["label", *words, "--review", _as_argument(out)], probe, root)
+    if found.needs_labels:
+        return _command(["select", *words, "--budget", _PICKS], probe, root)
+    return _command(["score", *words], probe, root)
+
+
+def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
+    model = probe.detector.model
+    kept = model.fitted_images.sample
+    if not len(kept) or not model.widths.keys() <= kept.outputs.keys():
+        return f"This probe cannot be updated. Fit it again, on its own images and {labels}."
+    return f"Next: {_command(['update', _as_argument(labels)], probe, root)}"
+
+
+def _command(words: list[str], probe: Probe, root: PathLike | None) -> str:
+    if probe.revision is not None and probe.revision.folder != Path("probe").resolve():
+        folder, here = probe.revision.folder, Path.cwd()
+        folder = folder.relative_to(here) if here in folder.parents else folder
+        words = [*words, "--probe", _as_argument(folder)]
+    if root is not None:
+        words = [*words, "--root", _as_argument(root)]
+    return shlex.join(["tau-probe", *words])
+
+
+def _as_argument(path: PathLike) -> str:
+    """A name that starts with a dash would be taken for an option."""
+    text = os.fspath(path)
+    return f"./{text}" if text.startswith("-") else text
