@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.clusters import cluster_centres
 from tau_probe.detect.batches import Batch
 from tau_probe.detect.classifier import Classifier, with_logits
 from tau_probe.detect.cross_fit import fit_parts
@@ -25,6 +26,7 @@ class Fold:
     Attributes:
         references: A sample of the fitted images, as `embed` gives them.
         kinds: The class or cluster of each reference.
+        directions: The references' mean direction for each kind.
     """
 
     def __init__(self, known: KnownImages, split: Split, scorer: Scorer) -> None:
@@ -46,6 +48,7 @@ class Fold:
         lengths = reduction.square().sum(1, keepdim=True)
         self._root = reduction / (1 + (1 - lengths).clamp(min=0).sqrt()).sqrt()
         self.references = self.embed(known.fitting.take(rows))
+        self.directions = cluster_centres(self.references, self.kinds, int(known.kinds.max()) + 1)
 
     def with_logits(self, batch: Batch) -> Batch:
         return with_logits(self.classifier, batch.outputs)

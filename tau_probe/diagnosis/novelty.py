@@ -42,9 +42,12 @@ class Mixture:
         self._bank = torch.cat([*map(fold.embed, parts), fold.references])
         cosines = self._bank @ self._bank.T
         is_novel = (torch.arange(len(cosines)) < sum(map(len, parts))).float()
-        self._coefficients = _without_each_unit(_kernel(cosines), is_novel, self._units)
+        self._coefficients, alone = _left_out(_kernel(cosines), is_novel, self._units)
+        # A known class that is commoner in the pool rises as a whole, its fitted images too.
+        sums = torch.zeros(len(fold.directions)).index_add_(0, fold.kinds, alone[is_novel == 0])
+        self._levels = sums / fold.kinds.bincount(minlength=len(sums)).clamp(min=1)
 
-        regression, links = self._compared(cosines[: len(self._units)])
+        regression, links = self._compared(self._bank[: len(self._units)])
         scores = torch.stack(
             [torch.cat([fold.score(fold.held), fold.score(sample)]), regression], 1
         )
@@ -53,14 +56,16 @@ class Mixture:
         self.held = self(fold.held)
 
     def __call__(self, batch: Batch) -> Tensor:
-        regression, links = self._compared(self._fold.embed(batch) @ self._bank.T)
+        regression, links = self._compared(self._fold.embed(batch))
         scores = torch.stack([self._fold.score(batch), regression], 1)
         return links.blend(self._summed(scores), self._smoothed)
 
-    def _compared(self, cosines: Tensor) -> tuple[Tensor, Links]:
+    def _compared(self, unit: Tensor) -> tuple[Tensor, Links]:
+        cosines = unit @ self._bank.T
         to_members = cosines[:, : len(self._units)]
         units = self._units[to_members.argmax(1)]
         regression = (_kernel(cosines) * self._coefficients[units]).sum(1)
+        regression -= self._levels[(unit @ self._fold.directions.T).argmax(1)]
         return regression, Links(to_members.masked_fill(units[:, None] == self._units, -torch.inf))
 
     def _summed(self, scores: Tensor) -> Tensor:
@@ -71,10 +76,11 @@ def _kernel(cosines: Tensor) -> Tensor:
     return (_SHARPNESS * (cosines - 1)).exp()
 
 
-def _without_each_unit(kernel: Tensor, targets: Tensor, units: Tensor) -> Tensor:
-    """[units, rows]: the regression's coefficients, were each unit of the first rows left out.
+def _left_out(kernel: Tensor, targets: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+    """The regression's coefficients [units, rows] without each unit of the first rows, and each
+    row's leave-one-out prediction. The targets are centred.
 
-    With H the inverse of the penalised kernel, that is a - H[:, g] H[g, g]^-1 a[g] for the unit g.
+    With H the inverse of the penalised kernel, the first is a - H[:, g] H[g, g]^-1 a[g] for unit g.
     """
     kernel.diagonal().add_(_PENALTY)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
@@ -83,7 +89,7 @@ def _without_each_unit(kernel: Tensor, targets: Tensor, units: Tensor) -> Tensor
         torch.linalg.solve(inverse[rows][:, rows], whole[rows]) @ inverse[rows]
         for rows in rows_by_group(units)
     ]
-    return whole - torch.stack(changes)
+    return whole - torch.stack(changes), targets - targets.mean() - whole / inverse.diagonal()
 
 
 class PoolNovelty:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core.clusters import cluster_centres
 from tau_probe.core.ranks import rows_by_group
 from tau_probe.detect.batches import Batch
 from .folds import Fold
@@ -50,7 +49,7 @@ class Displacement:
             name: F.normalize(images[name]).mean(0) - means.mean(0)
             for name, means in self._means.items()
         }
-        self._directions = cluster_centres(fold.references, fold.kinds, len(kinds))
+        self._directions = fold.directions
         held = fold.embed(fold.held) * self._directions[known.kinds[fold.held_rows]]
         self._usual_cosine = held.sum(1).mean().clamp(min=0.05)
 

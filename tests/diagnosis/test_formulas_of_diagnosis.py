@@ -13,7 +13,7 @@ from tau_probe.diagnosis.degradation import causes
 from tau_probe.diagnosis.folds import fit_folds
 from tau_probe.diagnosis.graph import Links
 from tau_probe.diagnosis.known_images import KnownImages
-from tau_probe.diagnosis.novelty import _without_each_unit
+from tau_probe.diagnosis.novelty import _left_out
 from tau_probe.report.diagnosis import _fair_share
 
 
@@ -21,7 +21,9 @@ def test_leaving_a_unit_out_is_refitting_without_it():
     x = torch.randn(12, 5, generator=torch.Generator().manual_seed(0)).double()
     kernel, units = (-torch.cdist(x, x)).exp(), torch.tensor([0, 1, 0, 2, 1, 0])
     targets = (torch.arange(12) < 6).double()
-    found = _without_each_unit(kernel.clone(), targets, units)
+    found, alone = _left_out(kernel.clone(), targets, units)
+    fit = KernelRidge(kernel="precomputed").fit(kernel[:-1, :-1], targets[:-1] - 0.5)
+    assert float(alone[-1]) == pytest.approx(fit.predict(kernel[-1:, :-1])[0])
     for unit in range(3):
         rest = [row for row in range(12) if row >= 6 or units[row] != unit]
         fit = KernelRidge(kernel="precomputed").fit(kernel[rest][:, rest], targets[rest] - 0.5)

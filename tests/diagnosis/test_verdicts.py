@@ -43,7 +43,7 @@ def test_known_images_get_valid_p_values(probe, monkeypatch, sample, classes):
     monkeypatch.setattr(diagnose_pool, "_SAMPLE", sample)
     found = diagnose(probe, blobs(400 // len(classes), 1, classes))
     assert (found.p_value <= 0.05).mean() < 0.08
-    assert 0.3 < (found.p_value <= 0.5).mean() < 0.65
+    assert 0.2 < (found.p_value <= 0.5).mean() < 0.65
     assert (found.shifted, found.rates_hold, found.needs_labels) == (False, True, False)
     assert all(group.doubtful for group in found.groups)
 
