@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import tau_probe
-from tau_probe.report.classification import answer_tables
-from tau_probe.report.tables import classification_table, detection_table, percent
+from tau_probe.report.eval_tables import evaluation_tables, units
+from tau_probe.report.tables import percent
 from . import options as o
-from .terminal import print_json, print_table, say
+from .terminal import print_json, print_table, printable, say
 
 
 @o.shared(o.deciding, o.loading)
@@ -34,41 +34,64 @@ def evaluate(
     masks: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The --ood images' masks, to measure maps.")
     ] = None,
-    probe: o.ProbeFolder = Path("probe"),
+    probe: Annotated[
+        list[Path] | None,
+        typer.Option(show_default="probe", help="The probe's folder. Give two to compare them."),
+    ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="Figures for each value of a column, or of `label` or `folder`."
+        ),
+    ] = None,
+    mistakes: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A table of the wrong, missed and flagged images."),
+    ] = None,
     as_json: o.Json = False,
     report: o.Report = None,
     root: o.Root = None,
     seed: o.Seed = 0,
     **options: Any,
 ) -> None:
-    """Measure detection and calibration on your own images."""
+    """Measure a probe on your own images, and see where it fails."""
     images = data or known
     if images is None or (data and known):
         raise typer.BadParameter("Give the known images once: as DATA, or with --id.")
     if backbone is not None:
-        if ood or shift or masks or report or any(map(options.pop, o.names(o.deciding))):
+        of_a_probe = ood, shift, masks, report, by, mistakes
+        if any(of_a_probe) or any(map(options.pop, o.names(o.deciding))):
             raise typer.BadParameter("--backbone takes DATA alone, with no probe's options.")
         rows = tau_probe.compare_backbones(images, backbone, root=root, seed=seed, **options)
         return print_json(rows) if as_json else _print_backbones(rows)
-    loaded = tau_probe.Probe.load(probe, **options)
+    folders = probe or [Path("probe")]
+    if len(folders) > 2:
+        raise typer.BadParameter("Give --probe once, or twice to compare two probes.")
+    first, *second = (tau_probe.Probe.load(folder, **options) for folder in folders)
     result = tau_probe.evaluate(
-        loaded, images, ood, shift=shift, masks=masks, report=report, root=root, seed=seed
+        first,
+        images,
+        ood,
+        shift=shift,
+        masks=masks,
+        by=by,
+        against=second[0] if second else None,
+        mistakes=mistakes,
+        report=report,
+        root=root,
+        seed=seed,
     )
     if as_json:
         print_json(result)
     else:
-        tables = (
-            detection_table(result),
-            classification_table(result),
-            *answer_tables(result).values(),
-        )
-        for header, cells in tables:
-            if cells:
-                print_table(header, cells)
-                print()
-        say(f"All in percent but NLL, Brier and set size. Alpha is {loaded.alpha:g}.")
-    if report is not None:
-        say(f"Wrote {report}.")
+        named = f" A is {folders[0]}, and B is {folders[1]}." if second else ""
+        print(printable(result["verdict"] + named))
+        for title, (header, cells) in evaluation_tables(result).items():
+            print(f"\n{printable(title)}")
+            print_table(header, cells)
+        say(f"\n{units(result)}")
+    for written in filter(None, (mistakes, report)):
+        say(f"Wrote {written}.")
     return None
 
 

@@ -93,7 +93,8 @@ def run(arguments: list[str] | None = None) -> None:
             say(line, "dim")
 
     words = sys.argv[1:] if arguments is None else arguments
-    if sum(word.partition("=")[0] == "--probe" for word in words) > 1:  # The last would win.
+    probes = sum(word.partition("=")[0] == "--probe" for word in words)
+    if probes > 1 and words[0] != "eval":  # The last would win.
         say("Error: --probe is given twice. Run the command once for each probe.", "red")
         sys.exit(2)
     token = progress.display.set(show_progress)

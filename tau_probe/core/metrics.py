@@ -7,9 +7,22 @@ _ECE_BINS = 15
 
 def auroc(known: np.ndarray, unfamiliar: np.ndarray) -> float:
     """The chance that an unfamiliar image outscores a known one, with ties as half."""
-    ordered = np.sort(known)
-    beaten = ordered.searchsorted(unfamiliar, "left") + ordered.searchsorted(unfamiliar, "right")
-    return float(beaten.mean() / (2 * len(known)))
+    return float(share_beaten(known, unfamiliar).mean())
+
+
+def share_beaten(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The share of `others` that each score is above, with ties as half: DeLong's placements."""
+    ordered = np.sort(others)
+    beaten = ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")
+    return beaten / (2 * len(others))
+
+
+def variance_of_mean(values: np.ndarray, groups: np.ndarray) -> tuple[float, int]:
+    """The cluster-robust variance, for rows that depend on their group, and how many groups."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    totals = np.bincount(numbers, values - values.mean())
+    count = len(totals)
+    return float((totals**2).sum() / len(values) ** 2 * count / max(count - 1, 1)), count
 
 
 def auroc_interval(

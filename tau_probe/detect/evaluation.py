@@ -1,5 +1,7 @@
 """A test set as a probe sees it, checked for the mistakes that would flatter the probe."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,33 +27,73 @@ _CURVE_POINTS = 20  # of the risk-coverage curve: one for each 5% of the images
 
 @dataclass
 class Measured:
+    """A test set, with what the probe says of each image."""
+
     embeddings: Embeddings
-    scores: np.ndarray  # [N, scorers]
-    probabilities: np.ndarray  # of the labelled rows
-    targets: np.ndarray
     verdicts: Verdicts
-    labelled: torch.Tensor
+    truth: torch.Tensor  # each row's index into the probe's classes, or -1
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def __getitem__(self, rows: Sequence[int]) -> "Measured":
+        index = torch.tensor(rows, dtype=torch.long)
+        verdicts = Verdicts(*(column[index] for column in self.verdicts))
+        return Measured(self.embeddings.pooled()[index], verdicts, self.truth[index])
+
+    @property
+    def scores(self) -> np.ndarray:
+        """[N, scorers]"""
+        return self.verdicts.scores.numpy()
+
+    @property
+    def labelled(self) -> torch.Tensor:
+        return self.truth >= 0
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Of the labelled rows, like `probabilities`."""
+        return self.truth[self.labelled].numpy()
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return self.verdicts.probabilities[self.labelled].numpy()
+
+
+def usable_test_images(detector: Detector, images: Embeddings, name: str) -> Embeddings:
+    """Without the junk, and with labels spelled as the probe's classes are."""
+    images = images.matched_to(detector.classes)
+    check_finite(images)
+    distinct_rows(images.rows)
+    images = images[[row for row, label in enumerate(images.labels) if label != JUNK]]
+    require(len(images), f"Every {name} image is labelled {JUNK}.")
+    return images
+
+
+def in_new_class(detector: Detector, images: Embeddings) -> np.ndarray:
+    """A mask of the images whose class the probe lacks.
+
+    A name that differs only in case is a slip, and so is a set that shares no class with the probe.
+    Neither counts as new, so `score_test_set` refuses them.
+    """
+    classes = {name.casefold() for name in detector.classes}
+    names = [(label or "").casefold() for label in images.labels]
+    shares_a_class = not classes.isdisjoint(names)
+    return np.array([shares_a_class and name != "" and name not in classes for name in names])
 
 
 def score_test_set(
     detector: Detector, images: Embeddings, name: str, *, unfamiliar: bool = False
 ) -> Measured:
     role, fitted = "test" if name == "id" else name, detector.model.fitted_images
-    images = images.matched_to(detector.classes)
-    check_finite(images)
-    distinct_rows(images.rows)
-    images = images[[row for row, label in enumerate(images.labels) if label != JUNK]]
-    require(len(images), f"Every {name} image is labelled {JUNK}.")
     # A small defect is a near-duplicate of a good image, and must count.
     images, diagnostics = (without_copies if unfamiliar else without_leaks)(fitted, images, role)
     warn_of(diagnostics)
-    advice = f"Classes match by name. Pass new ones as {argument('ood')}."
-    targets = detector.model.targets_of(images, name, advice)
-    found, labelled = detector.verdicts(images), targets >= 0
-    probabilities = found.probabilities[labelled].numpy()
-    return Measured(
-        images, found.scores.numpy(), probabilities, targets[labelled].numpy(), found, labelled
-    )
+    truth = torch.full((len(images),), -1)
+    if not unfamiliar:
+        advice = f"Classes match by name. Pass a set of new ones alone as {argument('ood')}."
+        truth = detector.model.targets_of(images, name, advice)
+    return Measured(images, detector.verdicts(images), truth)
 
 
 def classification_metrics(model: Model | None, test: Embeddings) -> dict[str, float]:
@@ -91,6 +133,26 @@ def decision_metrics(detector: Detector, data: Measured) -> dict[str, Any]:
         "risk_coverage": _risk_coverage(found.confidence[data.labelled], right),
         "flagged_by_class": flags if detector.calibration.can_flag else {},
     }
+
+
+def class_metrics(classes: list[str], data: Measured) -> dict[str, Any]:
+    """Each tested class's accuracy and precision, and the confusion matrix's non-zero cells."""
+    truth, predicted = data.targets.tolist(), data.verdicts.label[data.labelled].tolist()
+    cells = Counter(zip(truth, predicted, strict=True))
+    sizes, chosen = Counter(truth), Counter(predicted)
+    by_class = {
+        classes[index]: {
+            "images": size,
+            "accuracy": cells[index, index] / size,
+            "precision": cells[index, index] / chosen[index] if chosen[index] else None,
+        }
+        for index, size in sorted(sizes.items())
+    }
+    confusion = [
+        {"label": classes[label], "predicted": classes[guess], "images": count}
+        for (label, guess), count in sorted(cells.items())
+    ]
+    return {"by_class": by_class, "confusion": confusion}
 
 
 def _estimated_accuracy(calibration: Calibration, found: Verdicts) -> tuple[float, ...] | None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError, require, some, warn
+from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.patches import joined
 from tau_probe.data.datasets.inspection_sets import inspection_set
@@ -68,7 +68,7 @@ def _missing(masks: Masks) -> str:
 
 
 def located(good: Measured, defective: Measured, masks: Masks) -> dict[str, float]:
-    """Pixel AUROC and PRO, over every pixel of the good and defective images at their own sizes."""
+    """Pixel AUROC and PRO, over every pixel at the images' own sizes; empty if none is marked."""
     maps = joined([good.verdicts.map, defective.verdicts.map])
     each = [heat for heat in heats(maps, torch.zeros(len(maps))) if heat]
     files = [()] * len(good.scores) + [masks[path] for path in defective.embeddings.paths]
@@ -81,6 +81,4 @@ def located(good: Measured, defective: Measured, masks: Masks) -> dict[str, floa
             yield heat.at(heat.size), marked
 
     found = pixel_metrics(pairs(), max(float(heat.grid.max()) for heat in each))
-    if found is None:
-        raise TauProbeError("The masks mark nothing. A defect is any colour but the background's.")
-    return dict(zip(("pixel_auroc", "pro"), found, strict=True))
+    return dict(zip(("pixel_auroc", "pro"), found, strict=True)) if found else {}

@@ -1,13 +1,9 @@
-"""An evaluation's prediction sets, abstention and classes, as tables and report blocks."""
+"""An evaluation's prediction sets and abstention, as tables and curves."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .tables import Table, percent
 
-if TYPE_CHECKING:
-    from .page import Block
-
-_SHOWN_CLASSES = 30  # those with the most false alarms
 _ACCEPTED = (0.25, 0.5, 0.75, 0.9, 1.0)  # the shares of the images at which the risk is shown
 
 
@@ -29,17 +25,11 @@ def answer_tables(result: dict[str, Any]) -> dict[str, Table]:
         for row in rows
         if row["risk_coverage"]
     ]
-    flags = result["classification"][0]["flagged_by_class"]
-    worst = sorted(flags.items(), key=lambda pair: -pair[1][0] / pair[1][1])[:_SHOWN_CLASSES]
     return {
         "Sets and abstention": ([*header, "set size", "abstained", "error if accepted"], sets),
         "Risk and coverage": (
             ["error among the most confident", *(f"{at:.0%}" for at in _ACCEPTED)],
             risks,
-        ),
-        "False alarms by class": (
-            ["class", "images", "flagged"],
-            [[name, f"{total:,}", percent(count / total)] for name, (count, total) in worst],
         ),
     }
 
@@ -56,18 +46,11 @@ def _risk_at(curve: list[tuple[float, float]], accepted: float) -> float:
     return next(risk for share, risk in curve if share >= accepted)
 
 
-def answer_blocks(result: dict[str, Any]) -> list["Block"]:
-    from . import plots
-    from .page import Block
-
-    tables = answer_tables(result).items()
-    blocks = [Block(title, header=header, rows=rows) for title, (header, rows) in tables if rows]
-    series = {}
-    for row in result["classification"]:
-        if row["risk_coverage"]:
-            shares, risks = zip(*row["risk_coverage"], strict=True)
-            series[row["data"]] = (shares, risks)
-    if series:
-        chart = plots.curves("Error among the accepted images", "share accepted", series)
-        blocks.append(Block("Risk-coverage curve", plots=[chart], minor=True))
-    return blocks
+def risk_curves(result: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """For each labelled set, the shares accepted and the error among them."""
+    curves = {row["data"]: row["risk_coverage"] for row in result["classification"]}
+    return {
+        name: ([share for share, _ in curve], [risk for _, risk in curve])
+        for name, curve in curves.items()
+        if curve
+    }

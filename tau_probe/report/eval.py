@@ -1,30 +1,39 @@
 """The report on an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tau_probe.core.files import PathLike
+from tau_probe.core.rows import Row
 from tau_probe.data.unreadable import Unreadable
 from tau_probe.detect.evaluation import Measured
 from tau_probe.encode.pipeline import Chunk
 from tau_probe.probe.probe import Probe
 from . import plots, score
-from .classification import answer_blocks
+from .classification import risk_curves
 from .digest import PoolDigest
-from .page import Block
-from .tables import classification_table, detection_table
+from .eval_tables import evaluation_tables, units
+from .page import Block, Card
+
+_SHOWN = 24  # images for each kind of mistake
+_MISTAKES = {
+    "wrong label": ("Wrong labels", "the most confident"),
+    "missed": ("Unfamiliar images that passed", "the lowest scores"),
+    "false alarm": ("Known images that were flagged", "the highest scores"),
+}
 
 
 def write_evaluation_report(
     path: PathLike,
     probe: Probe,
     result: dict[str, Any],
-    known: Measured,
+    known: Mapping[str, Measured],
     ood: Mapping[str, Measured],
-    shifted: Mapping[str, Measured],
+    mistakes: list[tuple[Row, dict[str, Any]]],
     unreadable: list[Unreadable],
 ) -> None:
-    sets = {"id": known, **ood, **shifted}
+    """Of two probes, the plots and pictures are the first one's."""
+    sets = {**known, **ood}
     digest = PoolDigest()
     for data in sets.values():
         chunk = Chunk.of(data.embeddings)
@@ -39,13 +48,35 @@ def write_evaluation_report(
     }
     if labelled:
         charts.append(plots.reliability(labelled))
+    if series := risk_curves(result):
+        charts.append(plots.curves("Error among the accepted images", "share accepted", series))
     for index, scorer in enumerate(probe.scorers if ood else []):
         others = {name: data.scores[:, index] for name, data in ood.items()}
-        charts.append(plots.roc_curves(known.scores[:, index], others, scorer))
-    tables = {"Detection": detection_table(result), "Classification": classification_table(result)}
-    blocks = [
-        Block(title, header=head, rows=rows) for title, (head, rows) in tables.items() if rows
+        charts.append(plots.roc_curves(known["id"].scores[:, index], others, scorer))
+    blocks = [Block("Verdict", result["verdict"]), Block("Figures", units(result))]
+    blocks += [
+        Block(title, header=header, rows=rows, minor=True)
+        for title, (header, rows) in evaluation_tables(result).items()
     ]
-    blocks += answer_blocks(result)
-    blocks += [Block("Plots", plots=charts), *score.galleries(probe, digest, probe.alpha)]
+    whose = "Those of A, from here on." if "against" in result else ""
+    blocks += [Block("Plots", whose, plots=charts), *_mistake_blocks(mistakes)]
+    blocks += score.galleries(probe, digest, probe.alpha)
     score.page_on(probe, "Evaluation", {}, blocks + score.unreadable(digest)).write(path)
+
+
+def _mistake_blocks(mistakes: list[tuple[Row, dict[str, Any]]]) -> Iterator[Block]:
+    for kind, (title, order) in _MISTAKES.items():
+        found = [(row, record) for row, record in mistakes if record["mistake"] == kind]
+        cards = [Card(row.path, row.hash, _captions(record)) for row, record in found[:_SHOWN]]
+        note = f"The first {_SHOWN}, from {order}." if len(found) > _SHOWN else ""
+        if cards:
+            yield Block(f"{title}: {len(found):,}", note, cards)
+
+
+def _captions(record: dict[str, Any]) -> list[str]:
+    lines = [record["label"] or record["data"]]
+    if record["predicted"]:
+        lines.append(f"predicted {record['predicted']}, {record['confidence']:.2f}")
+    if record["p_value"] is not None:
+        lines.append(f"p = {record['p_value']:.2g}")
+    return lines
