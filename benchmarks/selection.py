@@ -126,16 +126,16 @@ def stopping(arguments):
     for backbone in arguments.backbones.split(","):
         found = defaultdict(list)
         for data, seed in product(arguments.sets.split(","), range(arguments.seeds)):
-            pool, test = (replace(x, extras={}) for x in drawn(arguments, data, backbone, seed))
+            pool, test = drawn(arguments, data, backbone, seed)
             rows, picked, probe = [], [], None
             while len(rows) < 200:
                 picks = select(pool, 20, probe=probe, random_share=0.2, seed=len(rows)).picks
                 rows, picked = rows + [p.index for p in picks], picked + [p.picked for p in picks]
                 labelled = replace(pool[rows], picked=picked)
-                probe = Probe.fit_features(labelled, scorer="knn")
+                probe = Probe.fit_features(labelled, keep_strays=True)
                 if len(rows) in (40, 100, 200):
                     truth = np.mean(np.array(probe.score_features(test).label) == test.labels)
-                    rest = pool[np.setdiff1d(np.arange(len(pool)), rows)].features
+                    rest = pool[np.setdiff1d(np.arange(len(pool)), rows)]
                     unfair = replace(labelled, picked=["auto"] * len(rows))
                     given = ((labelled, rest), (labelled, None), (unfair, None))
                     estimates = [estimate_accuracy(*each, curve=False) for each in given]

@@ -77,7 +77,7 @@ def places(gpu, monkeypatch):
 
         monkeypatch.setattr(owner, name, watched)
 
-    watch(Classifier, "fit", lambda _, known: known.features)
+    watch(Classifier, "fit_head", lambda _, known: known.features)
     watch(herding, "lazy_greedy", lambda kernel, *_: kernel)
     return seen
 
@@ -196,12 +196,12 @@ def test_a_users_own_scorer_and_strategy_get_tensors_on_the_cpu(gpu):
 
 @on_a_gpu
 def test_a_fit_that_does_not_fit_in_the_gpu_runs_on_the_cpu(gpu, monkeypatch):
-    def fit(self, known, usual=Classifier.fit):
+    def fit(self, known, usual=Classifier.fit_head):
         if known.device.type != "cpu":
             raise torch.OutOfMemoryError
         usual(self, known)
 
-    monkeypatch.setattr(Classifier, "fit", fit)
+    monkeypatch.setattr(Classifier, "fit_head", fit)
     monkeypatch.setattr("tau_probe.core.devices.FULL_DEVICES", {gpu.type})
     known, new = clusters(8, 0), clusters(5, 1, classes=range(5))
     with pytest.warns(TauProbeWarning, match="do not fit in the memory"):

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.rows import Rows
-from tau_probe.detect.batches import FittingSet
+from tau_probe.detect.batches import Batch, FittingSet
 from tau_probe.detect.classifier import Classifier
+from tau_probe.detect.scorers.joined_features import inner_output
 from tau_probe.detect.splits import calibration_folds, find_groups, randomly_sampled
 
 POOL, RANDOM, CHOSEN = "pool", "random", "chosen"
@@ -60,13 +61,16 @@ class Accuracy:
 
 
 def estimate_accuracy(
-    labelled: Embeddings, pool: Tensor | None = None, *, seed: int = 0, curve: bool = True
+    labelled: Embeddings, pool: Embeddings | None = None, *, seed: int = 0, curve: bool = True
 ) -> Accuracy | None:
     """None with too few labels. `labelled` is in the order of labelling; `pool` is unlabelled."""
     rows = [row for row, label in enumerate(labelled.labels) if label not in (None, JUNK)]
     # Images that no round picked are in folder order, whose start would hold one class.
     first = np.random.default_rng(seed).permutation([r for r in rows if not labelled.picked[r]])
-    images = replace(labelled, extras={})[
+    # The classifier reads the inner layers if both sets have them.
+    inner = inner_output(Batch(labelled.outputs))
+    shared = [inner] if inner and (pool is None or inner in pool.extras) else []
+    images = replace(labelled, extras={name: labelled.extras[name] for name in shared})[
         [*first.tolist(), *(r for r in rows if labelled.picked[r])]
     ]
     now = _estimate(images, pool, seed)
@@ -78,7 +82,7 @@ def estimate_accuracy(
 
 
 def _estimate(
-    images: Embeddings, pool: Tensor | None, seed: int, basis: str = ""
+    images: Embeddings, pool: Embeddings | None, seed: int, basis: str = ""
 ) -> Accuracy | None:
     names, numbers = np.unique(np.array(images.labels, str), return_inverse=True)
     if len(names) < 2 or len(images) < _FEWEST:
@@ -88,15 +92,19 @@ def _estimate(
     parts = list(_held_out(known, images.rows, is_random))
     if sum(len(rows) for rows, _ in parts) < _FEWEST:
         return None
-    rows, logits = (torch.cat(column) for column in zip(*parts, strict=True))
+    rows, measures = (torch.cat(column) for column in zip(*parts, strict=True))
     targets, is_random = known.targets[rows], is_random[rows]
+    classifier = Classifier(inner=inner_output(known))
+    classifier.tune(measures, targets)
+    logits = classifier.combine(measures)
     right = (logits.argmax(1) == targets).double()
     if not basis:
         by_labels = RANDOM if is_random.sum() >= min(_FEWEST_RANDOM, len(is_random)) else CHOSEN
         basis = POOL if pool is not None and len(pool) >= _FEWEST else by_labels
     if basis == POOL:
         assert pool is not None
-        value, low, high, hits, sizes = _over_pool(_fitted(known)(pool), logits, targets, right)
+        of_pool = classifier.fit(known).label_logits(classifier.batch(pool.outputs))
+        value, low, high, hits, sizes = _over_pool(of_pool, logits, targets, right)
     else:
         counted = is_random if basis == RANDOM else torch.ones_like(is_random)
         if counted.sum() < _FEWEST / 2:
@@ -112,13 +120,8 @@ def _estimate(
 
 def _held_out(known: FittingSet, about: Rows, is_random: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     for fitted, held in calibration_folds(known, is_random, find_groups(known, about)):
-        yield held, _fitted(known.take(fitted))(known.features[held])
-
-
-def _fitted(known: FittingSet) -> Classifier:
-    with torch.enable_grad():
-        (classifier := Classifier()).fit(known)
-    return classifier
+        classifier = Classifier(inner=inner_output(known)).fit(known.take(fitted))
+        yield held, classifier.measure(classifier.batch(known.take(held).outputs))
 
 
 def _wilson(right: int, count: int) -> tuple[float, float, float]:

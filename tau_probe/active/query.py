@@ -11,7 +11,7 @@ from tau_probe.core.devices import CPU, on_device
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.neighbours import nearest_distance
-from tau_probe.detect.classifier import AnyClassifier, Classifier, ModelHead, with_logits
+from tau_probe.detect.classifier import AnyClassifier, Classifier, with_logits
 from tau_probe.detect.cross_fit import cross_fit
 from tau_probe.detect.fit_data import FitData
 from tau_probe.detect.model import ROWS_AT_ONCE, Model
@@ -62,8 +62,8 @@ class Query:
         """The backbone outputs that `assess` reads."""
         scored = self._scorer.inputs if self._scorer else ()
         inputs = {"features", *scored}
-        if isinstance(self._classifier, ModelHead):
-            inputs.add("logits")
+        if self._classifier is not None:
+            inputs |= self._classifier.inputs
         if self.strategy.output:
             inputs.add(self.strategy.output)
         return inputs
@@ -87,7 +87,8 @@ class Query:
             elif self._scorer:
                 found[SIGNAL].append(self._scorer(with_logits(self._scorers_classifier, outputs)))
             if self._classifier:
-                found[_LOGITS].append(with_logits(self._classifier, outputs).class_logits)
+                batch = self._classifier.batch(outputs)
+                found[_LOGITS].append(self._classifier.label_logits(batch))
         return replace(images, labels=[], extras={n: torch.cat(each) for n, each in found.items()})
 
     def choose(

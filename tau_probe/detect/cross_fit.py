@@ -10,9 +10,11 @@ from torch import Tensor
 from tau_probe.core import metrics, progress
 from tau_probe.core.embeddings import SCRAMBLED, VIEWS
 from .batches import CLASS_LOGITS, FittingSet
-from .classifier import AnyClassifier, ModelHead, with_logits
+from .classifier import AnyClassifier, Classifier, ModelHead, with_logits
 from .model import ROWS_AT_ONCE
 from .scorers import Scorer
+from .scorers.components import ComponentScorer
+from .scorers.ridge import Ridge
 
 # Of more images than both of these, a sample is fitted: a copy of them all would double the memory.
 _MAX_ROWS = 50_000
@@ -57,6 +59,9 @@ def cross_fit(
     held = known.take(rows[usable[rows]])
     for name, scorer in scorers.items():
         scorer.tune(held, kept.get((name, ""), torch.empty(0)), kept.get((name, VIEWS)))
+    if classifier is not None and splits:
+        labelled = held.is_labelled
+        classifier.tune(kept[CLASS_LOGITS, ""][labelled], held.targets[labelled])
     if not splits:
         return OutOfFold(rows, torch.empty(len(scorers), 0), torch.empty(0, 0), {})
     directions = {
@@ -67,9 +72,9 @@ def cross_fit(
         if scorer.wants_views
     }
     scores = torch.stack([scorer.combine(measures[name, ""]) for name, scorer in scorers.items()])
-    logits = (
-        measures[CLASS_LOGITS, ""].cpu() if classifier is not None else torch.empty(len(rows), 0)
-    )
+    logits = torch.empty(len(rows), 0)
+    if classifier is not None:
+        logits = classifier.combine(measures[CLASS_LOGITS, ""]).cpu()
     return OutOfFold(rows, scores.detach().cpu(), logits, directions)
 
 
@@ -84,10 +89,18 @@ def fit_parts(
     scorers: Mapping[str, Scorer], classifier: AnyClassifier | None, known: FittingSet
 ) -> None:
     if classifier is not None:
-        classifier.to(known.device).fit(known.labelled())
+        classifier.to(known.device).fit_head(known.labelled())
         known = replace(known, head=(classifier.weight, classifier.bias))
     for scorer in scorers.values():
         scorer.to(known.device).fit(known)
+    if isinstance(classifier, Classifier):
+        classifier.fit_inner(known.labelled(), _ridges(scorers) if known.guessed is None else [])
+
+
+def _ridges(scorers: Mapping[str, Scorer]) -> list[Ridge]:
+    """The scorers' own regressions on the classes."""
+    having = (each for each in scorers.values() if isinstance(each, ComponentScorer))
+    return [each.ridge for each in having if not each.clusters]
 
 
 @torch.no_grad()
@@ -98,7 +111,7 @@ def component_scores(
     plain = with_logits(classifier, held.outputs)
     found = {(name, ""): scorer.measure(plain) for name, scorer in scorers.items()}
     if classifier is not None:
-        found[CLASS_LOGITS, ""] = plain.class_logits
+        found[CLASS_LOGITS, ""] = classifier.measure(plain)
     for name, scorer in scorers.items():
         if not scorer.wants_views:
             continue

@@ -77,8 +77,6 @@ class FitData:
 
 def _with_guesses(known: FittingSet, unlabelled: Tensor) -> FittingSet:
     """Scorers need a class for every image, so an unlabelled one gets its likeliest."""
-    classifier = Classifier()
-    with torch.enable_grad():
-        classifier.fit(known.take(~unlabelled))
+    classifier = Classifier().fit(known.take(~unlabelled))
     targets = torch.where(unlabelled, classifier(known.features).argmax(1), known.targets)
     return replace(known, targets=targets, guessed=unlabelled)

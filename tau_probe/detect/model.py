@@ -112,7 +112,7 @@ class Model(FittedModule):
             label = torch.full_like(score, -1, dtype=torch.long)
             confidence = torch.full_like(score, torch.nan)
         else:
-            logits = batch.class_logits
+            logits = self.classifier.label_logits(batch)
             probabilities = self.classifier.probabilities(logits)
             label, confidence = logits.argmax(1), probabilities.amax(1)
         temperature = self._temperature(each)

@@ -30,6 +30,7 @@ from .model_classes import model_classes, output_kind
 from .outliers import suspects
 from .patches.samples import with_patches
 from .scorers import SCORERS, Scorer, ScorerChoice
+from .scorers.joined_features import inner_output
 from .scores import COLUMNS, Verdicts
 from .settings import FitSettings
 from .splits import Groups, Split, calibration_folds, find_groups
@@ -66,12 +67,14 @@ def fit_model(
     *,
     trained_on: bool = False,
     sources: Tensor | None = None,
+    with_layers: bool = False,
     device: torch.device = CPU,
 ) -> Fit:
     """The scorers are copied, and the model ends on `device`. It warns of nothing.
 
     With `trained_on`, the backbone learned from these images, so none is held out to calibrate,
-    but those that `sources` says came later.
+    but those that `sources` says came later. The classifier reads the inner layers only if a scorer
+    does, so that it asks nothing more of the images to score, unless it is fitted `with_layers`.
     """
     unfitted, settings = named_scorers(scorers), settings or FitSettings()
     with full_precision_gradients(device):
@@ -79,7 +82,7 @@ def fit_model(
             sources = torch.zeros(len(images), dtype=torch.long)
         data = FitData.of(images, settings.seed, sources)
         fit = on_device(
-            lambda place: _fit(unfitted, data, settings, trained_on, place),
+            lambda place: _fit(unfitted, data, settings, trained_on, with_layers, place),
             device,
             unfitted.values(),
         )
@@ -104,12 +107,19 @@ def _fit(
     data: FitData,
     settings: FitSettings,
     trained_on: bool,
+    with_layers: bool,
     device: torch.device,
 ) -> Fit:
     """The work is done on `device`, and the result comes back on the CPU."""
     task = _model_head_task(data, settings) if settings.uses_model_head else _linear_task(data)
-    known, classifier, is_random = task.known.to(device), task.classifier, data.is_random
+    known, is_random = task.known.to(device), data.is_random
     scorers = {name: _prepared(name, scorer, known) for name, scorer in unfitted.items()}
+    inputs = {"features"}.union(*(scorer.inputs for scorer in scorers.values()))
+    classifier: AnyClassifier | None = task.head
+    if task.classes and classifier is None:
+        inner = inner_output(known)
+        reads_inner = len(task.classes) > 1 and (with_layers or inner in inputs)
+        classifier = Classifier(inner=inner if reads_inner else None)
     model = Model(scorers, settings.seed)
     groups = find_groups(known, data.images.rows)
 
@@ -133,9 +143,8 @@ def _fit(
 
     model.classifier, model.classes, model.trained_on = classifier, task.classes, trained_on
     model.cpu()
-    inputs = {"features"}.union(*(scorer.inputs for scorer in scorers.values()))
-    if settings.uses_model_head:
-        inputs.add("logits")
+    if classifier is not None:
+        inputs |= classifier.inputs
     model.widths = {name: known[name].shape[-1] for name in sorted(inputs)}
     model.fitted_images = data.fitted_images
     model.summary = FitSummary(
@@ -175,7 +184,7 @@ class _Task:
     known: FittingSet
     classes: list[str]
     targets: Tensor  # each row's index into `classes`, or -1
-    classifier: AnyClassifier | None
+    head: ModelHead | None  # the backbone's own classifier, if it is to be used
     diagnostics: list[Diagnostic]
 
 
@@ -183,7 +192,7 @@ def _linear_task(data: FitData) -> _Task:
     if not data.classes:
         return _Task(data.known, [], torch.full_like(data.known.targets, -1), None, [])
     targets = data.known.targets.masked_fill(~data.known.is_labelled, -1)
-    return _Task(data.known, data.classes, targets, Classifier(), [])
+    return _Task(data.known, data.classes, targets, None, [])
 
 
 def _model_head_task(data: FitData, settings: FitSettings) -> _Task:

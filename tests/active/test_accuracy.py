@@ -33,7 +33,7 @@ def test_the_pool_corrects_for_hard_picks():
     rows = torch.cat([torch.arange(30), 30 + between[30:].argsort()[:350:5]])
     labelled = replace(pool[rows], picked=["margin"] * 100)
     truth = np.mean(np.array(Detector("msp").fit(labelled).score(test).label) == test.labels)
-    alone, corrected = (estimate_accuracy(labelled, p, curve=False) for p in (None, pool.features))
+    alone, corrected = (estimate_accuracy(labelled, p, curve=False) for p in (None, pool))
     assert alone.high < truth
     assert "hard images" in alone.lines()[0]
     assert corrected.low < truth < corrected.high

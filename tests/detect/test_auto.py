@@ -13,7 +13,7 @@ from sklearn.preprocessing import normalize
 from tau_probe import Detector, Embeddings
 from tau_probe.core.metrics import auroc
 from tau_probe.detect.batches import Batch, FittingSet
-from tau_probe.detect.scorers import ridge
+from tau_probe.detect.scorers import discriminant, ridge
 
 
 def fitted_ridge(h, y):
@@ -45,9 +45,22 @@ def test_the_component_scores_are_those_of_a_ridge_regression():
     assert fitted_ridge(h, y)(q) == pytest.approx(expected, abs=2e-3)
 
 
+def test_more_classes_than_columns_give_the_same_regression():
+    y, random = np.repeat(np.arange(12), 4), np.random.default_rng(0)
+    h, q = (
+        random.normal(size=(12, 5))[y] + random.normal(0, 0.3, (48, 5)),
+        random.normal(size=(9, 5)),
+    )
+    z = normalize(h)
+    x, query = ((each - z.mean(0)) / np.sqrt(z.var(0).sum()) for each in (z, normalize(q)))
+    # The scatter of 48 images is kept as 5 rows, and the penalty grows to match.
+    predictions = linear_model.Ridge(0.1 * 48 / 5).fit(x, np.eye(12)[y]).predict(query)
+    assert fitted_ridge(h, y)(q)[:, 1] == pytest.approx(-predictions.max(1), abs=1e-4)
+
+
 @some_strays
 def test_many_images_are_sketched_to_a_bounded_rank(monkeypatch):
-    monkeypatch.setattr(ridge, "_MAX_RANK", 16)
+    monkeypatch.setattr(discriminant, "_MAX_RANK", 16)
     random = np.random.default_rng(0)
     nuisance, y = 10 * random.normal(size=(6, 60)), np.repeat([0, 1, 2], 100)
     h, known, new = (

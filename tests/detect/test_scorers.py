@@ -10,7 +10,6 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
 from sklearn.covariance import empirical_covariance, shrunk_covariance
 from sklearn.decomposition import PCA
-from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 from tau_probe import Probe, TauProbeError, TauProbeWarning
@@ -117,12 +116,11 @@ def test_whitened_cosine(case):
     assert found.scores["whitened-cosine"] == pytest.approx(-cosines.max(1), abs=1e-3)
 
 
-def test_classifier_and_its_scores(case):
-    probe, found, h, y, q = case
-    length = np.sqrt(((h - h.mean(0)) ** 2).sum(1).mean())
-    model = LogisticRegression(C=30, tol=1e-8, max_iter=1000).fit((h - h.mean(0)) / length, y)
-    logits = model.decision_function((q - h.mean(0)) / length)
-    assert found.label == list(model.classes_[logits.argmax(1)])
+def test_the_scores_from_logits(case):
+    probe, found, _, _, q = case
+    weight, bias = head(probe)
+    logits = q @ weight.T + bias
+    assert found.label == [probe.classes[index] for index in logits.argmax(1)]
     assert found.scores["energy"] == pytest.approx(-logsumexp(logits, 1), abs=0.02)
     assert found.scores["msp"] == pytest.approx(-np.log(softmax(logits, 1).max(1)), abs=0.01)
     assert found.scores["entropy"] == pytest.approx(entropy(softmax(logits, 1), axis=1), abs=0.01)

@@ -76,7 +76,7 @@ class Loop(Questions):
         model = None
         if set(labelled.labels) - {JUNK}:
             settings = FitSettings(keep_strays=True, seed=self._seed)
-            model = fit_model(labelled, _SCORER, settings).model
+            model = fit_model(labelled, _SCORER, settings, with_layers=True).model
         query = Query("auto", model)
         aside = replace(self._images[set_aside], labels=[])
         batch = query.choose(
@@ -103,9 +103,9 @@ class Loop(Questions):
 
     def accuracy(self, rows: list[LabelRow]) -> Accuracy | None:
         labelled, unlabelled = self._split(rows)
-        pool = self._images.features[unlabelled[:: 1 + len(unlabelled) // _POOL_FOR_ACCURACY]]
+        pool = self._images[unlabelled[:: 1 + len(unlabelled) // _POOL_FOR_ACCURACY]]
         junk = torch.tensor([label == JUNK for label in labelled.labels], dtype=torch.bool)
-        pool = pool[~like_junk(pool, labelled.features[junk], labelled.features[~junk])]
+        pool = pool[~like_junk(pool.features, labelled.features[junk], labelled.features[~junk])]
         curve = len(labelled) <= _MAX_LABELS_FOR_CURVE
         return estimate_accuracy(labelled, pool, seed=self._seed, curve=curve)
 

@@ -22,6 +22,7 @@ from .loop import Loop
 from .review import Review
 
 MAX_IMAGES = 500_000  # a bound on memory
+_MAX_WITH_LAYERS = 50_000  # Likewise: the inner layers are several times as wide as the features.
 
 
 def open_loop(
@@ -46,7 +47,9 @@ def open_loop(
         "Give it a part of the pool, or use `select`.",
     )
     encoder = probe.encoder if probe else choose_encoder(reader, settings)
-    images = reader.read(encoder, Request())
+    is_small = reader.total is not None and reader.total <= _MAX_WITH_LAYERS
+    request = Request(frozenset(["layers"] if is_small else []))
+    images = reader.read(encoder, request)
     require(all(images.paths), "These features name no image files, so there is nothing to show.")
     if (broken := images.non_finite()).any():
         warn(f"{int(broken.sum()):,} images have NaN or infinite features, and are left out.")
@@ -69,8 +72,8 @@ def open_loop(
             f"{len(lost):,} labelled images cannot be read, so are not learned from: {some(lost)}."
         )
     nothing = Embeddings.concatenate([])
-    elsewhere = Reader(usable, labelled=False).read(encoder, Request()) if usable else nothing
-    fitted = replace(probe.detector.model.fitted_images.sample, extras={}) if probe else nothing
+    elsewhere = Reader(usable, labelled=False).read(encoder, request) if usable else nothing
+    fitted = probe.detector.model.fitted_images.sample if probe else nothing
     preprocessing = encoder.spec.preprocessing if encoder else Preprocessing()
     loop = Loop(
         images,
