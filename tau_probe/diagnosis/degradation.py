@@ -22,7 +22,7 @@ _COARSE_STEP = 4  # pixels
 _BLOCK = 4  # pixels a side
 # A cause must set nearly every image apart, and move the median by a good factor.
 _MIN_AUROC = 0.8
-_BLURRED, _NOISY, _DARK, _BRIGHT = 0.5, 1.5, 0.8, 1.15
+_BLURRED, _NOISY, _DARK, _BRIGHT = 0.5, 1.75, 0.8, 1.15
 
 
 class Looks(NamedTuple):

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tau_probe.core.clusters import cluster_centres
-from tau_probe.detect.batches import Batch
+from tau_probe.detect.batches import CLASS_LOGITS, Batch
 from tau_probe.detect.classifier import Classifier, with_logits
-from tau_probe.detect.cross_fit import fit_parts
+from tau_probe.detect.cross_fit import component_scores, fit_parts
 from tau_probe.detect.scorers import Auto, Scorer
 from tau_probe.detect.scorers.joined_features import JoinedFeatures, inner_output
 from tau_probe.detect.scorers.whitening import Whitening
@@ -17,6 +17,7 @@ from tau_probe.detect.splits import Split
 from .known_images import KnownImages
 
 _MAX_REFERENCES = 1000  # fitted images that a pool is compared with: a bound on time
+_LEAST_SEPARATION = 0.05  # Others are divided by it.
 _SHRINKAGE = 0.7  # Anything from 0.6 to 0.9 does as well.
 
 
@@ -26,6 +27,7 @@ class Fold:
     Attributes:
         references: A sample of the fitted images, as `embed` gives them.
         kinds: The class or cluster of each reference.
+        own_cosines: Each held-out image's cosine to the direction of its own kind.
         directions: The references' mean direction for each kind.
     """
 
@@ -33,12 +35,12 @@ class Fold:
         self.held = known.fitting.take(split.held)
         self.held_rows = split.held
         self.scorer = copy.deepcopy(scorer)
-        self.classifier = Classifier() if known.classes else None
-        with torch.enable_grad():
-            fit_parts({"auto": self.scorer}, self.classifier, known.fitting.take(split.fitted))
+        inner = inner_output(known.fitting)
+        self.classifier = Classifier(inner=inner) if len(known.classes) > 1 else None
+        fit_parts({"auto": self.scorer}, self.classifier, known.fitting.take(split.fitted))
 
         rows = known.fitting.sample(_MAX_REFERENCES, among=split.fitted)
-        self._joined, self._whitening = JoinedFeatures(inner_output(known.fitting)), Whitening()
+        self._joined, self._whitening = JoinedFeatures(inner), Whitening()
         self._joined.fit(known.fitting, rows)
         self.kinds = known.kinds[rows]
         numbers = self.kinds.unique(return_inverse=True)[1]
@@ -49,6 +51,8 @@ class Fold:
         self._root = reduction / (1 + (1 - lengths).clamp(min=0).sqrt()).sqrt()
         self.references = self.embed(known.fitting.take(rows))
         self.directions = cluster_centres(self.references, self.kinds, int(known.kinds.max()) + 1)
+        cosines = self.embed(self.held) * self.directions[known.kinds[split.held]]
+        self.own_cosines = cosines.sum(1)
 
     def with_logits(self, batch: Batch) -> Batch:
         return with_logits(self.classifier, batch.outputs)
@@ -61,7 +65,7 @@ class Fold:
         """[images, classes]"""
         if self.classifier is None:
             return batch.features[:, :0]
-        return self.classifier.probabilities(self.with_logits(batch).class_logits)
+        return self.classifier.probabilities(self.classifier.label_logits(self.with_logits(batch)))
 
     def whiten(self, batch: Batch) -> Tensor:
         """Centred, and whitened by the covariance within classes."""
@@ -73,16 +77,22 @@ class Fold:
         return F.normalize(self.whiten(batch))
 
 
+def separation(folds: list[Fold]) -> float:
+    """How distinct the kinds are, up to 1: the held-out images' mean cosine to their own."""
+    return max(float(torch.cat([fold.own_cosines for fold in folds]).mean()), _LEAST_SEPARATION)
+
+
 def fit_folds(known: KnownImages) -> list[Fold]:
     """Their scorers and classifiers share one scale, which all the held-out images set."""
     scorer = Auto().prepared(known.fitting)
     fitted = [Fold(known, split, scorer) for split in known.splits]
-    batches = [fold.with_logits(fold.held) for fold in fitted]
-    measures = torch.cat([f.scorer.measure(b) for f, b in zip(fitted, batches, strict=True)])
+    found = [component_scores({"auto": f.scorer}, f.classifier, f.held) for f in fitted]
+    measures = {name: torch.cat([each[name, view] for each in found]) for name, view in found[0]}
     held = known.fitting.take(known.held)
     for fold in fitted:
-        fold.scorer.tune(held, measures, None)
-        if fold.classifier is not None and held.classes > 1:
-            logits = torch.cat([batch.class_logits for batch in batches])
+        fold.scorer.tune(held, measures["auto"], None)
+        if fold.classifier is not None:
+            fold.classifier.tune(measures[CLASS_LOGITS], held.targets)
+            logits = fold.classifier.combine(measures[CLASS_LOGITS])
             fold.classifier.fit_temperature(logits, held.targets)
     return fitted

@@ -12,17 +12,19 @@ from tau_probe.detect.detector import Detector
 from tau_probe.detect.pool_tally import chance_of_as_many
 from tau_probe.detect.splits import find_groups
 from .degradation import causes_in
-from .folds import fit_folds
+from .folds import fit_folds, separation
 from .known_images import KnownImages
 from .novelty import Mixture, PoolNovelty
 from .shift import Displacement
 from .shifted_novelty import ShiftedNovelty
 
-# Chosen on cells and waste. New classes from the same camera reach an agreement of about 0.3, and
+# Evidence of a shift, chosen on cells, waste and office products. Clarity is a `Match`'s cosine as a
+# share of known images'. New classes from the same camera reach an agreement of about 0.3, and
 # images from another domain a clarity of about 0.3.
-_MIN_AGREEMENT = 0.5
-_MIN_CLARITY = 0.55
-_MIN_CLARITY_IF_DEGRADED = 0.35
+_AGREEMENT, _CLARITY = 0.4, 0.55
+_LEAST_CLARITY = 0.33  # enough if the pixels show a cause too
+# Above this separation, new classes seldom line up with known ones, so less evidence will do.
+_DISTINCT, _LEAST_AGREEMENT = 0.45, 0.22
 _MIN_SHIFTED = 6  # three images of each of two classes
 _BY_CHANCE = 0.01
 
@@ -81,7 +83,7 @@ class Judge:
             p_value = self._novelty(images)[1]
         flagged = self._calibration.flags(p_value)
         if self.exceeds_chance(p_value[flagged], len(sample)):
-            self.shifted = self._find_shift(sample[flagged], preprocessing)
+            self.shifted = self._find_shift(sample, flagged, preprocessing)
 
     def __call__(self, batch: Batch, own_score: Tensor, own_p_value: Tensor) -> Verdicts:
         novelty, p_value = self._novelty(batch) if self._novelty else (own_score, own_p_value)
@@ -144,24 +146,29 @@ class Judge:
         masks = [sources == source for source in sources.unique()]
         return [mask for mask in masks if mask.sum() >= self._calibration.images_needed]
 
-    def _find_shift(self, flagged: Embeddings, preprocessing: Preprocessing) -> bool | None:
+    def _find_shift(
+        self, sample: Embeddings, is_flagged: Tensor, preprocessing: Preprocessing
+    ) -> bool | None:
+        known, flagged = self._known, sample[is_flagged]
         if not self._folds or len(flagged) < _MIN_SHIFTED:
             return None
-        displacement = Displacement(self._known, self._folds[0], Batch(flagged.outputs))
-        match = displacement.match()
-        if match and match.agreement < _MIN_AGREEMENT:
+        displacement = Displacement(known, self._folds[0], Batch(flagged.outputs))
+        match, otherwise = displacement.match(), False if self._knows_classes else None
+        usual = separation(self._folds)
+        clarity, is_distinct = match.cosine / usual if match else 0, usual >= _DISTINCT
+        if match and match.agreement < (_LEAST_AGREEMENT if is_distinct else _AGREEMENT):
             return False
-        if not match or match.clarity < _MIN_CLARITY_IF_DEGRADED:
+        if not match or clarity < _LEAST_CLARITY:
             # They may still be one class under a shift, or too degraded to show any class.
-            self.suspected = causes_in(self._known.images.rows, flagged.rows, preprocessing) or []
-            return False if self._knows_classes else None
-        typical = flagged[torch.cat(list(match.typical.values()))]
-        same_kinds = torch.isin(self._known.kinds, torch.tensor(list(match.typical)))
-        causes = causes_in(self._known.images.rows[same_kinds], typical.rows, preprocessing)
+            self.suspected = causes_in(known.images.rows, flagged.rows, preprocessing) or []
+            return otherwise
+        typical = flagged.rows[torch.cat(list(match.typical.values()))]
+        same_kinds = torch.isin(known.kinds, torch.tensor(list(match.typical)))
+        causes = causes_in(known.images.rows[same_kinds], typical, preprocessing)
         # Where clusters stand in for classes, a defect that many images share looks like a shift.
-        if not causes and not (self._knows_classes and match.clarity >= _MIN_CLARITY):
-            return False if self._knows_classes else None
+        if not causes and not (self._knows_classes and (is_distinct or clarity >= _CLARITY)):
+            return otherwise
         displacement.refine(match)
         self.causes = causes
-        self._shift = ShiftedNovelty(displacement, self._folds, Batch(flagged.outputs))
+        self._shift = ShiftedNovelty(displacement, self._folds, Batch(sample.outputs))
         return True

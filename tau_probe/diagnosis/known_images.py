@@ -98,8 +98,8 @@ def _with_guesses(model: Model, images: Embeddings) -> list[str | None]:
         return [label if label == JUNK else None for label in images.labels]
     if all(images.labels):
         return images.labels
-    with torch.no_grad():
-        guesses = with_logits(copy.deepcopy(model.classifier).cpu(), images.outputs).class_logits
+    classifier = copy.deepcopy(model.classifier).cpu()
+    guesses = classifier.label_logits(with_logits(classifier, images.outputs))
     pairs = zip(images.labels, guesses.argmax(1).tolist(), strict=True)
     return [label or model.classes[guess] for label, guess in pairs]
 

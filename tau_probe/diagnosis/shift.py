@@ -18,7 +18,8 @@ from .known_images import KnownImages
 
 _MIN_TYPICAL = 3  # images of a class
 _MAX_CLASSES = 10  # to take the evidence from
-_PRESENT = 0.75  # A class is in the pool if it has this share of the second best one's clarity.
+_PRESENT = 0.75  # A class is in the pool if it has this share of the second best one's cosine.
+_MOST = 0.7  # of the classes
 _ROUNDS = 2  # of estimating the displacement again
 
 
@@ -27,12 +28,12 @@ class Match(NamedTuple):
 
     Attributes:
         typical: For each class that is present, the rows that are most clearly of it.
-        clarity: Their cosine to the class, for the second best class. Known images get 1.
+        cosine: Their mean cosine to the class, for the second best class.
         agreement: The median cosine between two of these classes' displacements.
     """
 
     typical: dict[int, Tensor]
-    clarity: float
+    cosine: float
     agreement: float
 
 
@@ -50,22 +51,16 @@ class Displacement:
             for name, means in self._means.items()
         }
         self._directions = fold.directions
-        held = fold.embed(fold.held) * self._directions[known.kinds[fold.held_rows]]
-        self._usual_cosine = held.sum(1).mean().clamp(min=0.05)
 
     def undone(self, batch: Batch) -> Batch:
         """The images, as they would have been without it."""
         moved = {name: F.normalize(batch[name]) - vector for name, vector in self._vectors.items()}
         return Batch({name: F.normalize(v) * self._lengths[name] for name, v in moved.items()})
 
-    def clarity(self, unit: Tensor) -> Tensor:
-        """[images, classes]: cosines to the classes, as shares of what known images get."""
-        return unit @ self._directions.T / self._usual_cosine
-
     def match(self) -> Match | None:
         """None unless two classes show, as one cannot be told from a new class."""
         unit = self._fold.embed(self.undone(self._images))
-        best, kinds = links_among(unit).smooth(self.clarity(unit)).max(1)
+        best, kinds = links_among(unit).smooth(unit @ self._directions.T).max(1)
         # Half of an even share of the images, so that new classes among them are passed over.
         count = max(len(unit) // (2 * len(self._directions)), _MIN_TYPICAL)
         typical = {
@@ -83,7 +78,12 @@ class Displacement:
         return Match(typical, second, self._agreement(dict(list(typical.items())[:_MAX_CLASSES])))
 
     def refine(self, match: Match) -> None:
-        """Estimate it from the typical images alone, since new classes pull the mean aside."""
+        """Estimate it from the typical images alone, unless the pool holds most of the classes.
+
+        The difference of the means is steadier, but it takes a missing class for a move.
+        """
+        if len(match.typical) > _MOST * len(self._directions):
+            return
         for _ in range(_ROUNDS):
             kinds, rows = list(match.typical), list(match.typical.values())
             self._vectors = {

@@ -6,11 +6,19 @@ import torch
 from torch import Tensor
 
 from tau_probe.detect.batches import Batch
-from .folds import Fold
+from .folds import Fold, separation
 from .graph import Links
 from .shift import Displacement, links_among
 
-_LIMIT = 1.7
+# The limit between shifted and new, in standard deviations of the held-out images' scores. The more
+# distinct the classes are, the farther out a new one lies. It is fitted to cells and waste, with a
+# separation near 0.3, and to office products, near 0.55.
+_BASE_LIMIT, _LIMIT_PER_SEPARATION = 1.0, 2.3
+# What is left of a strong shift raises every score, so the limit also keeps this far above the
+# median of the images below it.
+_MARGIN = 0.8
+_FIRST_QUANTILE = 0.2  # The search starts low, as most of a pool may be new.
+_ROUNDS = 10
 
 
 class Undone(NamedTuple):
@@ -21,13 +29,21 @@ class Undone(NamedTuple):
 
 
 class ShiftedNovelty:
-    def __init__(self, displacement: Displacement, folds: list[Fold], flagged: Batch) -> None:
+    """`auto` and the classifier on images without the shift, smoothed over the pool's `sample`."""
+
+    def __init__(self, displacement: Displacement, folds: list[Fold], sample: Batch) -> None:
         self.displacement, self._folds = displacement, folds
         held = torch.cat([fold.score(fold.held) for fold in folds])
         self._mean, self._spread = held.mean(), held.std().clamp(min=1e-4)
-        undone = displacement.undone(flagged)
+        undone = displacement.undone(sample)
         self._members = folds[0].embed(undone)
         self._smoothed = links_among(self._members).smooth(self._measures(undone))
+        scores = self._smoothed[:, 0]
+        usual = scores.quantile(_FIRST_QUANTILE)
+        for _ in range(_ROUNDS):
+            usual = scores[scores <= usual + _MARGIN].median()
+        lowest = _BASE_LIMIT + _LIMIT_PER_SEPARATION * separation(folds)
+        self._limit = max(float(usual) + _MARGIN, lowest)
 
     def __call__(self, batch: Batch) -> Undone:
         undone = self.displacement.undone(batch)
@@ -37,7 +53,7 @@ class ShiftedNovelty:
         own = self._measures(undone)
         smoothed = links.blend(own, self._smoothed)
         is_moved = own[:, 0] < self._score(batch)
-        novelty = smoothed[:, 0] - _LIMIT
+        novelty = smoothed[:, 0] - self._limit
         label = smoothed[:, 1:].argmax(1) if own.shape[1] > 1 else torch.empty(0)
         return Undone(novelty, is_moved, own[:, 1:], label)
 

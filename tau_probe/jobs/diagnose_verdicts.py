@@ -56,7 +56,7 @@ def diagnosis_of(
             verdicts = np.where(is_new, NEW, np.where(judged.is_shifted, SHIFTED, KNOWN))
             for row, verdict in zip(rows, verdicts.tolist(), strict=True):
                 found.verdict[row] = verdict
-            for place in judged.is_moved.nonzero()[:, 0].tolist() if known.classes else []:
+            for place in judged.is_moved.nonzero()[:, 0].tolist() if len(known.classes) > 1 else []:
                 row, chances, best = rows[place], judged.probabilities[place], judged.label[place]
                 found.label[row], found.confidence[row] = known.classes[best], chances[best]
                 said = numbers.get(pool.label[row] or "")
