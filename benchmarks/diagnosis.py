@@ -164,7 +164,12 @@ def degraded(arguments):
                 copy = degraded_copy(Image.open(path).convert("RGB"), kind, number)
                 copy.save(folder / f"{path.stem}.jpg", quality=95)
             pool = labelled(Path.cwd(), [f"{name}/{kind}"], backbone)
-            show([measured(None, probe, None, pool, seed) for seed, probe in fits], backbone, name, kind)
+            show(
+                [measured(None, probe, None, pool, seed) for seed, probe in fits],
+                backbone,
+                name,
+                kind,
+            )
 
 
 def other_pools(arguments):

@@ -17,6 +17,7 @@ from tau_probe.detect.splits import Split
 from .known_images import KnownImages
 
 _MAX_REFERENCES = 1000  # fitted images that a pool is compared with: a bound on time
+DISTINCT = 0.45  # a `separation`. Office products have more; cells, waste and flowers have less.
 _LEAST_SEPARATION = 0.05  # Others are divided by it.
 _SHRINKAGE = 0.7  # Anything from 0.6 to 0.9 does as well.
 

@@ -6,20 +6,20 @@ from torch import Tensor
 _NEIGHBOURS = 10
 _SHARPNESS = 3  # A link's weight is its cosine to this power.
 _LEAST_COSINE = 1e-3
-_NEIGHBOURS_SHARE = 0.6  # of a smoothed value; the rest is the image's own
-_ROUNDS = 10  # after which under 1% of the change is left
+_ROUNDS = 25  # after which under 1% of the change is left
 
 
 class Links:
     """From each query to its nearest members, by `cosines` [queries, members].
 
-    A pair at minus infinity is never linked. A query with no link keeps its own value.
+    A pair at minus infinity is never linked. A query with no link keeps its own value. `share`
+    is the neighbours' part of a smoothed value.
     """
 
-    def __init__(self, cosines: Tensor) -> None:
+    def __init__(self, cosines: Tensor, share: float = 0.6) -> None:
         best, self._rows = cosines.topk(min(_NEIGHBOURS, cosines.shape[1]))
         weights = best.clamp(min=_LEAST_COSINE) ** _SHARPNESS * best.isfinite()
-        self._weights = _NEIGHBOURS_SHARE * weights / weights.sum(1, keepdim=True).clamp(min=1e-20)
+        self._weights = share * weights / weights.sum(1, keepdim=True).clamp(min=1e-20)
 
     def blend(self, own: Tensor, of_members: Tensor) -> Tensor:
         """The queries' `own` values [queries, ...], mixed with their neighbours' smoothed ones."""

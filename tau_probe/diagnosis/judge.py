@@ -12,7 +12,7 @@ from tau_probe.detect.detector import Detector
 from tau_probe.detect.pool_tally import chance_of_as_many
 from tau_probe.detect.splits import find_groups
 from .degradation import causes_in
-from .folds import fit_folds, separation
+from .folds import DISTINCT, fit_folds, separation
 from .known_images import KnownImages
 from .novelty import Mixture, PoolNovelty
 from .shift import Displacement
@@ -23,8 +23,8 @@ from .shifted_novelty import ShiftedNovelty
 # images from another domain a clarity of about 0.3.
 _AGREEMENT, _CLARITY = 0.4, 0.55
 _LEAST_CLARITY = 0.33  # enough if the pixels show a cause too
-# Above this separation, new classes seldom line up with known ones, so less evidence will do.
-_DISTINCT, _LEAST_AGREEMENT = 0.45, 0.22
+# New classes seldom line up with distinct known ones, so there less evidence will do.
+_LEAST_AGREEMENT = 0.22
 _MIN_SHIFTED = 6  # three images of each of two classes
 _BY_CHANCE = 0.01
 
@@ -100,6 +100,11 @@ class Judge:
             novelty, p_value, flagged, is_shifted, is_moved, found.probabilities, found.label
         )
 
+    @property
+    def may_miss_new(self) -> bool:
+        """Whether there is a shift, and the known kinds are so alike that new ones hide in it."""
+        return self._shift is not None and not self._shift.is_distinct
+
     def without_shift(self, batch: Batch, is_moved: Tensor) -> Tensor:
         """The pooled features, with the shift undone in those that have it."""
         if self._shift is None:
@@ -155,7 +160,7 @@ class Judge:
         displacement = Displacement(known, self._folds[0], Batch(flagged.outputs))
         match, otherwise = displacement.match(), False if self._knows_classes else None
         usual = separation(self._folds)
-        clarity, is_distinct = match.cosine / usual if match else 0, usual >= _DISTINCT
+        clarity, is_distinct = match.cosine / usual if match else 0, usual >= DISTINCT
         if match and match.agreement < (_LEAST_AGREEMENT if is_distinct else _AGREEMENT):
             return False
         if not match or clarity < _LEAST_CLARITY:
@@ -170,5 +175,7 @@ class Judge:
             return otherwise
         displacement.refine(match)
         self.causes = causes
-        self._shift = ShiftedNovelty(displacement, self._folds, Batch(sample.outputs))
+        self._shift = ShiftedNovelty(
+            displacement, self._folds, known.fitting, Batch(sample.outputs)
+        )
         return True

@@ -60,7 +60,8 @@ class Displacement:
     def match(self) -> Match | None:
         """None unless two classes show, as one cannot be told from a new class."""
         unit = self._fold.embed(self.undone(self._images))
-        best, kinds = links_among(unit).smooth(unit @ self._directions.T).max(1)
+        links = Links((unit @ unit.T).fill_diagonal_(-torch.inf))
+        best, kinds = links.smooth(unit @ self._directions.T).max(1)
         # Half of an even share of the images, so that new classes among them are passed over.
         count = max(len(unit) // (2 * len(self._directions)), _MIN_TYPICAL)
         typical = {
@@ -102,10 +103,6 @@ class Displacement:
         moves = F.normalize(moves - moves @ between @ between.T)
         first, second = torch.triu_indices(len(kinds), len(kinds), 1)
         return float((moves[first] * moves[second]).sum(1).median())
-
-
-def links_among(unit: Tensor) -> Links:
-    return Links((unit @ unit.T).fill_diagonal_(-torch.inf))
 
 
 def _means(values: Tensor, sets: list[Tensor]) -> Tensor:

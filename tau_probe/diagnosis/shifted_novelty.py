@@ -5,20 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tau_probe.core.linear_algebra import centred_on
 from tau_probe.detect.batches import Batch
-from .folds import Fold, separation
+from .folds import DISTINCT, Fold, separation
 from .graph import Links
-from .shift import Displacement, links_among
+from .shift import Displacement
 
 # The limit between shifted and new, in standard deviations of the held-out images' scores. The more
 # distinct the classes are, the farther out a new one lies. It is fitted to cells and waste, with a
 # separation near 0.3, and to office products, near 0.55.
-_BASE_LIMIT, _LIMIT_PER_SEPARATION = 1.0, 2.3
+_BASE_LIMIT, _LIMIT_PER_SEPARATION = 1.0, 2.25
 # What is left of a strong shift raises every score, so the limit also keeps this far above the
 # median of the images below it.
-_MARGIN = 0.8
-_FIRST_QUANTILE = 0.2  # The search starts low, as most of a pool may be new.
+_MARGIN = 0.75
+_FIRST_QUANTILE = 0.2  # That search starts low, as most of a pool may be new.
 _ROUNDS = 10
+_SHARE_IF_DISTINCT = 0.8  # the neighbours' part of a smoothed value
 
 
 class Undone(NamedTuple):
@@ -29,15 +31,24 @@ class Undone(NamedTuple):
 
 
 class ShiftedNovelty:
-    """`auto` and the classifier on images without the shift, smoothed over the pool's `sample`."""
+    """`auto` and the classifier on images without the shift, smoothed over the pool's `sample`.
 
-    def __init__(self, displacement: Displacement, folds: list[Fold], sample: Batch) -> None:
+    Distinct classes show in the pooled features, which a camera moves less than the inner layers.
+    Neighbours are then found there, and are trusted more.
+    """
+
+    def __init__(
+        self, displacement: Displacement, folds: list[Fold], known: Batch, sample: Batch
+    ) -> None:
         self.displacement, self._folds = displacement, folds
+        self.is_distinct = separation(folds) >= DISTINCT
+        self._centred = centred_on(known.features)
         held = torch.cat([fold.score(fold.held) for fold in folds])
         self._mean, self._spread = held.mean(), held.std().clamp(min=1e-4)
         undone = displacement.undone(sample)
-        self._members = folds[0].embed(undone)
-        self._smoothed = links_among(self._members).smooth(self._measures(undone))
+        self._members = self._embed(undone)
+        self._smoothed = self._links(undone).smooth(self._measures(undone))
+
         scores = self._smoothed[:, 0]
         usual = scores.quantile(_FIRST_QUANTILE)
         for _ in range(_ROUNDS):
@@ -47,15 +58,20 @@ class ShiftedNovelty:
 
     def __call__(self, batch: Batch) -> Undone:
         undone = self.displacement.undone(batch)
-        cosines = self._folds[0].embed(undone) @ self._members.T
-        # A member's nearest is itself.
-        links = Links(cosines.scatter(1, cosines.argmax(1, keepdim=True), -torch.inf))
         own = self._measures(undone)
-        smoothed = links.blend(own, self._smoothed)
+        smoothed = self._links(undone).blend(own, self._smoothed)
         is_moved = own[:, 0] < self._score(batch)
-        novelty = smoothed[:, 0] - self._limit
         label = smoothed[:, 1:].argmax(1) if own.shape[1] > 1 else torch.empty(0)
-        return Undone(novelty, is_moved, own[:, 1:], label)
+        return Undone(smoothed[:, 0] - self._limit, is_moved, own[:, 1:], label)
+
+    def _embed(self, undone: Batch) -> Tensor:
+        return self._centred(undone.features) if self.is_distinct else self._folds[0].embed(undone)
+
+    def _links(self, undone: Batch) -> Links:
+        cosines = self._embed(undone) @ self._members.T
+        # A member's nearest is itself. An image outside the sample loses its nearest too.
+        cosines.scatter_(1, cosines.argmax(1, keepdim=True), -torch.inf)
+        return Links(cosines, _SHARE_IF_DISTINCT) if self.is_distinct else Links(cosines)
 
     def _score(self, batch: Batch) -> Tensor:
         """`auto`, in standard deviations of the held-out images'."""

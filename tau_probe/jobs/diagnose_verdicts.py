@@ -141,6 +141,11 @@ def _notes(detector: Detector, judge: Judge) -> list[str]:
             f"The new images also show {' and '.join(judge.suspected)}, which can hide a known "
             "class. Look at them before you add a class."
         )
+    if judge.may_miss_new:
+        notes.append(
+            "The known kinds are so alike that a new one can pass for shifted. Diagnose again "
+            "after `update`."
+        )
     if detector.model.locates:
         notes.append("Each image is judged alone, by the probe's search for small defects.")
     elif not judge.uses_pool:

@@ -12,6 +12,7 @@ from PIL import Image
 from samples import files, rows, write_rows
 
 from tau_probe import Probe, TauProbeError, diagnose
+from tau_probe.core.files import file_hash
 from tau_probe.jobs.next_command import update_advice
 from tau_probe.labels.table import LabelTable
 from tau_probe.serve.label import group_review
@@ -54,13 +55,20 @@ def test_the_loop_from_a_diagnosis_to_a_new_class(cli, data, probe_folder, probe
     assert again["next"] == "tau-probe score 'the pool' --probe 'my probe'"
 
 
-def test_the_cause_of_a_shift_is_named(data, probe):
+@some_strays
+@uneven_flags
+def test_the_cause_of_a_shift_is_named(data):
     Path("dark").mkdir()
-    for path in files(data.pool):
-        Image.open(path).point(lambda level: 0.7 * level).save(Path("dark", path.name))
-    found = diagnose(probe, "dark")
+    for path in files(data.test):
+        Image.open(path).point(lambda level: 0.6 * level).save(Path("dark", path.name))
+    known, pool = clusters(20, seed=0, width=64), clusters(10, seed=1, width=64)
+    known.paths, pool.paths = ([*map(str, files(each))] for each in (data.train, "dark"))
+    known.hashes = list(map(file_hash, known.paths))
+    pool.features += 2
+    found = diagnose(Probe.fit_features(known), pool, report="r.html")
     assert (found.shifted, found.causes) == (True, ["underexposure"])
     assert "They show underexposure." in found.lines()[1]
+    assert "no picture" not in Path("r.html").read_text()
 
 
 def test_a_group_is_settled_in_parts_and_only_as_far_as_it_is_shown(data, monkeypatch):
