@@ -10,6 +10,7 @@ from tau_probe.core.clusters import cluster_centres
 from tau_probe.detect.batches import CLASS_LOGITS, Batch
 from tau_probe.detect.classifier import Classifier, with_logits
 from tau_probe.detect.cross_fit import component_scores, fit_parts
+from tau_probe.detect.model import Model
 from tau_probe.detect.scorers import Auto, Scorer
 from tau_probe.detect.scorers.joined_features import JoinedFeatures, inner_output
 from tau_probe.detect.scorers.whitening import Whitening
@@ -17,7 +18,7 @@ from tau_probe.detect.splits import Split
 from .known_images import KnownImages
 
 _MAX_REFERENCES = 1000  # fitted images that a pool is compared with: a bound on time
-DISTINCT = 0.45  # a `separation`. Office products have more; cells, waste and flowers have less.
+DISTINCT = 0.43  # a `separation`. Office products have more; cells, waste and flowers have less.
 _LEAST_SEPARATION = 0.05  # Others are divided by it.
 _SHRINKAGE = 0.7  # Anything from 0.6 to 0.9 does as well.
 
@@ -83,9 +84,13 @@ def separation(folds: list[Fold]) -> float:
     return max(float(torch.cat([fold.own_cosines for fold in folds]).mean()), _LEAST_SEPARATION)
 
 
-def fit_folds(known: KnownImages) -> list[Fold]:
+def fit_folds(known: KnownImages, model: Model) -> list[Fold]:
     """Their scorers and classifiers share one scale, which all the held-out images set."""
-    scorer = Auto().prepared(known.fitting)
+    scorer = model.first_scorer
+    # Choosing auto's weights is slow, and the probe has often done it for these very images.
+    is_same_task = known.classes == model.classes and len(known.images) == model.summary.images
+    if not (type(scorer) is Auto and is_same_task):
+        scorer = Auto().prepared(known.fitting)
     fitted = [Fold(known, split, scorer) for split in known.splits]
     found = [component_scores({"auto": f.scorer}, f.classifier, f.held) for f in fitted]
     measures = {name: torch.cat([each[name, view] for each in found]) for name, view in found[0]}

@@ -18,13 +18,14 @@ from .novelty import Mixture, PoolNovelty
 from .shift import Displacement
 from .shifted_novelty import ShiftedNovelty
 
-# Evidence of a shift, chosen on cells, waste and office products. Clarity is a `Match`'s cosine as a
-# share of known images'. New classes from the same camera reach an agreement of about 0.3, and
+# Evidence of a shift, chosen on cells, waste and office products. Clarity is a `Match`'s cosine as
+# a share of known images'. New classes from the same camera reach an agreement of about 0.3, and
 # images from another domain a clarity of about 0.3.
 _AGREEMENT, _CLARITY = 0.4, 0.55
 _LEAST_CLARITY = 0.33  # enough if the pixels show a cause too
-# New classes seldom line up with distinct known ones, so there less evidence will do.
-_LEAST_AGREEMENT = 0.22
+# New classes seldom line up with most of several distinct ones. There, the median class's clarity
+# makes up for agreement, as in a change of style, which moves each class its own way.
+_CLARITY_AND_AGREEMENT, _SEVERAL = 0.45, 4
 _MIN_SHIFTED = 6  # three images of each of two classes
 _BY_CHANCE = 0.01
 
@@ -75,7 +76,7 @@ class Judge:
         images = FittingSet(sample.outputs, torch.zeros(len(sample), dtype=torch.long), 0)
         units = find_groups(images, sample.rows).leaders
         self.independent = len(units.unique()) / len(units)
-        self._folds = fit_folds(known) if known.splits else []
+        self._folds = fit_folds(known, detector.model) if known.splits else []
         p_value = own_p_value
         if self.uses_pool:
             mixtures = [Mixture(fold, known, images, units) for fold in self._folds]
@@ -161,8 +162,11 @@ class Judge:
         match, otherwise = displacement.match(), False if self._knows_classes else None
         usual = separation(self._folds)
         clarity, is_distinct = match.cosine / usual if match else 0, usual >= DISTINCT
-        if match and match.agreement < (_LEAST_AGREEMENT if is_distinct else _AGREEMENT):
-            return False
+        if match and match.agreement < _AGREEMENT:
+            together = match.median_cosine / usual + match.agreement
+            is_restyled = is_distinct and len(known.classes) >= _SEVERAL
+            if not (is_restyled and together >= _CLARITY_AND_AGREEMENT):
+                return False
         if not match or clarity < _LEAST_CLARITY:
             # They may still be one class under a shift, or too degraded to show any class.
             self.suspected = causes_in(known.images.rows, flagged.rows, preprocessing) or []
@@ -175,7 +179,5 @@ class Judge:
             return otherwise
         displacement.refine(match)
         self.causes = causes
-        self._shift = ShiftedNovelty(
-            displacement, self._folds, known.fitting, Batch(sample.outputs)
-        )
+        self._shift = ShiftedNovelty(displacement, self._folds, known, Batch(sample.outputs))
         return True

@@ -4,6 +4,7 @@ A new camera moves every class the same way, and the classes keep their places r
 other. New classes lie in different directions, or do not line up with the known ones.
 """
 
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
@@ -29,11 +30,13 @@ class Match(NamedTuple):
     Attributes:
         typical: For each class that is present, the rows that are most clearly of it.
         cosine: Their mean cosine to the class, for the second best class.
+        median_cosine: The same for the median class, of all the known ones.
         agreement: The median cosine between two of these classes' displacements.
     """
 
     typical: dict[int, Tensor]
     cosine: float
+    median_cosine: float
     agreement: float
 
 
@@ -76,7 +79,9 @@ class Displacement:
         second = levels[ranked[1]]
         present = ranked[:2] + [kind for kind in ranked[2:] if levels[kind] >= _PRESENT * second]
         typical = {kind: typical[kind] for kind in present}
-        return Match(typical, second, self._agreement(dict(list(typical.items())[:_MAX_CLASSES])))
+        median = median_low(levels.get(kind, 0.0) for kind in range(len(self._directions)))
+        agreement = self._agreement(dict(list(typical.items())[:_MAX_CLASSES]))
+        return Match(typical, second, median, agreement)
 
     def refine(self, match: Match) -> None:
         """Estimate it from the typical images alone, unless the pool holds most of the classes.

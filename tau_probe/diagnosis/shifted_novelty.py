@@ -7,8 +7,10 @@ from torch import Tensor
 
 from tau_probe.core.linear_algebra import centred_on
 from tau_probe.detect.batches import Batch
+from tau_probe.detect.scorers.whitening import Whitening
 from .folds import DISTINCT, Fold, separation
 from .graph import Links
+from .known_images import KnownImages
 from .shift import Displacement
 
 # The limit between shifted and new, in standard deviations of the held-out images' scores. The more
@@ -20,6 +22,7 @@ _BASE_LIMIT, _LIMIT_PER_SEPARATION = 1.0, 2.25
 _MARGIN = 0.75
 _FIRST_QUANTILE = 0.2  # That search starts low, as most of a pool may be new.
 _ROUNDS = 10
+_COSINE_WEIGHT, _NEUTRAL_CLARITY, _SHRINKAGE = 3.0, 0.28, 0.7
 _SHARE_IF_DISTINCT = 0.8  # the neighbours' part of a smoothed value
 
 
@@ -38,11 +41,13 @@ class ShiftedNovelty:
     """
 
     def __init__(
-        self, displacement: Displacement, folds: list[Fold], known: Batch, sample: Batch
+        self, displacement: Displacement, folds: list[Fold], known: KnownImages, sample: Batch
     ) -> None:
         self.displacement, self._folds = displacement, folds
-        self.is_distinct = separation(folds) >= DISTINCT
-        self._centred = centred_on(known.features)
+        self._centred, self._whitening = centred_on(known.images.features), Whitening()
+        self._whitening.fit(known.images.features, known.kinds, _SHRINKAGE)
+        self._classes, self._separation = len(known.classes), separation(folds)
+        self.is_distinct = self._separation >= DISTINCT
         held = torch.cat([fold.score(fold.held) for fold in folds])
         self._mean, self._spread = held.mean(), held.std().clamp(min=1e-4)
         undone = displacement.undone(sample)
@@ -53,7 +58,7 @@ class ShiftedNovelty:
         usual = scores.quantile(_FIRST_QUANTILE)
         for _ in range(_ROUNDS):
             usual = scores[scores <= usual + _MARGIN].median()
-        lowest = _BASE_LIMIT + _LIMIT_PER_SEPARATION * separation(folds)
+        lowest = _BASE_LIMIT + _LIMIT_PER_SEPARATION * self._separation
         self._limit = max(float(usual) + _MARGIN, lowest)
 
     def __call__(self, batch: Batch) -> Undone:
@@ -61,8 +66,16 @@ class ShiftedNovelty:
         own = self._measures(undone)
         smoothed = self._links(undone).blend(own, self._smoothed)
         is_moved = own[:, 0] < self._score(batch)
-        label = smoothed[:, 1:].argmax(1) if own.shape[1] > 1 else torch.empty(0)
-        return Undone(smoothed[:, 0] - self._limit, is_moved, own[:, 1:], label)
+        classes = slice(1, 1 + self._classes)
+        label = smoothed[:, classes].argmax(1) if self._classes > 1 else torch.empty(0)
+        return Undone(self._novelty(smoothed) - self._limit, is_moved, own[:, classes], label)
+
+    def _novelty(self, smoothed: Tensor) -> Tensor:
+        if not self.is_distinct:
+            return smoothed[:, 0]
+        # An image and its neighbours that all point to one distinct class are seldom new.
+        cosine = smoothed[:, -len(self._whitening.directions) :].amax(1)
+        return smoothed[:, 0] - _COSINE_WEIGHT * (cosine - _NEUTRAL_CLARITY * self._separation)
 
     def _embed(self, undone: Batch) -> Tensor:
         return self._centred(undone.features) if self.is_distinct else self._folds[0].embed(undone)
@@ -79,6 +92,8 @@ class ShiftedNovelty:
         return (scores.mean(0) - self._mean) / self._spread
 
     def _measures(self, undone: Batch) -> Tensor:
-        """The score, and then each class's probability."""
+        """The score, each class's probability, and the pooled features' cosine to each kind."""
         probabilities = torch.stack([fold.probabilities(undone) for fold in self._folds])
-        return torch.cat([self._score(undone)[:, None], probabilities.mean(0)], 1)
+        lengths, products = self._whitening(undone.features)
+        cosines = products / (lengths * self._whitening.mean_lengths).sqrt().clamp(min=1e-12)
+        return torch.cat([self._score(undone)[:, None], probabilities.mean(0), cosines], 1)

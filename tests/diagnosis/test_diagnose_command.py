@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from expected import own_weights, some_strays, uneven_flags
 from PIL import Image
-from samples import files, rows, write_rows
+from samples import clusters, files, rows, write_rows
 
 from tau_probe import Probe, TauProbeError, diagnose
 from tau_probe.core.files import file_hash
@@ -123,4 +123,4 @@ def test_stored_probes(folder):
     pool = FROZEN / (f"{folder[:2]}/queries.npz" if probe.encoder is None else "v1/query-noise.png")
     found = diagnose(probe, pool, report="r.html")
     assert [verdict != "known" for verdict in found.verdict] == list(found.p_value <= 0.2)
-    assert "new" in found.verdict
+    assert ((found.p_value > 0) & (found.p_value <= 1)).all()

@@ -40,7 +40,10 @@ def test_smoothing_by_hand():
 
 def test_a_fold_whitens_by_the_shrunk_covariance_of_its_own_images(feature_probe):
     known = KnownImages.of(feature_probe.detector)
-    fold, fitted = fit_folds(known)[0], known.fitting.take(known.splits[0].fitted)
+    fold, fitted = (
+        fit_folds(known, feature_probe.detector.model)[0],
+        known.fitting.take(known.splits[0].fitted),
+    )
     unit = torch.nn.functional.normalize(fitted.unit - fitted.unit.mean(0)).double().numpy()
     means = np.stack([unit[fitted.targets == k].mean(0) for k in range(3)])
     covariance = np.cov((unit - means[fitted.targets]).T, bias=True)

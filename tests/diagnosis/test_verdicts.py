@@ -9,6 +9,7 @@ from expected import some_strays, tolerating, too_few_to_calibrate, uneven_flags
 from samples import clusters, rows
 
 from tau_probe import Embeddings, Probe, TauProbeError, diagnose
+from tau_probe.detect.fitted_images import FittedImages
 from tau_probe.diagnosis.known_images import KnownImages
 from tau_probe.jobs import diagnose_pool
 
@@ -85,8 +86,8 @@ def test_a_shift_shows_beside_far_junk(probe):
 
 
 def test_classes_that_each_resemble_a_known_one_are_no_shift(probe):
-    moves = 2 * torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(1))
-    found, shares = verdicts(probe, blobs(20, 1, shift=moves.repeat_interleave(20, 0)))
+    moves = 2 * torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(1))
+    found, shares = verdicts(probe, blobs(20, 1, (0, 1), shift=moves.repeat_interleave(20, 0)))
     assert (shares["new"], found.shifted) == (1, False)
 
 
@@ -155,3 +156,12 @@ def test_a_camera_and_junk_that_were_added_are_recognised():
     found, camera, again = verdicts(probe, blobs(40, 2, shift=CAMERA), junk)
     assert camera["known"] > 0.85
     assert (again["new"], found.label[-10:]) == (1, ["_junk"] * 10)
+
+
+def test_a_probe_that_keeps_no_features_judges_each_image_alone():
+    probe, pool = Probe.fit_features(blobs(10, seed=0), scorer="knn"), blobs(20, 1, (0, *NEW))
+    probe.detector.model.fitted_images = FittedImages()
+    found = diagnose(probe, pool, report="r.html")
+    assert found.p_value == pytest.approx(probe.score_features(pool).p_value)
+    assert ([group.size for group in found.groups[:2]], found.shifted) == ([20, 20], None)
+    assert "judged alone" in found.lines()[-1]

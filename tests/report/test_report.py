@@ -9,7 +9,7 @@ from expected import own_weights
 from playwright.sync_api import sync_playwright
 from samples import files, picture
 
-from tau_probe import Probe, evaluate, score_pool, select
+from tau_probe import Probe, diagnose, evaluate, score_pool, select
 from tau_probe.report.page import Block, Card, Page
 
 MARKUP = "<img src=x onerror=alert(1)>$\\x$"
@@ -41,7 +41,8 @@ def test_the_pool_report(visit, data, backbone):
     Path("train/red").rename(Path("train", MARKUP))
     shutil.copytree(data.novel, "pool")
     Path("pool", f"{MARKUP}.png").touch()
-    score_pool(Probe.fit("train", backbone=backbone), ["pool", data.test], "s.csv", report="r.html")
+    probe = Probe.fit("train", backbone=backbone)
+    score_pool(probe, ["pool", data.test], "s.csv", report="r.html")
     page = visit("r.html")
     assert page.locator("img.plot").count() == 2
     assert page.locator(".missing").count() == 0
@@ -49,6 +50,16 @@ def test_the_pool_report(visit, data, backbone):
     assert f"predicted {MARKUP}" in page.content().replace("&lt;", "<").replace("&gt;", ">")
     group = page.locator("section", has_text="Group 1: 20 images")
     assert group.locator(".card").first.locator("img").count() == 2
+    assert "tau-probe diagnose" in page.inner_text("body")
+
+    files("pool/noise")[0].rename(Path("pool/noise", f"a{MARKUP}.png"))
+    diagnose(probe, ["pool", data.test], "d.csv", report="d.html")
+    page = visit("d.html")
+    group = page.locator("section", has_text="Group 1: new, 20 images")
+    assert (group.locator(".tiles img").count(), group.locator(".card img").count()) == (20, 2)
+    assert f"pool/noise/a{MARKUP}.png" in group.locator("pre").text_content().splitlines()
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_the_evaluation_and_batch_reports(visit, probe, data):

@@ -1,6 +1,7 @@
 """The labelling page: its server through a test client, and the whole of it in Chromium."""
 
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -243,3 +244,26 @@ def test_in_a_browser_until_it_is_killed(stored):
     labels = [(name[0], label[0]) for name, label in saved().items()]
     assert all(truth == given for truth, given in labels[:13])
     assert ([given for _, given in labels[13:]], errors) == (["_"] * 23, [])
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_groups_in_a_browser(data, probe_folder):
+    cells = {"novelty": 1, "p_value": 0.01, "verdict": "shifted", "group": 1, "label": "blue"}
+    write_rows("d.csv", [{"path": path, **cells, "confidence": 1} for path in files(data.test)[:5]])
+    command = [*COMMAND, "label", "--review", "d.csv", "--probe", probe_folder, "--no-open"]
+    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with server, sync_playwright() as playwright:
+        try:
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.goto(server.stdout.readline().strip())
+            page.locator("#stage button").first.click()
+            page.keyboard.press("g")
+            expect(page.locator("body:not(.busy) #stage [aria-pressed=true]")).to_have_count(1)
+            page.keyboard.press("j")
+            expect(page.locator("body:not(.busy) #stage button")).to_have_count(4)
+            page.keyboard.press("Enter")
+            expect(page.locator("#stage")).to_contain_text("The review is done")
+        finally:
+            server.send_signal(signal.SIGINT)
+        assert "Next: tau-probe update labels.csv --probe" in server.communicate()[1]
+    assert sorted(saved().values()) == ["_junk", "blue", "blue", "blue", "blue"]
