@@ -25,6 +25,7 @@ _LEAD = 6.0
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # that the inner layers' logits may have
 _DEFAULT_SHARE = 0.5
 _SHARE_PRIOR = 4.0  # Leaving the default by d must gain this times d^2 in total log-likelihood.
+_TRUSTED_LENGTH = 1.5  # squared, of a joined vector. The fitted images average 1.
 _MAX_ROWS = 30_000  # a bound on time and memory
 _MAX_TUNING_LOGITS = 2_000_000  # a bound on time, which thousands of classes reach
 _MIN_TUNING_ROWS = 500
@@ -132,8 +133,11 @@ class Classifier(_TemperatureScaled):
     def measure(self, batch: Batch) -> Tensor:
         if not self.inner:
             return super().measure(batch)
-        joined = F.linear(self.joined(batch), self.joined_weight, self.joined_bias)
-        return torch.stack([batch.class_logits, joined], dim=1)
+        x, pooled = self.joined(batch), batch.class_logits
+        joined = F.linear(x, self.joined_weight, self.joined_bias)
+        # Blur or a new camera moves the inner layers most, so far out they are trusted less.
+        trust = (_TRUSTED_LENGTH / x.square().sum(1, keepdim=True).clamp(min=_TRUSTED_LENGTH)) ** 2
+        return torch.stack([pooled, trust * joined + (1 - trust) * pooled], dim=1)
 
     def tune(self, measures: Tensor, targets: Tensor) -> None:
         if not self.inner or not len(targets):
@@ -218,8 +222,8 @@ def _best_temperature(logits: Tensor, targets: Tensor) -> tuple[float, float]:
     """The temperature that minimises the log loss of held-out logits, and that loss."""
     from scipy.optimize import minimize_scalar
 
-    # Platt's smoothing: n correct answers justify (n + 1) / (n + 2), not certainty.
-    smoothing, logits = 1 / (len(targets) + 2), logits.double()
+    # Under Jeffreys' prior, n correct answers justify (n + 1/2) / (n + 1), not certainty.
+    smoothing, logits = 0.5 / (len(targets) + 1), logits.double()
 
     def loss(log_temperature: float) -> float:
         scaled = logits / math.exp(log_temperature)

@@ -80,3 +80,12 @@ def test_one_fit_serves_it_and_auto(monkeypatch):
     assert len(fits) == 3 + 1  # the folds, and the whole
     alone = fit_model(known, "knn", with_layers=True).model.classifier
     assert torch.equal(shared.joined_weight, alone.joined_weight)
+
+
+def test_layers_that_have_moved_far_are_not_trusted():
+    known, test = images(120, 0, told_by="features"), images(200, 1, told_by="features")
+    model = fit_model(known).model
+    model.classifier.share.fill_(1)
+    # As far as these layers can go towards the first class.
+    test.extras["layers"][:] = model.classifier.joined_weight[0, 64:]
+    assert (model.predict(test).label == test.rows.class_numbers()).float().mean() > 0.6
