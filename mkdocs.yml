@@ -27,6 +27,7 @@ nav:
       - inputs.md
       - backbones.md
       - detection.md
+      - diagnosis.md
       - scorers.md
       - guarding.md
       - inspection.md
@@ -41,6 +42,7 @@ nav:
       - benchmarks.md
       - benchmarks/detection.md
       - benchmarks/thresholds.md
+      - benchmarks/diagnosis.md
       - benchmarks/inspection.md
       - benchmarks/selection.md
       - benchmarks/audit.md

@@ -86,9 +86,9 @@ def score(
     elif summary.drifted is not None:
         verdict = "yes. Chance cannot explain" if summary.drifted else "no. Chance can explain"
         say(f"Drift: {verdict} this many unfamiliar images.")
+    if summary.drifted:
+        say("To tell a new class from a new camera, run `tau-probe diagnose` on the same pool.")
     if maps is not None:
         say(f"Wrote a map of each image to {maps}: black wherever nothing is flagged.")
     if report is not None:
         say(f"Wrote {report}.")
-    if summary.drifted:
-        say("To tell a new class from a new camera, run `tau-probe diagnose` on the same pool.")

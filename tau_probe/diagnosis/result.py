@@ -58,6 +58,10 @@ class Diagnosis:
         accuracy: The probe's likely accuracy on the images of known classes, and its interval.
         false_alarms: The share of those images that `score` flags.
         rates_hold: Whether the probe's rates hold for them. None if it promises none.
+
+    Examples:
+        >>> diagnose(probe, "novel/").counts()
+        {'known': 0, 'shifted': 0, 'new': 20, 'unreadable': 0}
     """
 
     path: list[str]
