@@ -107,10 +107,9 @@ def class_splits(arguments):
                 "half new": [known[:half], new[:half]],
                 "a tenth new": [known, new[: len(known) // 9]],
                 "nothing new": [known],
-                "all new": [new[:half]],
             }.items():
                 pool = shuffled(Embeddings.concatenate(parts), seed)
-                others = rivals if kind != "all new" else None
+                others = rivals if kind != "nothing new" else None
                 runs[kind].append(measured(train, probe, others, pool, seed))
         for kind, each in runs.items():
             show(each, backbone, name, kind)
@@ -151,13 +150,16 @@ def degraded_copy(image, kind, seed):
 def degraded(arguments):
     """The pool is the last 25 images of every class, degraded. None of them is fitted on."""
     header("backbone", "set", "shift")
-    cases = (("dinov2-small", "blood_cells"), ("dinov2-small", "trash"), ("resnet50", "trash"))
+    cases = (("dinov2-small", "blood_cells"), ("dinov2-small", "trash"))
     for backbone, name in cases:
         images, originals = labelled(arguments.data, SPLIT_SETS[name], backbone), []
         for folder in sorted((arguments.data / "classes" / name).iterdir()):
             originals += enumerate(sorted(folder.iterdir())[-25:])
         others = images[~np.isin(images.paths, [str(path) for _, path in originals])]
         fits = [(seed, Probe.fit_features(split(others, seed)[0])) for seed in seeds(arguments)]
+        unseen = [others[~np.isin(others.labels, probe.classes)] for _, probe in fits]
+        runs = [measured(None, fit[1], None, new, 0) for fit, new in zip(fits, unseen, strict=True)]
+        show(runs, backbone, name, "none, and all new")
         for kind in ("blur", "noise", "dark"):
             for number, path in originals:
                 (folder := Path(name, kind, path.parent.name)).mkdir(parents=True, exist_ok=True)

@@ -46,18 +46,17 @@ def _pictures(rows: Rows, preprocessing: Preprocessing, *, from_probe: bool) -> 
     pictures = []
     for _, content in contents(rows.paths, rows.hashes):
         with suppress(ImageError):
-            pictures.append(preprocessing.decode(content, _small_band, _MAX_SIDE))
+            pictures.append(preprocessing.decode(content, _small, _MAX_SIDE))
     return pictures
 
 
-def _small_band(image: Image.Image) -> Image.Image:
-    """The green band, as mixing bands would average noise away."""
+def _small(image: Image.Image) -> Image.Image:
     width, height = (min(side, _MAX_SIDE) for side in image.size)
-    return image.getchannel("G").resize((width, height), Image.Resampling.BICUBIC)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def causes(known: list[Image.Image], others: list[Image.Image]) -> list[str] | None:
-    """Any of blur, noise, underexposure and overexposure. None if there are too few grey images."""
+    """Any of blur, noise, underexposure and overexposure. None if there are too few images."""
     if min(len(known), len(others)) < _MIN_IMAGES:
         return None
     side = max(int(np.median([min(image.size) for image in known])), _MIN_SIDE)
@@ -82,11 +81,14 @@ def _has_moved(before: Looks, after: Looks, name: str, factor: float) -> bool:
 
 
 def _looks(images: Iterable[Image.Image], side: int) -> Looks:
-    resized = (image.resize((side, side), Image.Resampling.BICUBIC) for image in images)
+    resized = (
+        image.convert("RGB").resize((side, side), Image.Resampling.BICUBIC) for image in images
+    )
     return Looks(*np.array([_measured(np.asarray(image, np.float32)) for image in resized]).T)
 
 
-def _measured(pixels: np.ndarray) -> tuple[float, float, float, float]:
+def _measured(colours: np.ndarray) -> tuple[float, float, float, float]:
+    pixels = colours[..., 1]  # One band, as mixing them would average noise away.
     # Fine detail over coarse detail, which does not depend on contrast.
     fine = sum(np.square(np.diff(each, 2)).mean() for each in (pixels, pixels.T))
     step = _COARSE_STEP
@@ -97,5 +99,6 @@ def _measured(pixels: np.ndarray) -> tuple[float, float, float, float]:
     blocks = residual[: count * _BLOCK, : count * _BLOCK].reshape(count, _BLOCK, count, _BLOCK)
     noise = np.quantile(blocks.mean((1, 3)), 0.25)
     # One grey level is added, so that a change too small to see is a small ratio.
-    levels = (float(value) + 1 for value in (noise, np.quantile(pixels, 0.99), pixels.mean()))
-    return float((fine + 1e-3) / (coarse + 1e-3)), next(levels), next(levels), next(levels)
+    highlights = np.quantile(colours.max(2), 0.99)
+    sharpness = (fine + 1e-3) / (coarse + 1e-3)
+    return float(sharpness), float(noise + 1), float(highlights + 1), float(colours.mean() + 1)

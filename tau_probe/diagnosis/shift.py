@@ -21,6 +21,7 @@ _MIN_TYPICAL = 3  # images of a class
 _MAX_CLASSES = 10  # to take the evidence from
 _PRESENT = 0.75  # A class is in the pool if it has this share of the second best one's cosine.
 _MOST = 0.7  # of the classes
+_MUCH_CLEARER = 1.3  # times; fitting to the typical images gains up to 1.2 by itself
 _ROUNDS = 2  # of estimating the displacement again
 
 
@@ -84,12 +85,11 @@ class Displacement:
         return Match(typical, second, median, agreement)
 
     def refine(self, match: Match) -> None:
-        """Estimate it from the typical images alone, unless the pool holds most of the classes.
+        """Estimate it from the typical images alone, unless the difference of the means will do.
 
-        The difference of the means is steadier, but it takes a missing class for a move.
+        That is steadier, but it takes a missing class, or a mass of junk, for a move.
         """
-        if len(match.typical) > _MOST * len(self._directions):
-            return
+        first, first_vectors = match, self._vectors
         for _ in range(_ROUNDS):
             kinds, rows = list(match.typical), list(match.typical.values())
             self._vectors = {
@@ -97,6 +97,9 @@ class Displacement:
                 for name, means in self._means.items()
             }
             match = self.match() or match
+        has_most = len(first.typical) > _MOST * len(self._directions)
+        if has_most and match.median_cosine < _MUCH_CLEARER * first.median_cosine:
+            self._vectors = first_vectors
 
     def _agreement(self, typical: dict[int, Tensor]) -> float:
         kinds, rows = list(typical), list(typical.values())

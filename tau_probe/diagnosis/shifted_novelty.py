@@ -22,7 +22,7 @@ _BASE_LIMIT, _LIMIT_PER_SEPARATION = 1.0, 2.25
 _MARGIN = 0.75
 _FIRST_QUANTILE = 0.2  # That search starts low, as most of a pool may be new.
 _ROUNDS = 10
-_COSINE_WEIGHT, _NEUTRAL_CLARITY, _SHRINKAGE = 3.0, 0.28, 0.7
+_COSINE_WEIGHT, _NEUTRAL_CLARITY, _SHRINKAGE = 3.0, 0.52, 0.7
 _SHARE_IF_DISTINCT = 0.8  # the neighbours' part of a smoothed value
 
 

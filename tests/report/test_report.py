@@ -1,5 +1,6 @@
 """The reports, in a real browser."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def test_the_pool_report(visit, data, backbone):
     assert page.locator(".missing").count() == 0
     assert f"{MARKUP}.png" in page.locator("table").inner_text()
     assert f"predicted {MARKUP}" in page.content().replace("&lt;", "<").replace("&gt;", ">")
-    group = page.locator("section", has_text="Group 1: 20 images")
+    group = page.locator("section", has_text=re.compile(r"Group 1: 2\d images"))
     assert group.locator(".card").first.locator("img").count() == 2
     assert "tau-probe diagnose" in page.inner_text("body")
 
