@@ -158,7 +158,8 @@ class Judge:
         known, flagged = self._known, sample[is_flagged]
         if not self._folds or len(flagged) < _MIN_SHIFTED:
             return None
-        displacement = Displacement(known, self._folds[0], Batch(flagged.outputs))
+        by_chance = self._calibration.alpha * len(sample)
+        displacement = Displacement(known, self._folds[0], Batch(flagged.outputs), by_chance)
         match, otherwise = displacement.match(), False if self._knows_classes else None
         usual = separation(self._folds)
         clarity, is_distinct = match.cosine / usual if match else 0, usual >= DISTINCT

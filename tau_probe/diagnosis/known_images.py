@@ -58,10 +58,8 @@ class KnownImages:
             may_calibrate[: len(kept.sample)] &= kept.sources > 0
         labels = _with_guesses(model, every)
         inner = inner_output(Batch({n: v for n, v in every.outputs.items() if n in model.widths}))
-        every = Embeddings.of(
-            every.features, every.rows, {inner: every.extras[inner]} if inner else {}
-        )
-        every = every.labelled(labels)
+        extras = {inner: every.extras[inner]} if inner else {}
+        every = Embeddings.of(every.features, every.rows.replace(label=labels), extras)
 
         is_junk = torch.tensor([label == JUNK for label in labels], dtype=torch.bool)
         images, may_calibrate = every[~is_junk], may_calibrate[~is_junk]
@@ -71,10 +69,8 @@ class KnownImages:
         kinds, units, splits = targets, torch.arange(len(images)), []
         if len(images) > _MIN_FITTED:
             groups = find_groups(fitting, images.rows)
-            kinds, units = (
-                targets if len(classes) > 1 else _clusters(images.features),
-                groups.leaders,
-            )
+            kinds = targets if len(classes) > 1 else _clusters(images.features)
+            units = groups.leaders
             for fitted, held in folds(fitting, may_calibrate, groups, _FOLDS):
                 held = held[(may_calibrate & groups.distinct)[held]]
                 held = held[torch.randperm(len(held), generator=fitting.generator())[:_MAX_HELD]]
@@ -82,9 +78,8 @@ class KnownImages:
                     splits.append(Split(fitted, held.sort().values))
         if sum(len(split.held) for split in splits) < detector.calibration.images_needed:
             splits = []
-        return cls(
-            images, every[is_junk], classes, fitting, kinds, sources[~is_junk], units, splits
-        )
+        junk, sources = every[is_junk], sources[~is_junk]
+        return cls(images, junk, classes, fitting, kinds, sources, units, splits)
 
     @property
     def held(self) -> Tensor:

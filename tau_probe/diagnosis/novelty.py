@@ -48,9 +48,8 @@ class Mixture:
         self._levels = sums / fold.kinds.bincount(minlength=len(sums)).clamp(min=1)
 
         regression, links = self._compared(self._bank[: len(self._units)])
-        scores = torch.stack(
-            [torch.cat([fold.score(fold.held), fold.score(sample)]), regression], 1
-        )
+        auto = torch.cat([fold.score(fold.held), fold.score(sample)])
+        scores = torch.stack([auto, regression], 1)
         self._means, self._spreads = scores.mean(0), scores.std(0).clamp(min=1e-4)
         self._smoothed = links.smooth(self._summed(scores))
         self.held = self(fold.held)

@@ -18,6 +18,7 @@ from .graph import Links
 from .known_images import KnownImages
 
 _MIN_TYPICAL = 3  # images of a class
+_BEYOND_CHANCE = 1.5  # times
 _MAX_CLASSES = 10  # to take the evidence from
 _PRESENT = 0.75  # A class is in the pool if it has this share of the second best one's cosine.
 _MOST = 0.7  # of the classes
@@ -44,8 +45,8 @@ class Match(NamedTuple):
 class Displacement:
     """A vector for each output, from the known images to some others."""
 
-    def __init__(self, known: KnownImages, fold: Fold, images: Batch) -> None:
-        """It starts as the difference of the means."""
+    def __init__(self, known: KnownImages, fold: Fold, images: Batch, by_chance: float) -> None:
+        """It starts as the difference of the means. `by_chance` images may be false alarms."""
         self._fold, self._images = fold, images
         outputs, kinds = known.fitting.outputs, rows_by_group(known.kinds)
         self._lengths = {name: value.norm(dim=1).mean() for name, value in outputs.items()}
@@ -55,6 +56,8 @@ class Displacement:
             for name, means in self._means.items()
         }
         self._directions = fold.directions
+        # False alarms line up with their classes too, so a class needs more images than those.
+        self._fewest = max(int(_BEYOND_CHANCE * by_chance / len(kinds)), _MIN_TYPICAL)
 
     def undone(self, batch: Batch) -> Batch:
         """The images, as they would have been without it."""
@@ -67,11 +70,11 @@ class Displacement:
         links = Links((unit @ unit.T).fill_diagonal_(-torch.inf))
         best, kinds = links.smooth(unit @ self._directions.T).max(1)
         # Half of an even share of the images, so that new classes among them are passed over.
-        count = max(len(unit) // (2 * len(self._directions)), _MIN_TYPICAL)
+        count = max(len(unit) // (2 * len(self._directions)), self._fewest)
         typical = {
             int(kinds[rows[0]]): rows[best[rows].argsort(descending=True)[:count]]
             for rows in rows_by_group(kinds)
-            if len(rows) >= _MIN_TYPICAL
+            if len(rows) >= self._fewest
         }
         if len(typical) < 2:
             return None

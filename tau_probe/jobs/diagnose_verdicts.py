@@ -14,13 +14,13 @@ from tau_probe.detect.detector import Detector
 from tau_probe.detect.lookalikes import MAX_CLUSTERED, Grouper
 from tau_probe.diagnosis.accuracy import likely_accuracy
 from tau_probe.diagnosis.groups import set_groups
-from tau_probe.diagnosis.judge import Judge
+from tau_probe.diagnosis.judge import Judge, Verdicts
 from tau_probe.diagnosis.known_images import KnownImages
 from tau_probe.diagnosis.result import KNOWN, NEW, SHIFTED, Diagnosis
 from .diagnose_pool import ScoredPool
 
-# Among fewer images, chance alone often makes that share seem missed.
-_MANY_MISSED, _ENOUGH = 0.3, 30
+# Shares of the images called known that seem to be new, and the fewest images that can show one.
+_MANY_MISSED, _MOSTLY_MISSED, _ENOUGH = 0.3, 0.8, 30
 
 
 def diagnosis_of(
@@ -44,32 +44,27 @@ def diagnosis_of(
         fitted=int(pool.is_fitted.sum()),
         notes=_notes(detector, judge),
     )
-    chance, is_moved = pool.confidence.copy(), np.zeros(len(found), bool)
+    chance = pool.confidence.copy()  # that the probe's own label is right
+    is_moved = np.zeros(len(found), bool)
     new_images = Reservoir(MAX_CLUSTERED, detector.model.seed)
-    numbers = {name: number for number, name in enumerate(known.classes)}
     with progress.task("Diagnosing", pool.error.count("") - found.fitted) as advance:
         for rows, batch in pool:
             own = (torch.from_numpy(column[rows]) for column in (pool.score, pool.p_value))
             judged = judge(batch, *own)
             found.novelty[rows], found.p_value[rows] = judged.novelty, judged.p_value
-            is_moved[rows], is_new = judged.is_moved, judged.is_flagged & ~judged.is_shifted
-            verdicts = np.where(is_new, NEW, np.where(judged.is_shifted, SHIFTED, KNOWN))
+            is_moved[rows] = judged.is_moved
+            verdicts = np.where(judged.is_shifted, SHIFTED, np.where(judged.is_flagged, NEW, KNOWN))
             for row, verdict in zip(rows, verdicts.tolist(), strict=True):
                 found.verdict[row] = verdict
-            for place in judged.is_moved.nonzero()[:, 0].tolist() if len(known.classes) > 1 else []:
-                row, chances, best = rows[place], judged.probabilities[place], judged.label[place]
-                found.label[row], found.confidence[row] = known.classes[best], chances[best]
-                said = numbers.get(pool.label[row] or "")
-                chance[row] = 0 if said is None else chances[said]
-            features, rows = (
-                judge.without_shift(batch, judged.is_moved)[is_new],
-                rows[is_new.numpy()],
-            )
-            for row in rows[
-                like_junk(features, known.junk.features, known.images.features).numpy()
-            ]:
+            if len(known.classes) > 1:
+                _relabel(found, chance, rows, judged, known.classes)
+
+            new_rows = rows[verdicts == NEW]
+            features = judge.without_shift(batch, judged.is_moved)[verdicts == NEW]
+            is_junk = like_junk(features, known.junk.features, known.images.features)
+            for row in new_rows[is_junk.numpy()]:
                 found.label[row], found.confidence[row] = JUNK, np.nan
-            new_images.add(Embeddings(features), [str(row) for row in rows], rows)
+            new_images.add(Embeddings(features), [str(row) for row in new_rows], new_rows)
             advance(len(batch))
     # The images that the probe holds are the least novel of all.
     found.novelty[pool.is_fitted] = np.nanmin(found.novelty, initial=0)
@@ -77,6 +72,18 @@ def diagnosis_of(
     centres = _group(found, pool, judge, known, new_images, is_moved)
     _add_rates(found, pool, judge, detector, chance)
     return found, centres
+
+
+def _relabel(
+    found: Diagnosis, chance: np.ndarray, rows: np.ndarray, judged: Verdicts, classes: list[str]
+) -> None:
+    """Give the images that have the shift's look the class that they get without it."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    for place in judged.is_moved.nonzero()[:, 0].tolist():
+        row, probabilities, best = rows[place], judged.probabilities[place], judged.label[place]
+        own = numbers.get(found.label[row] or "")
+        chance[row] = 0 if own is None else probabilities[own]
+        found.label[row], found.confidence[row] = classes[best], probabilities[best]
 
 
 def _group(
@@ -125,6 +132,8 @@ def _add_rates(
             f"Roughly {min(missed, 1):.0%} of the images called known may be new ones that were "
             "missed. Diagnose again after `update`."
         )
+        if missed > _MOSTLY_MISSED:  # There may be no image of a known class to be right about.
+            return
     found.accuracy = likely_accuracy(
         calibration,
         pool.confidence[rows],

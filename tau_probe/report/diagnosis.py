@@ -90,9 +90,8 @@ def _note(group: GroupSummary) -> str:
         return "False alarms could explain this group."
     if group.label == JUNK:
         return f"Like the images labelled {JUNK}."
-    return (
-        f"Its nearest known class is {group.label}." if group.label and group.verdict == NEW else ""
-    )
+    is_named = group.label and group.verdict == NEW
+    return f"Its nearest known class is {group.label}." if is_named else ""
 
 
 def _fair_share(sizes: list[int], total: int) -> int:

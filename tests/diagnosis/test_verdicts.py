@@ -1,5 +1,6 @@
 """Diagnoses of made-up features: each class is a blob, and a camera adds one vector to them all."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -165,3 +166,10 @@ def test_a_probe_that_keeps_no_features_judges_each_image_alone():
     assert found.p_value == pytest.approx(probe.score_features(pool).p_value)
     assert ([group.size for group in found.groups[:2]], found.shifted) == ([20, 20], None)
     assert "judged alone" in found.lines()[-1]
+
+
+def test_false_alarms_beside_a_new_class_are_no_shift(probe):
+    probe = copy.deepcopy(probe)
+    probe.detector.decide(alpha=0.15)
+    found, _, new = verdicts(probe, blobs(120, 1), blobs(100, 2, (6,)))
+    assert (new["new"], found.shifted) == (1, False)
