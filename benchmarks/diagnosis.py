@@ -78,6 +78,7 @@ def show(runs, *title):
 
     ours = ("diagnose", "score", "AdaDetect")
     theirs = [key for key in keys if key[1:] == ("AUROC",) and key[0] not in ours]
+    theirs = [key for key in theirs if all(key in run for run in runs)]
     best = max(theirs, key=means.get, default=None)
     row(
         *title,
@@ -97,7 +98,9 @@ def header(*title):
 def class_splits(arguments):
     header("backbone", "set", "pool")
     totals = defaultdict(list)
-    for backbone, name in itertools.product(arguments.backbones.split(","), SPLIT_SETS):
+    for backbone, name in itertools.product(
+        arguments.backbones.split(","), arguments.sets.split(",")
+    ):
         images, runs = labelled(arguments.data, SPLIT_SETS[name], backbone), defaultdict(list)
         for seed in seeds(arguments):
             train, known, (new,) = split(images, seed)
@@ -206,4 +209,5 @@ def scale(arguments):
 
 if __name__ == "__main__":
     parts = (class_splits, office, degraded, other_pools, scale)
-    run_parts(__doc__, *parts, backbones="dinov2-small,resnet50", seed=10, seeds=4, images=200_000)
+    cases = {"backbones": "dinov2-small,resnet50", "sets": ",".join(SPLIT_SETS)}
+    run_parts(__doc__, *parts, **cases, seed=10, seeds=4, images=200_000)
