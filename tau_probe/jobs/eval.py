@@ -143,7 +143,7 @@ def _result(sets: ScoredSets, by: str | None, seed: int) -> dict[str, Any]:
         all("pro" in by_set[name][0] for name in sets.masks),
         "The masks mark nothing. A defect is any colour but the background's.",
     )
-    result = {
+    result: dict[str, Any] = {
         "alpha": detector.alpha,
         "coverage": detector.calibration.coverage or DEFAULT_COVERAGE,
         "max_error": detector.calibration.max_error,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from expected import some_strays, too_few_to_calibrate
+from expected import some_strays, too_few_to_calibrate, uneven_flags
 from samples import clusters
 from scipy.spatial.distance import cdist
 from sklearn import linear_model
@@ -59,6 +59,7 @@ def test_more_classes_than_columns_give_the_same_regression():
 
 
 @some_strays
+@uneven_flags
 def test_many_images_are_sketched_to_a_bounded_rank(monkeypatch):
     monkeypatch.setattr(discriminant, "_MAX_RANK", 16)
     random = np.random.default_rng(0)

@@ -82,10 +82,14 @@ def test_one_fit_serves_it_and_auto(monkeypatch):
     assert torch.equal(shared.joined_weight, alone.joined_weight)
 
 
-def test_layers_that_have_moved_far_are_not_trusted():
-    known, test = images(120, 0, told_by="features"), images(200, 1, told_by="features")
-    model = fit_model(known).model
-    model.classifier.share.fill_(1)
-    # As far as these layers can go towards the first class.
-    test.extras["layers"][:] = model.classifier.joined_weight[0, 64:]
-    assert (model.predict(test).label == test.rows.class_numbers()).float().mean() > 0.6
+def test_layers_that_lie_far_out_are_trusted_less():
+    known, test = images(120, 0, told_by="features"), images(20, 1, told_by="features")
+    test.extras["layers"][10:] *= -1
+    classifier = fit_model(known).model.classifier
+    batch = classifier.batch(test.outputs)
+    x, (pooled, found) = classifier.joined(batch), classifier.measure(batch).unbind(1)
+    alone = x @ classifier.joined_weight.T + classifier.joined_bias
+    trust = (found - pooled).norm(dim=1) / (alone - pooled).norm(dim=1)
+    assert trust[:10].median() == pytest.approx(1)
+    assert trust[10:] == pytest.approx((1.5 / x[10:].square().sum(1)) ** 2, abs=1e-4)
+    assert trust[10:].max() < 0.5

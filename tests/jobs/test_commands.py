@@ -77,6 +77,7 @@ def test_eval(cli, data, probe_folder):
 
 
 @some_strays
+@own_weights
 def test_demo(cli, backbone):
     said = cli(f"demo --backbone {backbone}")
     assert "$ tau-probe fit demo/train" in said.err
