@@ -21,8 +21,8 @@ _MIN_TYPICAL = 3  # images of a class
 _BEYOND_CHANCE = 1.5  # times
 _MAX_CLASSES = 10  # to take the evidence from
 _PRESENT = 0.75  # A class is in the pool if it has this share of the second best one's cosine.
-_MOST = 0.7  # of the classes
-_MUCH_CLEARER = 1.3  # times; fitting to the typical images gains up to 1.2 by itself
+_FAMILIAR = 0.3  # a quantile, low enough to pass over new classes
+_MUCH_LOWER = 0.5  # Fitting to the typical images gains up to half of this by itself.
 _ROUNDS = 2  # of estimating the displacement again
 
 
@@ -92,7 +92,7 @@ class Displacement:
 
         That is steadier, but it takes a missing class, or a mass of junk, for a move.
         """
-        first, first_vectors = match, self._vectors
+        first_score, first_vectors = self._low_score(), self._vectors
         for _ in range(_ROUNDS):
             kinds, rows = list(match.typical), list(match.typical.values())
             self._vectors = {
@@ -100,9 +100,14 @@ class Displacement:
                 for name, means in self._means.items()
             }
             match = self.match() or match
-        has_most = len(first.typical) > _MOST * len(self._directions)
-        if has_most and match.median_cosine < _MUCH_CLEARER * first.median_cosine:
+        if first_score - self._low_score() < _MUCH_LOWER:
             self._vectors = first_vectors
+
+    def _low_score(self) -> float:
+        """That of the more familiar images without it, in the held-out images' deviations."""
+        scores = self._fold.score(self.undone(self._images))
+        spread = self._fold.score(self._fold.held).std().clamp(min=1e-4)
+        return float(scores.quantile(_FAMILIAR) / spread)
 
     def _agreement(self, typical: dict[int, Tensor]) -> float:
         kinds, rows = list(typical), list(typical.values())
