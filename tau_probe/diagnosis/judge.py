@@ -27,6 +27,7 @@ _LEAST_CLARITY = 0.33  # enough if the pixels show a cause too
 # makes up for agreement, as in a change of style, which moves each class its own way.
 _CLARITY_AND_AGREEMENT, _SEVERAL = 0.45, 4
 _MIN_SHIFTED = 6  # three images of each of two classes
+_MIN_POOL = 12  # Fewer teach nothing, and smoothing would only dilute a lone outlier.
 _BY_CHANCE = 0.01
 
 
@@ -66,6 +67,7 @@ class Judge:
         self._shift: ShiftedNovelty | None = None
         # Pooled features miss the small defects that such a probe is there to find.
         self.uses_pool = bool(known.splits) and not detector.model.locates
+        self.uses_pool &= len(sample) >= _MIN_POOL
         self._knows_classes = len(known.classes) > 1 and self.uses_pool
         self.shifted: bool | None = False
         self.causes: list[str] | None = None

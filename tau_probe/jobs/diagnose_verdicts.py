@@ -42,7 +42,7 @@ def diagnosis_of(
         shifted=judge.shifted,
         causes=judge.causes,
         fitted=int(pool.is_fitted.sum()),
-        notes=_notes(detector, judge),
+        notes=_notes(detector, known, judge),
     )
     chance = pool.confidence.copy()  # that the probe's own label is right
     is_moved = np.zeros(len(found), bool)
@@ -143,7 +143,7 @@ def _add_rates(
     )
 
 
-def _notes(detector: Detector, judge: Judge) -> list[str]:
+def _notes(detector: Detector, known: KnownImages, judge: Judge) -> list[str]:
     notes = []
     if judge.suspected:
         notes.append(
@@ -157,6 +157,8 @@ def _notes(detector: Detector, judge: Judge) -> list[str]:
         )
     if detector.model.locates:
         notes.append("Each image is judged alone, by the probe's search for small defects.")
+    elif known.splits and not judge.uses_pool:
+        notes.append("Each image is judged alone, as by `score`: too few are distinct and unseen.")
     elif not judge.uses_pool:
         notes.append(
             "Each image is judged alone, as by `score`: the probe keeps too few random, held-out "

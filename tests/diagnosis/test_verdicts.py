@@ -1,6 +1,5 @@
 """Diagnoses of made-up features: each class is a blob, and a camera adds one vector to them all."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +9,11 @@ from expected import some_strays, tolerating, too_few_to_calibrate, uneven_flags
 from samples import clusters, rows
 
 from tau_probe import Embeddings, Probe, TauProbeError, diagnose
+from tau_probe.detect.batches import Batch
 from tau_probe.detect.fitted_images import FittedImages
+from tau_probe.diagnosis.folds import fit_folds
 from tau_probe.diagnosis.known_images import KnownImages
+from tau_probe.diagnosis.shift import Displacement
 from tau_probe.jobs import diagnose_pool
 
 pytestmark = [some_strays, uneven_flags]
@@ -168,8 +170,15 @@ def test_a_probe_that_keeps_no_features_judges_each_image_alone():
     assert "judged alone" in found.lines()[-1]
 
 
-def test_false_alarms_beside_a_new_class_are_no_shift(probe):
-    probe = copy.deepcopy(probe)
-    probe.detector.decide(alpha=0.15)
-    found, _, new = verdicts(probe, blobs(120, 1), blobs(100, 2, (6,)))
-    assert (new["new"], found.shifted) == (1, False)
+def test_a_class_needs_more_images_than_false_alarms_give_to_show_a_shift(probe):
+    known, few = KnownImages.of(probe.detector), Batch(blobs(4, 1, (0, 1)).outputs)
+    fold = fit_folds(known, probe.detector.model)[0]
+    assert Displacement(known, fold, few, by_chance=0).match().typical.keys() == {0, 1}
+    assert Displacement(known, fold, few, by_chance=16).match() is None
+
+
+def test_a_tiny_pool_gets_the_probes_own_p_values(probe):
+    pool = blobs(1, 1, (0, 7))
+    found = diagnose(probe, pool)
+    assert found.p_value == pytest.approx(probe.score_features(pool).p_value)
+    assert found.verdict == ["known", "new"]
