@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tau_probe.core.embeddings import Embeddings
 from .batches import Batch, FittingSet
+from .patches.samples import patches_in
 from .scorers.base import MIN_HELD_OUT, Scorer
+from .scorers.inspection import Inspection
 
 # Bounds on the size of the kernel matrix, and of the probe.
 _MAX_KNOWN = 1500
@@ -69,6 +72,17 @@ class JunkLikeness(Scorer):
 
     def _joined(self, batch: Batch) -> Tensor:
         return torch.cat([F.normalize(batch[name]) for name in self.sources], dim=1)
+
+
+def taught_to(first: Scorer, known: FittingSet, junk: Embeddings) -> bool:
+    """Give the junk to a first scorer that learns its patches, and say whether there is one.
+
+    That scorer needs no `JunkLikeness`, in whose pooled features a small defect does not show.
+    """
+    if not isinstance(first, Inspection) or len(known) < MIN_HELD_OUT:
+        return False
+    first.look_for(patches_in(Batch(junk.outputs)).to(known.device))
+    return True
 
 
 def _kernel(cosines: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError
 from tau_probe.core.patches import Patches, Size
 
-_TOP_PATCHES = 5  # More than one, so that a single noisy patch cannot set the score.
+TOP_PATCHES = 5  # More than one, so that a single noisy patch cannot set the score.
 _BLUR = (0.17, 0.66, 0.17)  # a Gaussian with a standard deviation of about 0.6 patches
 _BOX_LEVEL = 0.7  # A box bounds the values above this share of the way from the median to the peak.
 _BOX_SIDE = 256  # Boxes are found on a map of at most this side: a bound on time.
@@ -24,7 +24,7 @@ _FAINTEST = 0.25  # how strongly a value just above the threshold is shown, so t
 def top_patch_mean(distances: Tensor) -> Tensor:
     """The mean of the five largest of each grid, [N, h, w] to [N]."""
     flat = distances.flatten(1)
-    return flat.topk(min(_TOP_PATCHES, flat.shape[1])).values.mean(1)
+    return flat.topk(min(TOP_PATCHES, flat.shape[1])).values.mean(1)
 
 
 def with_peaks(distances: Tensor, scores: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ _BANK_CANDIDATES = 64_000
 _PATCHES_FOR_COVARIANCE = 16_000
 _PATCHES_FOR_PCA = 32_000
 _CELLS_FOR_COVARIANCE = 8_000
+_IMAGES_FOR_PLACES = 100
 _ROWS_AT_ONCE = 4096
 _SKETCH_WIDTH = 64  # The bank is chosen in a random projection of this width, which is quicker.
 _CELLS_PER_SIDE = 16  # Stored probes depend on it.
@@ -22,6 +23,9 @@ _CELLS_PER_SIDE = 16  # Stored probes depend on it.
 # images are fewer than patches, so their covariances need more.
 _PATCH_SHRINKAGE = 0.01
 _COARSE_SHRINKAGE = 0.1
+# A place's scale is shrunk towards 1, as if this many more images had shown no difference.
+_PLACE_PRIOR_IMAGES = 4
+_LEAST_PLACE_SCALE = 0.75  # A blank background has almost no residual, which would magnify a speck.
 _TINY = 1e-8  # keeps distances positive, as their logarithms are taken
 
 
@@ -48,18 +52,18 @@ class PatchBank(FittedModule):
         subset = torch.randperm(len(sample), generator=generator)[:_PATCHES_FOR_COVARIANCE]
         for_covariance = sample[subset].float()
         self.centre = for_covariance.mean(0)
-        self.whitening = whitener(self._unit(for_covariance), _PATCH_SHRINKAGE)
+        self.whitening = whitener(self.unit(for_covariance), _PATCH_SHRINKAGE)
         projection = torch.randn(sample.shape[1], _SKETCH_WIDTH, generator=generator)
         sketch = self.whitening @ projection.to(known.device)
-        points = torch.cat([self._unit(part) @ sketch for part in sample.split(_ROWS_AT_ONCE)])
-        self.rays = F.normalize(self._unit(sample[farthest_first(points, size)]) @ self.whitening)
+        points = torch.cat([self.unit(part) @ sketch for part in sample.split(_ROWS_AT_ONCE)])
+        self.rays = F.normalize(self.unit(sample[farthest_first(points, size)]) @ self.whitening)
 
     def forward(self, grids: Tensor) -> Tensor:
-        white = self._unit(grids) @ self.whitening
+        white = self.unit(grids) @ self.whitening
         along = top_products(white, self.rays)[..., 0].clamp(min=0)
         return (white.square().sum(-1) - along.square()).clamp(min=_TINY).sqrt()
 
-    def _unit(self, patches: Tensor) -> Tensor:
+    def unit(self, patches: Tensor) -> Tensor:
         return F.normalize(patches.float() - self.centre, dim=-1)
 
 
@@ -87,6 +91,31 @@ class PatchSubspace(FittedModule):
         centred = F.normalize(grids - self.centre, dim=-1) - self.mean
         kept = (centred @ self.axes).square().sum(-1)
         return (centred.square().sum(-1) - kept).clamp(min=_TINY).sqrt()
+
+
+class PlaceScale(FittedModule):
+    """The known patches' mean residual in each of 16 x 16 cells, over that in all of them.
+
+    Edges and print leave large distances in good images too, and would hide a faint defect
+    elsewhere. Where images are not aligned, it is near 1 everywhere.
+    """
+
+    scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__("scale")
+
+    def fit(self, known: FittingSet, subspace: PatchSubspace) -> None:
+        patches = patches_in(known)
+        rows = known.sample(_IMAGES_FOR_PLACES, among=patches.present.nonzero()[:, 0]).tolist()
+        residuals = [cells(subspace(patches.grid(row))[..., None])[..., 0] for row in rows]
+        usual, trust = torch.stack(residuals).mean(0), len(rows) / (len(rows) + _PLACE_PRIOR_IMAGES)
+        self.scale = (1 + trust * (usual / usual.mean() - 1)).clamp(min=_LEAST_PLACE_SCALE)
+
+    def forward(self, distances: Tensor) -> Tensor:
+        """Distances [N, h, w], each divided by its place's scale."""
+        scale = F.interpolate(self.scale[None, None], distances.shape[1:], mode="bilinear")
+        return distances / scale[0]
 
 
 class CellGaussian(FittedModule):

@@ -6,30 +6,42 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core.patches import PATCHES
+from tau_probe.core.patches import PATCHES, Patches
 from tau_probe.detect.batches import Batch, FittingSet
+from tau_probe.detect.patches.defects import Defects
 from tau_probe.detect.patches.maps import top_patch_mean
-from tau_probe.detect.patches.models import CellGaussian, WholeImages
+from tau_probe.detect.patches.models import CellGaussian, PatchSubspace, PlaceScale, WholeImages
 from .base import MIN_HELD_OUT, Scorer
-from .patch import Patch
+from .patch import VARIANCE, Patch
 
 _MAX_WHOLE_IMAGES = 1000  # a bound on the probe's size
-# The least standard deviation of a log score. With identical known images, it would otherwise be
+# The least standard deviation of a component. With identical known images, it would otherwise be
 # zero, and any change would score enormously.
 _LEAST_SPREAD = 0.01
+# Nearer a hard maximum than log sum exp is, so that components which see nothing add little noise.
+_SHARPNESS = 2.0
+_JUNK_MARGIN = 0.5  # in standard deviations, so that junk uses up little of alpha
+
+# The columns of the measures.
+_PATCH, _CELL, _WHOLE, _RESIDUAL, _JUNK = range(5)
 
 
 class Inspection(Patch):
-    """`inspect`: a soft maximum of three component scores, in the units of the first.
+    """`inspect`: a soft maximum of four component scores, in the units of the first.
 
     They are the `patch` score; the same for 16 x 16 cells, each against what is usually in its
-    place; and the whitened distance to the nearest known image. Their logarithms are standardised
-    out of fold to z_i, and joined as log sum exp(z_i). With fewer than four images to hold out,
-    they cannot be put on one scale, and the patches alone count.
+    place; the whitened distance to the nearest known image; and the `patch-fre` score. In the first
+    and the last, a patch's distance is relative to the usual residual in its place. Their
+    logarithms are standardised out of fold to z_i, and joined as log(sum exp(2 z_i)) / 2. Images
+    labelled `_junk` add a fifth: how much five patches are like their most unusual ones. With fewer
+    than four images to hold out, these cannot be put on one scale, and the patches alone count.
 
     Args:
         bank: The most known patches to keep.
         layers: Set by fitting: whether the backbone has pooled inner layers.
+        residual: Set by fitting. A stored probe that lacks it joins the first three components, as
+            log sum exp(z_i), and treats all places alike.
+        junk: Set by fitting: whether there were images labelled `_junk`.
 
     Examples:
         >>> Probe.fit("train/", backbone=model, scorer=scorers.Inspection(bank=256)).scorers
@@ -42,11 +54,21 @@ class Inspection(Patch):
     offsets: Tensor
     spreads: Tensor
 
-    def __init__(self, bank: int = 2048, layers: bool = True) -> None:
+    def __init__(
+        self, bank: int = 2048, layers: bool = True, residual: bool = False, junk: bool = False
+    ) -> None:
         super().__init__(bank)
         self.layers = layers
         self.layout = CellGaussian()
         self.whole = WholeImages()
+        self._choose_components(residual=residual, junk=junk)
+
+    def _choose_components(self, *, residual: bool, junk: bool) -> None:
+        self.residual, self.junk = residual, junk
+        self.subspace = PatchSubspace() if residual else None
+        self.places = PlaceScale() if residual else None
+        self.defects = Defects() if junk else None
+        self._junk_patches: Patches | None = None  # only while it is fitted
         self.register_buffer("offsets", torch.empty(0))
         self.register_buffer("spreads", torch.empty(0))
 
@@ -56,42 +78,84 @@ class Inspection(Patch):
 
     def prepared(self, known: FittingSet) -> Scorer:
         self.layers = self.layers and "layers" in known
+        self._choose_components(residual=True, junk=False)
         return super().prepared(known)
+
+    def look_for(self, junk: Patches) -> None:
+        """Learn these images' defects too, in every fold. Call it after `prepared`."""
+        self._choose_components(residual=True, junk=True)
+        self._junk_patches = junk
 
     def fit(self, known: FittingSet) -> None:
         super().fit(known)
         self.layout.fit(known)
         self.whole.fit(self._pooled(known.take(known.sample(_MAX_WHOLE_IMAGES))))
+        if self.subspace is not None and self.places is not None:
+            self.subspace.fit(known, VARIANCE)
+            self.places.fit(known, self.subspace)
+        if self.defects is not None and self._junk_patches is not None:
+            self.defects.fit(self._junk_patches, self.known, self._patch_map)
 
     def examine(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        patch_map = self.known(batch[PATCHES])
-        cell_map = self.layout(batch[PATCHES])
-        whole = self.whole(self._pooled(batch))
-        measures = torch.stack(
-            [top_patch_mean(patch_map), top_patch_mean(cell_map), whole], 1
-        ).log()
-        if not len(self.offsets):
-            return measures, patch_map
-        # Blend the two maps, in the patches' units, by the patches' share of the score.
-        patch_share = self._standardised(measures).softmax(1)[:, 0, None, None]
-        cell_map = F.interpolate(cell_map[:, None], patch_map.shape[1:], mode="bilinear")[:, 0]
-        cell_map = cell_map * (self.offsets[0] - self.offsets[1]).exp()
-        return measures, patch_share * patch_map + (1 - patch_share) * cell_map
+        grids = batch[PATCHES]
+        maps = {_PATCH: self._patch_map(grids), _CELL: self.layout(grids)}
+        if self.subspace is not None and self.places is not None:
+            maps[_RESIDUAL] = self.places(self.subspace(grids))
+        columns = {column: top_patch_mean(each).log() for column, each in maps.items()}
+        columns[_WHOLE] = self.whole(self._pooled(batch)).log()
+        if self.defects is not None:
+            maps[_JUNK] = self.defects(self.known.unit(grids))
+            columns[_JUNK] = top_patch_mean(maps[_JUNK])
+        measures = torch.stack([columns[column] for column in sorted(columns)], 1)
+        return measures, self._blended(maps, measures) if len(self.offsets) else maps[_PATCH]
+
+    def _patch_map(self, grids: Tensor) -> Tensor:
+        distances: Tensor = self.known(grids)
+        return distances if self.places is None else self.places(distances)
+
+    def _blended(self, maps: dict[int, Tensor], measures: Tensor) -> Tensor:
+        """The maps in the patches' units, each weighted by its component's share of the score."""
+        shares = self._sharpened(measures).softmax(1)[:, :, None, None]
+        gains = (self.offsets[_PATCH] - self.offsets[:_JUNK]).exp()
+        cell_map = F.interpolate(maps[_CELL][:, None], maps[_PATCH].shape[1:], mode="bilinear")
+        blend = shares[:, _PATCH] * maps[_PATCH]
+        # The whole image has no map, so the cells show its share too.
+        blend = blend + (shares[:, _CELL] + shares[:, _WHOLE]) * gains[_CELL] * cell_map[:, 0]
+        if _RESIDUAL in maps:
+            blend = blend + shares[:, _RESIDUAL] * gains[_RESIDUAL] * maps[_RESIDUAL]
+        if _JUNK in maps:
+            standardised = (maps[_JUNK] - self.offsets[_JUNK]) / self.spreads[_JUNK]
+            blend = blend + shares[:, _JUNK] * self._in_patch_units(standardised)
+        return blend
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
+        self._junk_patches = None
         if len(measures) >= MIN_HELD_OUT:
             self.offsets, self.spreads = measures.mean(0), measures.std(0).clamp(min=_LEAST_SPREAD)
+            self.offsets[_JUNK:] += _JUNK_MARGIN * self.spreads[_JUNK:]
 
     def combine(self, measures: Tensor) -> Tensor:
         if not len(self.offsets):
-            return measures[:, 0].exp()
-        log_ratio = self._standardised(measures).logsumexp(1) * self.spreads[0]
+            return measures[:, _PATCH].exp()
+        return self._in_patch_units(self._sharpened(measures).logsumexp(1) / self._sharpness)
+
+    def summary(self) -> str:
+        if self.defects is None or not len(self.offsets):
+            return ""
+        return f"looks for the defects in {len(self.defects.examples):,} junk images"
+
+    @property
+    def _sharpness(self) -> float:
+        return _SHARPNESS if self.residual else 1.0
+
+    def _sharpened(self, measures: Tensor) -> Tensor:
+        return self._sharpness * (measures - self.offsets) / self.spreads
+
+    def _in_patch_units(self, standardised: Tensor) -> Tensor:
+        log_ratio = standardised * self.spreads[_PATCH]
         # Undo the logarithm, but continue linearly above zero so that the score cannot overflow.
         ratio = log_ratio.clamp(max=0).exp() + log_ratio.clamp(min=0)
-        return self.offsets[0].exp() * ratio
-
-    def _standardised(self, measures: Tensor) -> Tensor:
-        return (measures - self.offsets) / self.spreads
+        return self.offsets[_PATCH].exp() * ratio
 
     def _pooled(self, batch: Batch) -> Tensor:
         unit = F.normalize(batch.features)

@@ -15,6 +15,7 @@ from tau_probe.detect.patches.models import PatchBank, PatchSubspace
 from tau_probe.detect.patches.samples import patches_in
 from .base import Scorer
 
+VARIANCE = 0.95  # the share of it that the principal axes keep, by default
 _LARGEST_BANK = 65_536  # just above the number of patches that a fit samples to choose from
 
 
@@ -104,7 +105,7 @@ class PatchFRE(MapScorer):
         ['patch-fre']
     """
 
-    def __init__(self, variance: float = 0.95) -> None:
+    def __init__(self, variance: float = VARIANCE) -> None:
         super().__init__()
         require(0 < variance < 1, "The variance to keep must be between 0 and 1.")
         self.variance, self.known = variance, PatchSubspace()
