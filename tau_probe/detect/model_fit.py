@@ -24,7 +24,7 @@ from .diagnostics import (
 )
 from .fit_data import NO_LABEL, FitData
 from .held_out import HeldOut
-from .junk import JunkLikeness
+from .junk import JunkLikeness, taught_to
 from .model import FitSummary, Model
 from .model_classes import model_classes, output_kind
 from .outliers import suspects
@@ -120,7 +120,7 @@ def _fit(
         eligible = is_random & groups.distinct & in_main_source & ~groups.is_frame
         strays = suspects(model.first_scorer, classifier, known, eligible, groups.leaders)
     parts = dict(scorers)
-    if len(data.junk):
+    if len(data.junk) and not taught_to(model.first_scorer, known, data.junk):
         model.junk = parts[JUNK] = _junk_scorer(model.first_scorer, known, data.junk)
     splits: list[Split] = []
     is_unseen = (data.sources > 0) | (not trained_on)

@@ -4,7 +4,7 @@ import zlib
 from collections import Counter
 from dataclasses import replace
 
-from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.patches import PATCHES, Patches, SpillFile
 
 _SAMPLED_PATCHES = 2**20  # those of about 1,000 images at 448 pixels
@@ -40,7 +40,7 @@ class PatchSpiller:
 
     def _keeps(self, key: str, label: str | None, count: int) -> bool:
         self._seen[label] += 1
-        if not self._sampled or self._seen[label] <= _MIN_IMAGES_PER_CLASS:
+        if not self._sampled or label == JUNK or self._seen[label] <= _MIN_IMAGES_PER_CLASS:
             return True
         images_that_fit = _SAMPLED_PATCHES / max(count, _MIN_PATCHES_PER_IMAGE)
         share = images_that_fit / max(self._total, self._seen.total())
