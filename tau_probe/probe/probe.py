@@ -13,9 +13,10 @@ from torch import nn
 from tau_probe.backbones import loader
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.arguments import argument
-from tau_probe.core.embeddings import Embeddings, Features, Labels, as_embeddings
+from tau_probe.core.embeddings import JUNK, Embeddings, Features, Labels, as_embeddings
 from tau_probe.core.errors import TauProbeError, require, warn
 from tau_probe.core.files import PathLike, expanded
+from tau_probe.core.labels import normalise_labels
 from tau_probe.core.patches import PATCHES
 from tau_probe.data.datasets.inspection_sets import training_part
 from tau_probe.data.input_types import Images
@@ -36,6 +37,7 @@ from .description import describe
 from .encoder_choice import choose_encoder
 from .encoder_options import EncoderOptions, EncoderSettings, LoadOptions, LoadSettings
 from .inspection import with_inspection
+from .kept_patches import with_patches
 from .own_framing import with_own_framing
 from .own_model import (
     configured_classes,
@@ -144,7 +146,10 @@ class Probe:
             encoder = with_own_framing(encoder, has_stored=bool(fitting.stored()))
         spec = encoder.spec if encoder else None
         head = {"logits"} if has_own_head(spec) else set()
-        wanted = replace(request, outputs=request.outputs | head, sampled=True)
+        labels = None if labels is None else normalise_labels(labels)
+        # These labels are applied after reading, when a junk image's patches could be gone.
+        sampled = JUNK not in (labels or ())
+        wanted = replace(request, outputs=request.outputs | head, sampled=sampled)
         embeddings = fitting.read(encoder, wanted, labels)
         withheld = held.read(encoder, replace(request, views=False)) if held else None
         if settings.uses_model_head and settings.classes is None and encoder and fitting.sources():
@@ -284,13 +289,22 @@ class Probe:
     ) -> Self:
         """Add images, classes or `_junk`, without the files that it was fitted on.
 
-        The arguments are those of `fit`.
+        A probe with patch scorers does need those files, but for junk: it embeds them again. The
+        arguments are those of `fit`.
 
         Examples:
             >>> Probe.fit("train/", backbone=model).update("novel/").classes
             ['blue', 'green', 'noise', 'red']
         """
-        self.detector.update(self._read(data, labels, root, strict, views=True))
+        new, model = self._read(data, labels, root, strict, views=True), self.detector.model
+        kept = model.fitted_images
+        if PATCHES in model.widths:
+            model.check_inputs(new.outputs)
+            model.fitted_images = with_patches(model, new, self.encoder)
+        try:
+            self.detector.update(new)
+        finally:
+            model.fitted_images = kept  # A refused update leaves this model in place.
         return self
 
     def _read(
