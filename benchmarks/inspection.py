@@ -1,7 +1,8 @@
 """Small defects: `fit --inspect` beside anomalib's PatchCore and AnomalyDINO, on the same images.
 
 DATA/inspect holds one folder for each object, in the MVTec or VisA layout. anomalib may be in an
-environment of its own: pass that one's interpreter as --peer-python.
+environment of its own: pass that one's interpreter as --peer-python. --features names a folder,
+by its absolute path, that keeps the patch features for later parts and runs: 2.4 MB an image.
 """
 
 import json
@@ -11,20 +12,24 @@ from pathlib import Path
 
 import numpy as np
 from common import COMMAND, auroc, process, row, run_parts, seconds
+from inspection_sets import TEXTURED, embedded, fitted_once, sets, with_drawn_cracks
 from PIL import Image
 
 import tau_probe
-from tau_probe.data.datasets.inspection_sets import inspection_set
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
 from tau_probe.runtime.settings import Runtime
 
 PEER = Path(__file__).resolve().with_name("inspection_peers.py")
 KNOWN_IMAGES, TIMED_IMAGES = 4, 8
+JUNK_COUNTS = (1, 3, 5)
+CRACKS = "drawn cracks"
 
 
-def sets(arguments):
-    roots = sorted((arguments.data / "inspect").iterdir())
-    return {root: found for root in roots if (found := inspection_set(root))}
+class ThreeComponents(tau_probe.scorers.Inspection):
+    """`inspect` without the residual, as a stored probe that lacks it scores."""
+
+    def prepared(self, known):
+        return self
 
 
 def peer(arguments, name, train, test, side=0):
@@ -61,29 +66,92 @@ def table(method, figures):
 
 def peers(arguments):
     def figures(name):
-        for root, found in sets(arguments).items():
+        for set_name, found in sets(arguments).items():
             result = peer(arguments, name, found.train, found.good + found.defective)
             good, defective = np.split(result["scores"], [len(found.good)])
-            yield root.name, [auroc(good, defective), *against_masks(found, result["maps"])]
+            yield set_name, [auroc(good, defective), *against_masks(found, result["maps"])]
 
     row("method", "set", "image AUROC", "pixel AUROC", "PRO")
     for name in ("AnomalyDINO", "PatchCore"):
         table(name, figures(name))
 
 
+def compared(arguments, named_sets):
+    """A table for each scorer. `named_sets` holds the paths and the features of each set."""
+
+    def figures(scorer):
+        for name, (found, images) in named_sets.items():
+            probe = tau_probe.Probe.fit_features(images.train, scorer=scorer, seed=arguments.seed)
+            good, defective = map(probe.score_features, (images.good, images.defective))
+            pixels = against_masks(found, [*good.map, *defective.map])
+            flagged = [100 * float(each.is_ood.mean()) for each in (good, defective)]
+            yield name, [auroc(good.score, defective.score), *pixels, *flagged]
+
+    row("method", "set", "image AUROC", "pixel AUROC", "PRO", "false alarms", "caught")
+    scorers = {name: name for name in arguments.scorer.split(",")}
+    with fitted_once():
+        for name, scorer in (scorers | {"three components": ThreeComponents()}).items():
+            table(name, figures(scorer))
+
+
+def real_sets(arguments):
+    found = sets(arguments)
+    return {name: (each, embedded(arguments, name, each)) for name, each in found.items()}
+
+
+def cracked_set(arguments):
+    found = with_drawn_cracks(sets(arguments)[TEXTURED])
+    return {CRACKS: (found, embedded(arguments, TEXTURED, found, "cracks"))}
+
+
 def ours(arguments):
-    """The first scorer gives every figure, and each other one its image AUROC."""
+    compared(arguments, real_sets(arguments))
 
-    def figures():
-        for root in sets(arguments):
-            probe = tau_probe.Probe.fit(root, scorer=arguments.scorer, seed=arguments.seed)
-            first, *others = tau_probe.evaluate(probe, root)["detection"]
-            shares = [first[k] for k in ("auroc", "pixel_auroc", "pro", "false_alarm", "detected")]
-            yield root.name, [100 * share for share in shares + [each["auroc"] for each in others]]
 
-    first, *others = arguments.scorer.split(",")
-    row("method", "set", "image AUROC", "pixel AUROC", "PRO", "false alarms", "caught", *others)
-    table(first, figures())
+def cracks(arguments):
+    """Thin cracks, drawn on the textured set's held-out good images."""
+    compared(arguments, cracked_set(arguments))
+
+
+def junk(arguments):
+    """A few defective images are labelled `_junk`, and only the other defective ones are scored.
+
+    They are drawn from all the defective images, or from those that the probe missed.
+    """
+    figures = ("AUROC", "false alarms", "caught")
+    columns = [f"{figure} {when}" for when in ("before", "after") for figure in figures]
+    row("set", "junk from", "junk images", *columns, "worst change in caught")
+    with fitted_once():
+        for name, (_, images) in (real_sets(arguments) | cracked_set(arguments)).items():
+            before = taught(images, [], arguments.seed)
+            missed = np.flatnonzero(~before[1].is_ood)
+            for origin, rows in {"any": np.arange(len(images.defective)), "missed": missed}.items():
+                for count in (count for count in JUNK_COUNTS if count <= len(rows)):
+                    draws = []
+                    for seed in range(arguments.draws):
+                        chosen = np.random.default_rng(seed).permutation(rows)[:count]
+                        after = taught(images, chosen, arguments.seed)
+                        # A drawn crack lies on a copy of the good image with its number.
+                        left_out = chosen if name == CRACKS else [], chosen
+                        draws.append([*without(left_out, before), *without(left_out, after)])
+                    worst = min(draw[5] - draw[2] for draw in draws)
+                    row(name, origin, count, *np.mean(draws, 0).tolist(), worst)
+
+
+def taught(images, rows, seed):
+    """The good and the defective images' results, with these defective rows as junk."""
+    labelled = images.defective[rows].labelled(["_junk"] * len(rows))
+    data = tau_probe.Embeddings.concatenate([images.train, labelled])
+    probe = tau_probe.Probe.fit_features(data, scorer="inspect", seed=seed)
+    return probe.score_features(images.good), probe.score_features(images.defective)
+
+
+def without(left_out, results):
+    """AUROC, false alarms and catch, without some rows of the good and the defective images."""
+    pairs = list(zip(results, left_out, strict=True))
+    scores = [np.delete(result.score, rows) for result, rows in pairs]
+    flags = [np.delete(result.is_ood, rows) for result, rows in pairs]
+    return [auroc(*scores), *(100 * float(each.mean()) for each in flags)]
 
 
 def speed(arguments):
@@ -124,4 +192,5 @@ def memory(arguments):
 if __name__ == "__main__":
     settings = {"scorer": "inspect,patch-fre", "seed": 0, "known": "40,100", "images": 1000}
     settings |= {"backbone": "dinov2-small", "peer-python": sys.executable}
-    run_parts(__doc__, peers, ours, speed, memory, **settings)
+    settings |= {"features": "", "draws": 4}
+    run_parts(__doc__, peers, ours, cracks, junk, speed, memory, **settings)

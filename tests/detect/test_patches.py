@@ -11,6 +11,7 @@ from sklearn.preprocessing import normalize
 
 from tau_probe import Detector, Embeddings, Probe, TauProbeError, TauProbeWarning, scorers
 from tau_probe.core import metrics
+from tau_probe.detect.batches import Batch, FittingSet
 from tau_probe.detect.patches import maps, models
 from tau_probe.detect.patches.pixel_metrics import pixel_metrics
 from tau_probe.detect.patches.samples import farthest_first
@@ -118,6 +119,79 @@ def test_inspect_catches_what_no_patch_shows(fault):
     assert metrics.auroc(good["patch"], bad["patch"]) < 0.8
 
 
+def test_inspect_joins_its_components_by_a_sharpened_log_sum_exp():
+    scorer = scorers.Inspection(residual=True)
+    scorer.offsets, scorer.spreads = torch.tensor([2.0, 0, 0, 1]), torch.tensor([0.1, 1, 1, 0.5])
+    # The residual stands 3 deviations high, the cells 1, and the others at their means.
+    joined = np.log(1 + np.exp(2) + 1 + np.exp(6)) / 2
+    found = scorer.combine(torch.tensor([[2.0, 1, 0, 2.5]]))
+    assert found.item() == pytest.approx(np.exp(2) * (1 + 0.1 * joined))
+
+
+def test_a_place_is_scaled_by_its_usual_residual():
+    grids = torch.tensor([0.0, 1, 1, 2]).repeat_interleave(4).expand(12, 16, 16)[..., None]
+    images = Embeddings(torch.zeros(12, 1), extras={"patches": grids})
+    places = models.PlaceScale()
+    places.fit(FittingSet(images.outputs, torch.zeros(12).long(), 0), lambda grid: grid[..., 0])
+    # Twelve images earn 12/16 of each difference from the mean, and no scale is under 0.75.
+    expected = [1 / 0.75, 1, 1, 1 / 1.75]
+    assert places(torch.ones(1, 16, 16))[0, 5, ::4].tolist() == pytest.approx(expected)
+
+
+def textured(count, seed, mark=None):
+    """Noise in 48 dimensions. A mark is a faint line of five patches, along one of them."""
+    random = np.random.default_rng(seed)
+    grids = random.normal(0, 1, (count, 8, 10, 48)).astype(np.float32)
+    grids[..., 40:] *= 0.2
+    if mark is not None:
+        grids[:, 3, 2:7, mark] += 0.9
+    return Embeddings(random.normal(5, 1, (count, 20)), extras={"patches": grids})
+
+
+def as_junk(images):
+    return images.labelled(["_junk"] * len(images))
+
+
+def test_a_faint_mark_outside_the_principal_axes_shows_in_the_residual():
+    known, good, marked = textured(30, 0), textured(30, 1), textured(30, 2, mark=47)
+    scorer = Detector("inspect:bank=64").fit(known).scorers["inspect"]
+    residual = Detector("patch-fre").fit(known).score(marked).score
+    measures = [scorer.measure(Batch(each.outputs))[:, 3].exp().numpy() for each in (good, marked)]
+    assert measures[1] == pytest.approx(residual, rel=0.1)
+    assert metrics.auroc(*measures) > 0.95
+
+
+def test_junk_teaches_a_faint_mark_and_alpha_holds():
+    known, good, marked = textured(60, 0), textured(150, 1), textured(40, 2, mark=47)
+    junk = as_junk(textured(3, 3, mark=47))
+    before, after = (
+        Detector("inspect:bank=64", alpha=0.1).fit(images)
+        for images in (known, Embeddings.concatenate([known, junk]))
+    )
+    found, passed = after.score(marked), after.score(good)
+    assert before.score(marked).is_ood.mean() < 0.6 < 0.9 < found.is_ood.mean()
+    assert 0.02 < passed.is_ood.mean() < 0.2
+    for result in (found, passed):
+        assert [each.max() for each in result.map] == list(result.score)
+    peaks = [np.unravel_index(each.argmax(), each.shape) for each in found.map]
+    assert all(row == 3 and 2 <= column < 7 for row, column in peaks)
+
+
+def test_a_saved_probe_keeps_one_defect_while_it_learns_another():
+    known, first = textured(40, 0), as_junk(textured(4, 3, mark=47))
+    Probe.fit_features(Embeddings.concatenate([known, first]), scorer="inspect:bank=64").save("p")
+    probe, second = Probe.load("p"), as_junk(textured(4, 4, mark=46))
+    marked = [textured(30, 5, mark) for mark in (47, 46)]
+    before = probe.score_features(marked[0]).score
+    with pytest.raises(TauProbeError, match="some were not files"):
+        probe.update(second)
+    assert list(probe.score_features(marked[0]).score) == list(before)
+    probe.update([known, second]).save("p")
+    probe = Probe.load("p")
+    assert "8 junk images" in probe.info()["chose"]["inspect"]
+    assert min(probe.score_features(each).is_ood.mean() for each in marked) > 0.9
+
+
 def test_each_class_keeps_its_own_threshold_on_the_map():
     known, images = parts(60, 0), parts(60, 1)
     for each in (known, images):
@@ -142,15 +216,15 @@ def test_a_few_images_rank_and_locate_with_no_threshold(name, count):
 def test_a_large_fit_keeps_a_bounded_share_of_patches_and_some_of_every_class(monkeypatch):
     monkeypatch.setattr(patch_spill, "_SAMPLED_PATCHES", 40 * 256)
     monkeypatch.setattr("tau_probe.core.patches._BYTES_IN_MEMORY", 10_000)
-    images = parts(400, 0).labelled(["common"] * 397 + ["rare"] * 3)
+    images = parts(400, 0).labelled(["common"] * 389 + ["_junk"] * 8 + ["rare"] * 3)
     keeper = patch_spill.PatchSpiller(400, sampled=True)
     kept = Embeddings.concatenate(keeper(images[i : i + 16]) for i in range(0, 400, 16))
     present = kept.extras["patches"].present
-    assert 30 < present.sum() < 65
-    assert present[-3:].all()
+    assert 38 < present.sum() < 73
+    assert present[-11:].all()
     assert flat(kept[-2:]) == pytest.approx(flat(images[-2:]), abs=2e-3)
     detector = Detector("inspect:bank=64").fit(kept)
-    assert detector.calibration.size == present.sum()
+    assert detector.calibration.size == present.sum() - 8
     assert detector.score(parts(3, 1, "spot")).is_ood.all()
 
 

@@ -162,9 +162,30 @@ def test_calibrating_moves_the_maps_threshold(root, inspector):
     found = probe.score(root / "test/good")
     assert found.map.threshold[0] > 1.2 * Probe.load(inspector).info()["threshold"]
     assert found.box == [None] * 6
-    probe.save("probe")
-    with pytest.raises(TauProbeError, match="cannot be updated"):
-        Probe.load("probe").update(root / "test/good")
+
+
+def test_update_learns_junk_from_the_known_files_and_keeps_it(cli, root, backbone):
+    shutil.copytree(root / "train/good", "good")
+    cli(f"fit good --scorer inspect:bank=64 --image-size 96 --precision fp32 --backbone {backbone}")
+    for name in ("000.png", "001.png"):
+        Path("more/_junk").mkdir(parents=True)
+        shutil.copy(root / "test/spot" / name, "more/_junk")
+        cli("update more --precision fp32")
+        shutil.rmtree("more")
+    probe, path = Probe.load("probe", precision="fp32"), root / "test/spot/002.png"
+    assert "2 junk images" in probe.info()["chose"]["inspect"]
+    found = probe.score(path)
+    assert on_the_spot(found.box[0])
+    cli("export --out p.onnx")
+    image = {"image": np.asarray(Image.open(path))[None]}
+    [[exported]] = onnxruntime.InferenceSession("p.onnx").run(["map"], image)
+    assert exported == pytest.approx(found.map[0], rel=0.03)
+
+    shutil.copy(root / "test/good/000.png", "good/000.png")
+    assert "000.png has changed" in cli("update", root / "test/good/001.png", code=1).err
+    shutil.rmtree("good")
+    assert "Pass them too" in cli("update", root / "test/good/001.png", code=1).err
+    assert probe.update([root / "train/good", root / "test/good"]).info()["images"] == 30
 
 
 @too_few_to_calibrate
