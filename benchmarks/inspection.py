@@ -25,7 +25,7 @@ JUNK_COUNTS = (1, 3, 5)
 CRACKS = "drawn cracks"
 
 
-class ThreeComponents(tau_probe.scorers.Inspection):
+class WithoutResidual(tau_probe.scorers.Inspection):
     """`inspect` without the residual, as a stored probe that lacks it scores."""
 
     def prepared(self, known):
@@ -90,7 +90,7 @@ def compared(arguments, named_sets):
     row("method", "set", "image AUROC", "pixel AUROC", "PRO", "false alarms", "caught")
     scorers = {name: name for name in arguments.scorer.split(",")}
     with fitted_once():
-        for name, scorer in (scorers | {"three components": ThreeComponents()}).items():
+        for name, scorer in (scorers | {"no residual": WithoutResidual()}).items():
             table(name, figures(scorer))
 
 

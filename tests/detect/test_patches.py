@@ -138,6 +138,19 @@ def test_a_place_is_scaled_by_its_usual_residual():
     assert places(torch.ones(1, 16, 16))[0, 5, ::4].tolist() == pytest.approx(expected)
 
 
+def test_the_less_aligned_the_images_the_less_cells_and_the_whole_image_count():
+    # Places differ with variance 1 in each of 3 dimensions, and images with variance 3.
+    random = np.random.default_rng(0)
+    sides = np.repeat([-1.0, 1.0], 8)[:, None]
+    grids = sides + random.normal(0, 3**0.5, (100, 16, 16, 3))
+    images = Embeddings(torch.zeros(100, 1), extras={"patches": grids})
+    known, scorer = FittingSet(images.outputs, torch.zeros(100).long(), 0), scorers.Inspection()
+    scorer.prepared(known).layout.fit(known)
+    assert scorer.layout.alignment() == pytest.approx(0.25, abs=0.02)
+    scorer.tune(known, torch.tensor([-1.0, -1, 0, 1, 1])[:, None].expand(5, 4), None)
+    assert scorer.offsets.tolist() == pytest.approx([0, 1.5, 1.5, 0.25], abs=0.04)
+
+
 def textured(count, seed, mark=None):
     """Noise in 48 dimensions. A mark is a faint line of five patches, along one of them."""
     random = np.random.default_rng(seed)

@@ -140,6 +140,13 @@ class CellGaussian(FittedModule):
         white = (cells(grids) - self.usual) @ self.whitening
         return white.square().sum(-1).clamp(min=_TINY).sqrt()
 
+    def alignment(self) -> float:
+        """The share of the cells' variance that their places explain."""
+        between = self.usual.flatten(0, 1).var(0, correction=0).sum()
+        # The inverse of the whitening is a square root of the shrunk covariance.
+        within = torch.linalg.inv(self.whitening).square().sum() / (1 + _COARSE_SHRINKAGE)
+        return float(between / (between + within))
+
 
 def cells(grids: Tensor) -> Tensor:
     """[..., h, w, C] averaged to [..., 16, 16, C]. Adaptive pooling would not export."""

@@ -20,7 +20,10 @@ _MAX_WHOLE_IMAGES = 1000  # a bound on the probe's size
 _LEAST_SPREAD = 0.01
 # Nearer a hard maximum than log sum exp is, so that components which see nothing add little noise.
 _SHARPNESS = 2.0
-_JUNK_MARGIN = 0.5  # in standard deviations, so that junk uses up little of alpha
+# How many standard deviations are taken off a component, so that it uses up less of alpha.
+_UNALIGNED_MARGIN = 2.0  # off the cells and the whole image, where places explain nothing
+_RESIDUAL_MARGIN = 0.25  # It rises with the patches' score, which would otherwise count double.
+_JUNK_MARGIN = 0.5
 
 # The columns of the measures.
 _PATCH, _CELL, _WHOLE, _RESIDUAL, _JUNK = range(5)
@@ -32,9 +35,10 @@ class Inspection(Patch):
     They are the `patch` score; the same for 16 x 16 cells, each against what is usually in its
     place; the whitened distance to the nearest known image; and the `patch-fre` score. In the first
     and the last, a patch's distance is relative to the usual residual in its place. Their
-    logarithms are standardised out of fold to z_i, and joined as log(sum exp(2 z_i)) / 2. Images
-    labelled `_junk` add a fifth: how much five patches are like their most unusual ones. With fewer
-    than four images to hold out, these cannot be put on one scale, and the patches alone count.
+    logarithms are standardised out of fold to z_i, and joined as log(sum exp(2 z_i)) / 2. The less
+    aligned the images are, the more is taken off the second and third z. Images labelled `_junk`
+    add a fifth: how much five patches are like their most unusual ones. With fewer than four images
+    to hold out, these cannot be put on one scale, and the patches alone count.
 
     Args:
         bank: The most known patches to keep.
@@ -131,8 +135,15 @@ class Inspection(Patch):
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
         self._junk_patches = None
         if len(measures) >= MIN_HELD_OUT:
-            self.offsets, self.spreads = measures.mean(0), measures.std(0).clamp(min=_LEAST_SPREAD)
-            self.offsets[_JUNK:] += _JUNK_MARGIN * self.spreads[_JUNK:]
+            self.spreads = measures.std(0).clamp(min=_LEAST_SPREAD)
+            self.offsets = measures.mean(0) + self._margins().to(measures) * self.spreads
+
+    def _margins(self) -> Tensor:
+        if not self.residual:
+            return torch.zeros(_RESIDUAL)
+        # On a texture, the cells and the whole image vary for no fault, and hide what patches show.
+        layout = _UNALIGNED_MARGIN * (1 - self.layout.alignment())
+        return torch.tensor([0, layout, layout, _RESIDUAL_MARGIN] + [_JUNK_MARGIN] * self.junk)
 
     def combine(self, measures: Tensor) -> Tensor:
         if not len(self.offsets):
