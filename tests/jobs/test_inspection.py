@@ -144,8 +144,10 @@ def test_masks_are_never_taken_from_another_kind_of_defect():
 
 
 def test_onnx_has_the_map_at_any_shape(cli, root, inspector):
-    cli("export --out p.onnx --probe", inspector)
-    session, probe = onnxruntime.InferenceSession("p.onnx"), Probe.load(inspector, precision="fp32")
+    probe = Probe.load(inspector, precision="fp32").update(root / "test/spot/003.png", ["_junk"])
+    probe.save("probe")  # With junk, the graph holds every component.
+    cli("export --out p.onnx")
+    session = onnxruntime.InferenceSession("p.onnx")
     for path in sorted((root / "test/spot").iterdir())[:2]:
         [[found]] = session.run(["map"], {"image": np.asarray(Image.open(path))[None]})
         assert found == pytest.approx(probe.score(path).map[0], rel=0.03)
@@ -176,10 +178,15 @@ def test_update_learns_junk_from_the_known_files_and_keeps_it(cli, root, backbon
     assert "2 junk images" in probe.info()["chose"]["inspect"]
     found = probe.score(path)
     assert on_the_spot(found.box[0])
-    cli("export --out p.onnx")
-    image = {"image": np.asarray(Image.open(path))[None]}
-    [[exported]] = onnxruntime.InferenceSession("p.onnx").run(["map"], image)
-    assert exported == pytest.approx(found.map[0], rel=0.03)
+    data = [root / "train/good", *(root / "test/spot" / name for name in ("000.png", "001.png"))]
+    at_once = Probe.fit(
+        data,
+        [None] * 24 + ["_junk"] * 2,
+        scorer="inspect:bank=64",
+        backbone="probe",
+        precision="fp32",
+    )
+    assert found.score == pytest.approx(at_once.score(path).score, rel=0.05)
 
     shutil.copy(root / "test/good/000.png", "good/000.png")
     assert "000.png has changed" in cli("update", root / "test/good/001.png", code=1).err
