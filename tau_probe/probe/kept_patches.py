@@ -60,7 +60,8 @@ def _embedded_again(images: Embeddings, encoder: Encoder | None, *, sampled: boo
         raise _cannot_update("some were not files")
     label_of = dict(zip(images.identities(), images.labels, strict=True))
     path_of = dict(zip(images.identities(), images.paths, strict=True))
-    spill, found = PatchSpiller(len(images), sampled=sampled), {}
+    spill = PatchSpiller(len(images), sampled=sampled)
+    found: Found = {}
     for part in _read(images.paths, encoder):
         found |= _by_identity(spill(part.labelled(map(label_of.get, part.identities()))))
     if changed := [path for key, path in path_of.items() if key not in found]:
