@@ -3,7 +3,7 @@
 import copy
 import math
 
-from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.pool_tally import PoolTally
 
@@ -40,7 +40,8 @@ class RandomPicks:
         if self._tally is None:
             return 0 if calibration.lacks == "separate" else round(_USUAL_SHARE * budget)
         # With hardly any familiar image to judge by, it is a new source unless junk explains it.
-        is_all_new = self._tally.flagged_share() > _NEARLY_ALL and not self._detector.model.junk
+        has_junk = JUNK in self._detector.model.summary.left_out
+        is_all_new = self._tally.flagged_share() > _NEARLY_ALL and not has_junk
         wanted = math.ceil(_MARGIN * calibration.images_needed)
         if calibration.source_diagnostics():
             wanted -= min(calibration.source_sizes)
