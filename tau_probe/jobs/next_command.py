@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from tau_probe.core.files import PathLike
+from tau_probe.core.patches import PATCHES
 from tau_probe.data.input_types import Images
 from tau_probe.diagnosis.result import Diagnosis
 from tau_probe.probe.probe import Probe
@@ -30,7 +31,7 @@ def after_diagnosis(
 def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
     model = probe.detector.model
     kept = model.fitted_images.sample
-    if not len(kept) or not model.widths.keys() <= kept.outputs.keys():
+    if not len(kept) or not model.widths.keys() - {PATCHES} <= kept.outputs.keys():
         return f"This probe cannot be updated. Fit it again, on its own images and {labels}."
     return f"Next: {_command(['update', _as_argument(labels)], probe, root)}"
 
