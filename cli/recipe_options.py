@@ -21,12 +21,17 @@ def training(
     alpha: o.Alpha = 0.05,
     report: o.Report = None,
     root: o.Root = None,
-    recipe: Annotated[str | None, recipe_option("A name from `zoo`, or a TOML file.")] = None,
+    recipe: Annotated[
+        str | None, recipe_option("A name from `zoo`, or a TOML file. The default is frozen.")
+    ] = None,
     objective: Annotated[
         str | None,
         recipe_option("supcon, cross-entropy; for train also tau-simclr, tau-moco, simclr, moco."),
     ] = None,
-    backbone: Annotated[str | None, recipe_option("Start from this, not from scratch.")] = None,
+    backbone: Annotated[
+        str | None,
+        recipe_option("The backbone to keep frozen, or with --recipe fine-tune, to train."),
+    ] = None,
     scorer: Annotated[str | None, recipe_option("The probe's scorers, joined by commas.")] = None,
     epochs: Count = None,
     batch_size: Count = None,
@@ -36,6 +41,12 @@ def training(
     ] = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
+    cache: Annotated[
+        bool,
+        typer.Option(
+            " /--no-cache", help="Keep no features of a frozen backbone.", show_default=False
+        ),
+    ] = True,
 ) -> None:
     """The options that `train` and `scal` share."""
 

@@ -1,6 +1,7 @@
 """BALD: how much an encoder's predictions disagree when its dropout stays on."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from tau_probe.core.errors import TauProbeError
 from .backbone import Backbone, test_pattern
 from .batchnorm import folded_copy
+from .feature_head import FeatureHead
 from .network import ForwardResult, Indices, Network
 
 
@@ -66,6 +68,30 @@ class _Bald(Network):
         logits = [s["logits"] if "logits" in s else self.classifier(s["features"]) for s in samples]
         probabilities = torch.stack(logits).softmax(2)
         bald = mutual_information(probabilities)[:, None]
+        return ForwardResult(own, outputs | {"bald": bald}, depths)
+
+
+class BaldHead(FeatureHead):
+    """A head with a `bald` output too. Only its dropout and classifier run in each pass.
+
+    `logits_of` is the probe's classifier, for a head that has none of its own.
+    """
+
+    def __init__(
+        self, head: FeatureHead, logits_of: Callable[[Tensor], Tensor], passes: int
+    ) -> None:
+        with torch.random.fork_rng(devices=[]):
+            super().__init__(head.config, head.inputs)
+        self.load_state_dict(head.state_dict())
+        self.eval().requires_grad_(False)
+        self._noise = with_dropout_on(nn.Sequential(head.model.dropout))
+        self._logits_of, self._passes = logits_of, passes
+
+    def run(self, pixels: Tensor, indices: Indices) -> ForwardResult:
+        own, outputs, depths = super().run(pixels, indices)
+        logits_of = self._logits_of if self.classifier is None else self.classifier
+        logits = [logits_of(self._noise(outputs["features"])) for _ in range(self._passes)]
+        bald = mutual_information(torch.stack(logits).softmax(2))[:, None]
         return ForwardResult(own, outputs | {"bald": bald}, depths)
 
 

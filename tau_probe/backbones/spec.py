@@ -34,6 +34,10 @@ class BackboneSpec:
     revision: str | None = None  # the hub commit that the weights came from
     logits_layer: str | None = None  # the linear layer that gives `logits`, if more follows it
     own_framing: list[Any] | None = None  # the model's own `mode`, `resize` and `size`
+    classes: list[str] | None = None  # of `logits`, in order, if that classifier was trained here
+    # A `FeatureHead` on the backbone. Then `widths` and `classes` are the head's, and the other
+    # fields are still the frozen backbone's.
+    head: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(self._text)
@@ -53,6 +57,29 @@ class BackboneSpec:
         """The same backbone before int8 quantisation."""
         return replace(self, graph=None)
 
+    @property
+    def frozen(self) -> "BackboneSpec":
+        """The backbone under the head, if there is one."""
+        if self.head is None:
+            return self
+        return replace(self, widths=self.head["frozen_widths"], classes=None, head=None)
+
+    def with_head_of(self, other: "BackboneSpec") -> "BackboneSpec":
+        """This frozen backbone under the head that `other` has, if any."""
+        if other.head is None:
+            return self
+        head = other.head | {"frozen_widths": self.widths}
+        return replace(self, widths=other.widths, classes=other.classes, head=head)
+
+    @property
+    def head_weights(self) -> str | None:
+        return None if self.head is None else self.head["weights"]
+
+    @property
+    def was_trained_here(self) -> bool:
+        """Whether `train` or `scal` made any of its weights."""
+        return self.trained or self.head is not None
+
     def as_its_model_sees(self) -> "BackboneSpec":
         """The same backbone, with the resize and crop that the model came with, if known."""
         if self.own_framing is None or self.preprocessing.mode == "area":
@@ -65,6 +92,8 @@ class BackboneSpec:
 
     @property
     def title(self) -> str:
+        if self.head is not None:
+            return f"{self.frozen.title}+{self.head['objective']} head"
         if not self.name:
             return "a module passed from Python"
         return self.name if self.library == "timm" else f"{self.library}:{self.name}"
@@ -78,6 +107,8 @@ class BackboneSpec:
         parts = [self.title, self.weights, inputs, self.layer, self.graph]
         if self.logits_layer is not None:
             parts.append(self.logits_layer)
+        if self.head is not None:
+            parts.append(self.head_weights)
         # A user's module has no name to tell two forward methods apart.
         behaviour = None if self.name else self.signature
         return hashlib.sha256(json.dumps([parts, behaviour]).encode()).hexdigest()
@@ -89,6 +120,8 @@ class BackboneSpec:
         """
         if self.weights != other.weights:
             return "other weights"
+        if self.head_weights != other.head_weights:
+            return "another trained head"
         if _network_input(self.preprocessing) != _network_input(other.preprocessing):
             return "another image size or preprocessing"
         if self.graph != other.graph:

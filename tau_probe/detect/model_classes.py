@@ -82,7 +82,8 @@ def model_classes(
     )
     agreement = {name: float(votes[row, names.index(name)]) for row, name in enumerate(labels)}
     poor = {name: share for name, share in agreement.items() if share < _CONVINCING}
-    return names, [DoubtfulClassOrder(poor, names)] if poor else []
+    is_trained_order = (images.backbone or {}).get("classes") == names
+    return names, [DoubtfulClassOrder(poor, names)] if poor and not is_trained_order else []
 
 
 def _matched(labels: list[str], votes: Tensor) -> list[str]:

@@ -6,15 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from torch import Tensor
+
 from tau_probe.backbones import loader
 from tau_probe.backbones.backbone import Backbone, test_pattern
+from tau_probe.backbones.feature_head import FeatureHead, HeadedBackbone
+from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.backbones.spec import OTHER_OUTPUTS, BackboneSpec
 from tau_probe.core.arguments import argument
-from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.embeddings import Embeddings, Outputs
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike, cache_folder
 from tau_probe.data.input_types import Images
 from tau_probe.runtime.engines import ONNX_RUNTIME, Engine, engine_for
+from tau_probe.runtime.head_runner import HeadRunner
 from tau_probe.runtime.int8 import Int8Runner
 from tau_probe.runtime.kept_graph import KeptGraph, KeptGraphRunner, Status, can_have_graph
 from tau_probe.runtime.runner import Runner
@@ -48,7 +53,10 @@ class Encoder:
         backbone: Backbone | None = None,
         bundle: Path | None = None,
         graph: bytes | None = None,
+        head: FeatureHead | None = None,
     ) -> None:
+        if isinstance(backbone, HeadedBackbone):
+            backbone, head = backbone.parts
         if spec.graph and runtime.precision not in ("auto", "int8"):
             raise TauProbeError(
                 "This probe was fitted on int8 features and cannot run in another precision."
@@ -62,6 +70,8 @@ class Encoder:
         self.cache_folder = _cache_folder_for(cache)  # None if features are not cached
         self.bundle = bundle  # the weights that a probe stores
         self.graph = graph  # the int8 graph that a probe stores
+        # A head runs last, on the CPU. The cache, the graphs and all below are the frozen part's.
+        self.head = head
         self._backbone = None if backbone is None else self.verified(backbone)
         self._runner: Runner | None = None
         self._kept: KeptGraph | None = None
@@ -98,7 +108,7 @@ class Encoder:
             kept = self._kept_graph()
             status = kept.status()
             if status in (Status.MISSING, Status.DAMAGED):
-                kept.build(self.backbone())
+                kept.build(self._frozen_backbone())
                 if kept.may_write:
                     evict(kept.folder)
                 status = kept.status()
@@ -116,7 +126,7 @@ class Encoder:
 
     def verified(self, backbone: Backbone) -> Backbone:
         """`backbone` with the stored preprocessing. An error unless it is the one in `spec`."""
-        stored, found = self.spec, backbone.spec
+        stored, found = self.spec.frozen, backbone.spec
         difference = stored.in_floats().differs_from(found)
         if difference is None:
             outputs_changed = any(
@@ -141,10 +151,38 @@ class Encoder:
 
     def backbone(self) -> Backbone:
         """The torch module, which is loaded on the first call."""
+        head, frozen = self._stored_head(), self._frozen_backbone()
+        return frozen if head is None else HeadedBackbone(frozen, head, self.spec)
+
+    def _frozen_backbone(self) -> Backbone:
         with self._lock:
             if self._backbone is None:
-                self._backbone = self.verified(loader.from_spec(self.spec, self.bundle))
+                self._backbone = self.verified(loader.from_spec(self.spec.frozen, self.bundle))
             return self._backbone
+
+    def _stored_head(self) -> FeatureHead | None:
+        if self.spec.head is not None and self.head is None:
+            raise TauProbeError(
+                "These features came from a trained head, whose weights are in its probe: name "
+                f"that folder as {argument('backbone')}."
+            )
+        return self.head
+
+    def through_head(self, frozen: Outputs) -> dict[str, Tensor]:
+        """This encoder's outputs, from those of its frozen backbone."""
+        head = self._stored_head()
+        return dict(frozen) if head is None else head.after(frozen)
+
+    def with_head(self, head: FeatureHead | None, objective: str = "") -> "Encoder":
+        """The same frozen backbone and cache, under another head or none."""
+        frozen = self.spec.frozen
+        other = self._like(head.described(frozen, objective) if head else frozen, self.runtime)
+        other.head = head
+        return other
+
+    def seeing(self, preprocessing: Preprocessing) -> "Encoder":
+        """The same, with another framing, window or bands."""
+        return self._like(replace(self.spec, preprocessing=preprocessing), self.runtime)
 
     def running(self, runtime: Runtime) -> "Encoder":
         """The same backbone and cache, with another device, precision or batch size."""
@@ -159,6 +197,7 @@ class Encoder:
         other = Encoder(
             spec, runtime, cache, backbone=self._backbone, bundle=self.bundle, graph=self.graph
         )
+        other.head = self.head
         other._kept = self._kept  # A graph in memory serves every precision and framing.
         return other
 
@@ -176,7 +215,12 @@ class Encoder:
         return self.runtime.description()
 
     def runner(self) -> Runner:
-        """What takes pixels to outputs: the int8 graph, a kept graph if there is one, or torch."""
+        """What takes pixels to outputs."""
+        head = self._stored_head()
+        return self.frozen_runner() if head is None else HeadRunner(self.frozen_runner(), head)
+
+    def frozen_runner(self) -> Runner:
+        """What runs all but a head: the int8 graph, a kept graph if there is one, or torch."""
         with self._lock:
             if self._runner is None:
                 self._runner = self._int8_runner() if self.spec.graph else self._float_runner()
@@ -209,7 +253,7 @@ class Encoder:
 
     def _torch_runner(self) -> Runner:
         device, precision = self.runtime.torch_device(), self.runtime.resolved_precision()
-        return TorchRunner(self.backbone(), device, precision)
+        return TorchRunner(self._frozen_backbone(), device, precision)
 
     def _graph_runner(self, kept: KeptGraph, engine: Engine) -> Runner:
         return KeptGraphRunner(kept, engine, self.runtime.resolved_precision(), self._torch_runner)
@@ -225,7 +269,7 @@ class Encoder:
     def _kept_graph(self) -> KeptGraph:
         if self._kept is None:
             folder, may_write = self.cache_folder or cache_folder(), self.cache_folder is not None
-            self._kept = KeptGraph(self.spec, folder, may_write=may_write)
+            self._kept = KeptGraph(self.spec.frozen, folder, may_write=may_write)
         return self._kept
 
     def __getstate__(self) -> dict[str, Any]:
@@ -234,7 +278,7 @@ class Encoder:
         is_local = self.bundle or spec.checkpoint or spec.name.startswith("local-dir:")
         must_carry = (is_local or not spec.name) and not self.graph
         return vars(self) | {
-            "_backbone": self.backbone() if must_carry else None,
+            "_backbone": self._frozen_backbone() if must_carry else None,
             "_runner": None,
             "_kept": None,
             "_build_was_tried": False,

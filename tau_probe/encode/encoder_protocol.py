@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Protocol
 
+from torch import Tensor
+
 from tau_probe.backbones.spec import BackboneSpec
+from tau_probe.core.embeddings import Outputs
 from tau_probe.runtime.runner import Runner
 from tau_probe.runtime.settings import Runtime
 
@@ -17,4 +20,6 @@ class EncoderLike(Protocol):
 
     def description(self, *, patches: bool = False) -> str: ...
 
-    def runner(self) -> Runner: ...
+    def frozen_runner(self) -> Runner: ...
+
+    def through_head(self, frozen: Outputs) -> dict[str, Tensor]: ...

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tau_probe.backbones.feature_head import head_inputs
 from tau_probe.backbones.spec import with_fallback
 from tau_probe.core import progress
 from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
@@ -33,13 +34,15 @@ _ROWS_PER_CHUNK_WITH_PATCHES = 16
 class Request:
     """The outputs wanted beside `features`, and whether those of augmented views are too.
 
-    With `sampled`, a reader that holds every row may keep the patches of only some.
+    With `sampled`, a reader that holds every row may keep the patches of only some. `view`
+    names what is embedded in the image's place.
     """
 
     outputs: frozenset[str] = frozenset()
     views: bool = False
     seed: int = 0
     sampled: bool = False
+    view: str = PLAIN
 
 
 @dataclass
@@ -75,27 +78,32 @@ class _Batch:
 
 
 class Pipeline:
-    """One pass over some items."""
+    """One pass over some items. A trained head comes last, so its backbone's cache serves it."""
 
     def __init__(self, encoder: EncoderLike, request: Request) -> None:
         self._encoder = encoder
         widths = encoder.spec.widths
         wanted = with_fallback(request.outputs, widths)
-        self._outputs = ["features", *sorted(wanted & widths.keys() - {"features"})]
+        self._returned = ["features", *sorted(wanted & widths.keys() - {"features"})]
+        self._outputs = self._returned  # of the frozen backbone
+        if encoder.spec.head is not None:
+            widths = encoder.spec.frozen.widths
+            self._outputs = list(head_inputs(widths))
         # The other outputs are kept even when not wanted now, as a later probe will want them.
         unwanted = {"logits", "stages"} - set(self._outputs)
         self._cached = [name for name in widths if name not in unwanted]
         # Patches are too large to cache, and the pass that makes them makes the rest.
         self._with_patches = PATCHES in request.outputs
         self._augmented = augmented_names(request.seed, VIEW_COUNT) if request.views else []
-        self._views = [PLAIN, *self._augmented, SCRAMBLED] if request.views else [PLAIN]
+        self._view = request.view
+        self._views = [self._view, *self._augmented, SCRAMBLED] if request.views else [self._view]
         self._batch_size = encoder.runtime.batch_for(encoder.spec.preprocessing)
         self._description = encoder.spec.to_json()
         self._cache: FeatureCache | None = None
 
     def run(self, items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Chunk]:
         progress.announce(lambda: self._encoder.description(patches=self._with_patches))
-        spec, precision = self._encoder.spec, self._encoder.runtime.resolved_precision()
+        spec, precision = self._encoder.spec.frozen, self._encoder.runtime.resolved_precision()
         if self._encoder.cache_folder is not None and not self._with_patches:
             self._cache = FeatureCache(
                 self._encoder.cache_folder,
@@ -179,13 +187,13 @@ class Pipeline:
         wanted = set(self._computed)
         if self._with_patches:
             wanted.add(PATCHES)
-        return self._encoder.runner().start(batch.pixels, wanted)
+        return self._encoder.frozen_runner().start(batch.pixels, wanted)
 
     def _record(self, batch: _Batch, found: dict[str, torch.Tensor]) -> None:
         outputs = {name: found[name].numpy() for name in self._computed}
         for index, (row, view) in enumerate(batch.views):
             row.vectors |= {(view, name): outputs[name][index] for name in self._outputs}
-            if self._with_patches and view == PLAIN:
+            if self._with_patches and view == self._view:
                 row.patches = found[PATCHES][index].half()
         if self._cache is not None:
             self._cache.put(
@@ -199,17 +207,23 @@ class Pipeline:
     def _chunk(self, rows: list[_Image]) -> Chunk:
         good = [row for row in rows if not row.error]
 
-        def stacked(view: str, name: str) -> torch.Tensor:
+        def stacked(view: str) -> dict[str, torch.Tensor]:
             if not good:
-                return torch.empty(0, self._encoder.spec.widths[name])
-            return torch.from_numpy(np.stack([row.vectors[view, name] for row in good]))
+                widths = self._encoder.spec.widths
+                return {name: torch.empty(0, widths[name]) for name in self._returned}
+            frozen = {
+                name: torch.from_numpy(np.stack([row.vectors[view, name] for row in good]))
+                for name in self._outputs
+            }
+            found = self._encoder.through_head(frozen)
+            return {name: found[name] for name in self._returned}
 
-        outputs = {name: stacked(PLAIN, name) for name in self._outputs}
+        outputs = stacked(self._view)
         if self._augmented:
-            for name in self._outputs:
-                views = [stacked(view, name) for view in self._augmented]
-                outputs[VIEWS + name] = torch.stack(views, dim=1)
-                outputs[SCRAMBLED_PREFIX + name] = stacked(SCRAMBLED, name)
+            views, scrambled = [stacked(view) for view in self._augmented], stacked(SCRAMBLED)
+            for name in self._returned:
+                outputs[VIEWS + name] = torch.stack([view[name] for view in views], dim=1)
+                outputs[SCRAMBLED_PREFIX + name] = scrambled[name]
         if self._with_patches and good:
             grids, sizes = [row.patches for row in good], [row.size for row in good]
             outputs[PATCHES] = Patches.of(grids, sizes).as_output()

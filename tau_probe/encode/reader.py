@@ -113,15 +113,8 @@ class Reader:
         return dict(counts + Counter(unreadable=self.unreadable.count))
 
     def warm_up(self, encoder: EncoderLike | None) -> None:
-        """Build the encoder's graph, unless the job is known to be too small to gain from it.
-
-        The size of a stream or a compressed archive is not known beforehand, so they get a graph.
-        """
-        if encoder is None or not self._may_warm_up:
-            return
-        fewest = MIN_IMAGES_FOR_GRAPH if encoder.cache_folder else _MIN_IMAGES_WITH_NO_CACHE
-        if self._image_count is None or self._image_count >= fewest:
-            encoder.build_graph()
+        if encoder is not None and self._may_warm_up:
+            warm_up_for(encoder, self._image_count)
 
     def chunks(self, encoder: EncoderLike | None, request: Request) -> Iterator[Chunk]:
         """Every row in order, a chunk at a time. Images are embedded as they are reached."""
@@ -178,6 +171,16 @@ class Reader:
             of_readable = [label for label, error in zip(given, errors, strict=True) if not error]
             embeddings = embeddings.labelled(of_readable)
         return embeddings
+
+
+def warm_up_for(encoder: EncoderLike, images: int | None) -> None:
+    """Build the encoder's graph, unless the job is known to be too small to gain from it.
+
+    The size of a stream or a compressed archive is not known beforehand, so they get a graph.
+    """
+    fewest = MIN_IMAGES_FOR_GRAPH if encoder.cache_folder else _MIN_IMAGES_WITH_NO_CACHE
+    if images is None or images >= fewest:
+        encoder.build_graph()
 
 
 def open_stored(entry: Any) -> StoredEmbeddings | None:

@@ -13,10 +13,11 @@ from tau_probe.core.files import PathLike, check_report_output
 from tau_probe.data.input_types import Images, ImageSets
 from tau_probe.data.sources import Source
 from tau_probe.detect.calibration import check_rate
+from tau_probe.encode.encoder import CacheChoice
 from tau_probe.labels.batches import check_format
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training import distributed
-from tau_probe.training.recipe import Recipe, Setting, names_objective, resolve
+from tau_probe.training.recipe import Recipe, Setting, names_objective, recipe_of, resolve
 from tau_probe.training.scal.assessment import Assessment
 from tau_probe.training.scal.pool import Pool
 from tau_probe.training.scal.rounds import Rounds
@@ -54,6 +55,7 @@ def run_scal(
     root: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
+    cache: CacheChoice = False,
     **settings: Setting,
 ) -> list[Run]:
     """Start or continue one run for each seed.
@@ -61,7 +63,7 @@ def run_scal(
     Args:
         pool: The image files to draw on.
         out: The run's folder.
-        recipe: A name from `tau-probe zoo`, or a TOML file.
+        recipe: A name from `tau-probe zoo`, or a TOML file. The default is `frozen`.
         oracle: Let the pool's own labels answer. Without it, a run stops at each batch.
         test: Labelled images to measure each round on.
         ood: Unfamiliar images to measure each round on.
@@ -75,13 +77,14 @@ def run_scal(
         root: What paths in tables are relative to.
         device: Where to train.
         precision: `auto`, `fp32` or `bf16`.
+        cache: True or a folder keeps a frozen backbone's features between calls.
         **settings: Override the recipe's, by name.
 
     Returns:
         For each seed: its `folder`, its `rounds`, and the table `waiting` for labels, if any.
 
     Examples:
-        >>> run_scal("train/", "first-run", budget=6)[0].waiting.name
+        >>> run_scal("train/", "first-run", recipe="scal-small", budget=6)[0].waiting.name
         'round-01.csv'
     """
     check_rate("alpha", alpha)
@@ -95,16 +98,14 @@ def run_scal(
         folders = {Path(out): seed}
     else:
         folders = {Path(out) / f"seed-{n}": n for n in range(seed or 0, (seed or 0) + seeds)}
-    planned = [_plan(folder, recipe, settings, each) for folder, each in folders.items()]
+    planned = [plan_run(folder, recipe, settings, each) for folder, each in folders.items()]
     pool = list(pool) if isinstance(pool, Iterator) else pool  # It is read more than once.
     runs = []
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
         leads = distributed.rank() == 0
-        trainer = Trainer(resolve(None, planned[0].recipe), Runtime(str(place), precision))
+        trainer = Trainer(recipe_of(planned[0].recipe), Runtime(str(place), precision), cache=cache)
         require(trainer.kind.supervised, "scal learns from labels: use supcon or cross-entropy.")
-        if (scorer := STRATEGIES.build(trainer.recipe.strategy).scorer) is not None:
-            trainer.scorers = list(dict.fromkeys([*trainer.scorers, scorer]))
-        trainer.learn_window(Source(pool, labelled=False, root=root))
+        trainer.adapt_to(Source(pool, labelled=False, root=root))
         assessment = Assessment(trainer, test, ood, shift, root)
         held = None if calibration is None else load_images(calibration, trainer, root, False)
         for run in planned:
@@ -119,7 +120,10 @@ def run_scal(
     return runs
 
 
-def _plan(folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed: int | None) -> Run:
+def plan_run(
+    folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed: int | None
+) -> Run:
+    """A new run, or the one in `folder` if the settings agree with it."""
     check_destination(folder)
     chosen = settings.get("objective") is not None or names_objective(recipe)
     if not is_run(folder):
@@ -129,8 +133,9 @@ def _plan(folder: Path, recipe: PathLike | None, settings: dict[str, Any], seed:
         return Run(folder, new.to_json(), seed or 0)
     run = read_run(folder)
     given = {name: value for name, value in settings.items() if value is not None}
-    stored = resolve(None, run.recipe).to_json()
-    wanted = _suited(resolve(recipe, given if recipe else stored | given), settings).to_json()
+    stored = recipe_of(run.recipe).to_json()
+    asked = resolve(recipe, given) if recipe else recipe_of(stored | given)
+    wanted = _suited(asked, settings).to_json()
     if not chosen:
         wanted["objective"] = stored["objective"]
     before, now = stored | {"seed": run.seed}, wanted | {"seed": run.seed if seed is None else seed}

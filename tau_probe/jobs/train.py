@@ -12,11 +12,12 @@ from tau_probe.data.sources import Source
 from tau_probe.detect.calibration import check_rate
 from tau_probe.detect.row_checks import distinct_rows
 from tau_probe.detect.splits import withhold
+from tau_probe.encode.encoder import CacheChoice
 from tau_probe.probe import storage
 from tau_probe.probe.probe import Probe, save_probe
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training import distributed
-from tau_probe.training.image_set import ImageSet, check_calibration, with_clips_as_groups
+from tau_probe.training.image_set import AnySet, check_calibration, with_clips_as_groups
 from tau_probe.training.recipe import Setting, resolve
 from tau_probe.training.trainer import Trainer
 
@@ -36,16 +37,17 @@ def train(
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
+    cache: CacheChoice = False,
     **settings: Setting,
 ) -> Probe:
-    """Train an encoder, and save it as a probe.
+    """Train a head on a frozen backbone, or with a recipe a whole encoder, and save the probe.
 
     A run that was killed resumes when called again. Under torchrun, every process calls this.
 
     Args:
         data: The images to train on.
         out: The probe's folder.
-        recipe: A name from `tau-probe zoo`, or a TOML file.
+        recipe: A name from `tau-probe zoo`, or a TOML file. The default is `frozen`.
         calibration: Other known images to set the threshold on, in place of withheld ones.
         alpha: The share of known images to flag.
         report: An HTML file to write.
@@ -54,6 +56,7 @@ def train(
         seed: The source of every random choice.
         device: Where to train.
         precision: `auto`, `fp32` or `bf16`.
+        cache: True or a folder keeps a frozen backbone's features between calls.
         **settings: Override the recipe's, by name.
 
     Returns:
@@ -68,7 +71,7 @@ def train(
     storage.check_destination(out)
     check_report_output(report)
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
-        trainer = Trainer(resolved, Runtime(str(place), precision))
+        trainer = Trainer(resolved, Runtime(str(place), precision), cache=cache)
         images = load_images(data, trainer, root, strict, sets_window=True)
         if calibration is None:
             grouped = replace(images, about=with_clips_as_groups(images))
@@ -85,7 +88,7 @@ def train(
         network, history = trainer.train(images, seed, checkpoint)
 
         def finish() -> None:
-            probe = trainer.fit_probe(network, images, withheld, alpha, seed)
+            probe = trainer.fit_probe(network, images, withheld, alpha, seed, len(history))
             save_probe(probe, out, training=key)
             checkpoint.unlink(missing_ok=True)
             if report is not None:
@@ -99,7 +102,7 @@ def train(
                 )
 
         distributed.from_leader(finish)
-    return Probe.load(out, device=device, precision=precision)
+    return Probe.load(out, device=device, precision=precision, cache=cache)
 
 
 def load_images(
@@ -109,10 +112,10 @@ def load_images(
     strict: bool,
     *,
     sets_window: bool = False,
-) -> ImageSet:
+) -> AnySet:
     source = Source(data, labelled=trainer.kind.supervised, root=root)
     if sets_window:
-        trainer.learn_window(source)
-    images = ImageSet.load(list(source), trainer.preprocessing, strict=strict)
+        trainer.adapt_to(source)
+    images = trainer.load(list(source), strict=strict)
     require(len(images), "The data holds no readable images, and training needs images.")
     return images[distinct_rows(images.about)]

@@ -24,6 +24,7 @@ class Attached:
     def __init__(self, encoder: Encoder, detector: Detector, model: nn.Module) -> None:
         spec = encoder.spec
         copy = encoder.verified(loader.from_stored_module(model, spec))
+        self._through_head = encoder.through_head
         self._detector, self._preprocessing = detector, spec.preprocessing
         self._network = loader.adapt(model, spec.layer)
         self._network.adopt_survey(copy.network)
@@ -51,5 +52,6 @@ class Attached:
             )
         with using(pixels.device):
             own, outputs = self._network(pixels)
+            outputs = self._through_head(outputs)
             embeddings = Embeddings(outputs.pop("features"), extras=outputs)
         return own, self._detector.score(embeddings)

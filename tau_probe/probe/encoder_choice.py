@@ -80,6 +80,18 @@ def _of_probe(
     saved = storage.read_backbone(folder)
     if saved is None:
         raise TauProbeError(f"The probe at {folder} was fitted on features: it has no backbone.")
+    frozen = _of_saved(folder, replace(saved, spec=saved.spec.frozen), settings, sample, to_fit)
+    frozen.spec, frozen.head = frozen.spec.with_head_of(saved.spec), saved.head
+    return frozen
+
+
+def _of_saved(
+    folder: str,
+    saved: storage.SavedBackbone,
+    settings: EncoderSettings,
+    sample: ImageSample,
+    to_fit: Request | None,
+) -> Encoder:
     require(
         settings.given() - PICTURE_OPTIONS <= {"backbone", "image_size"},
         "A probe as the backbone keeps its own weights and preprocessing.",

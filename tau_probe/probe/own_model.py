@@ -46,7 +46,7 @@ def may_have_trained_on(
     Nothing in the features proves it, so this goes by where the weights came from, and by whether
     the network has a head for these very classes.
     """
-    if settings.uses_model_head or (spec and (spec.checkpoint or spec.trained)):
+    if settings.uses_model_head or (spec and (spec.checkpoint or spec.was_trained_here)):
         return True
     rows = [row for row, label in enumerate(images.labels) if label and label != JUNK]
     if "logits" not in images.extras or not rows:

@@ -230,6 +230,7 @@ class Probe:
         encoder = Encoder(
             spec, runtime, settings.cache, backbone=given, bundle=saved.bundle, graph=saved.graph
         )
+        encoder.head = saved.head
         return cls(encoder, detector, revision)
 
     def warm_up(self) -> Self:
@@ -406,7 +407,7 @@ def save_probe(
             save_weights = partial(shutil.copytree, stored)
         elif bundle or encoder.bundle or encoder.spec.trained:
             save_weights = encoder.backbone().network.save
-        saved = storage.SavedBackbone(encoder.spec, stored, encoder.graph)
+        saved = storage.SavedBackbone(encoder.spec, stored, encoder.graph, encoder.head)
     written = storage.write(
         path, probe.detector, saved, save_weights, loaded=loaded, training=training
     )

@@ -51,6 +51,8 @@ class Weights:
     training: str | None = None  # the key of the training that made them, if known
 
     def are_in(self, other: "Weights") -> bool:
+        if self.head not in (None, other.head):
+            return False
         # At another image size, the same files can load as other values.
         if self.bundle and self.bundle == other.bundle:
             return True
@@ -64,7 +66,11 @@ class Weights:
     @property
     def trained(self) -> bool:
         """Whether they were trained here. Every probe that uses such weights stores them."""
-        return bool(self.spec and self.spec.trained)
+        return bool(self.spec and self.spec.was_trained_here)
+
+    @property
+    def head(self) -> str | None:
+        return self.spec.head_weights if self.spec else None
 
     @property
     def cannot_be_downloaded(self) -> bool:

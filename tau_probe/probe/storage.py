@@ -21,6 +21,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from tau_probe.backbones.feature_head import FeatureHead
 from tau_probe.backbones.spec import BackboneSpec
 from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, brief, require
@@ -44,7 +45,9 @@ from .replacement import Learned, Weights
 
 FORMAT, VERSION = "tau-probe", 3
 MANIFEST = "probe.json"
-_OUR_PART = re.compile(r"(state|images|graph|backbone)-[0-9a-f]{16}(\.safetensors|\.json|\.onnx)?")
+_OUR_PART = re.compile(
+    r"(state|images|graph|head|backbone)-[0-9a-f]{16}(\.safetensors|\.json|\.onnx)?"
+)
 _PASSING_FILE = re.compile(r"\..*\.(partial|lock)")  # of another save, or its `check_writable`
 _SAFE_SUFFIXES = (".json", ".safetensors")
 _DAMAGE = (
@@ -68,6 +71,7 @@ class SavedBackbone:
     spec: BackboneSpec
     bundle: Path | None = None
     graph: bytes | None = None
+    head: FeatureHead | None = None
     precision: str | None = None  # that it was fitted in, if known
 
 
@@ -300,7 +304,8 @@ def _backbone(base: Path, manifest: Manifest, parts: Parts) -> SavedBackbone | N
         spec = replace(spec, checkpoint=locate(spec.checkpoint, base, as_typed=False))
     graph = parts["graph"].read_bytes() if "graph" in parts else None
     precision = manifest.get("detector", manifest)["details"].get("precision")
-    return SavedBackbone(spec, parts.get("backbone"), graph, precision)
+    head = FeatureHead.restored(spec, load(parts["head"].read_bytes())) if "head" in parts else None
+    return SavedBackbone(spec, parts.get("backbone"), graph, head, precision)
 
 
 def _reading(folder: PathLike, build: Callable[[Path, Manifest, Parts], Built]) -> Built:
@@ -387,6 +392,8 @@ def _write_parts(
     contents = {"state.safetensors": save(copies), "images.json": json.dumps(images).encode()}
     if backbone and backbone.graph:
         contents["graph.onnx"] = backbone.graph
+    if backbone and backbone.head:
+        contents["head.safetensors"] = save(backbone.head.state_dict())
     parts = {}
     for name, content in contents.items():
         role, suffix = os.path.splitext(name)

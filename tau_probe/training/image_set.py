@@ -21,6 +21,7 @@ from tau_probe.data.unreadable import Unreadable
 from tau_probe.detect.clips import find_clips
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.threads import batched, ordered_map
+from .feature_set import FeatureSet
 
 _MAX_RESIDENT_BYTES = 2 << 30  # a bound on memory; a larger set goes in a temporary file
 _IMAGES_PER_JOB = 64  # for a decoding thread; a round number, not tuned
@@ -100,13 +101,16 @@ class ImageSet:
         return Embeddings.of(features, self.about, outputs, encoder.spec.to_json())
 
 
+AnySet = ImageSet | FeatureSet
+
+
 class Feeder:
     """Serves batches on the device: a small set lives there, and a large one is read ahead."""
 
-    def __init__(self, images: ImageSet, device: torch.device) -> None:
-        self._images, self._device = images, device
-        streamed = isinstance(images.store, np.memmap)
-        self._resident = None if streamed else images.pixels().to(device)
+    def __init__(self, store: np.ndarray, rows: np.ndarray, device: torch.device) -> None:
+        self._store, self._rows, self._device = store, rows, device
+        streamed = isinstance(store, np.memmap) or store.nbytes > _MAX_RESIDENT_BYTES
+        self._resident = None if streamed else torch.from_numpy(store[rows]).to(device)
 
     def __call__(self, batches: Tensor) -> Iterator[Tensor]:
         """`batches` holds the rows of each batch, [steps, B], on the CPU."""
@@ -122,12 +126,12 @@ class Feeder:
                 yield ready.to(self._device, non_blocking=ready.is_pinned())
 
     def _read(self, rows: Tensor) -> Tensor:
-        pixels = self._images.pixels(rows.numpy())
-        return pixels.pin_memory() if self._device.type == "cuda" else pixels
+        batch = torch.from_numpy(np.asarray(self._store[self._rows[rows.numpy()]]))
+        return batch.pin_memory() if self._device.type == "cuda" else batch
 
 
-def with_clips_as_groups(*sets: ImageSet) -> Rows:
-    """Their rows, with a group for each clip. No encoder exists yet, so pixels must show them."""
+def with_clips_as_groups(*sets: AnySet) -> Rows:
+    """Their rows, with a group for each clip. It is found before anything is trained."""
     about = Rows.concatenate([each.about for each in sets])
     rows = np.flatnonzero([not name for name in about.groups])
     miniatures, unnamed = torch.cat([each.miniatures() for each in sets])[rows], about[rows]
@@ -139,7 +143,7 @@ def with_clips_as_groups(*sets: ImageSet) -> Rows:
     return about.replace(group=groups)
 
 
-def check_calibration(images: ImageSet, calibration: ImageSet) -> None:
+def check_calibration(images: AnySet, calibration: AnySet) -> None:
     """Fail before training on mistakes that fitting the probe would only find after it."""
     trained = set(images.about.hashes)
     if 2 * (shared := len(trained & set(calibration.about.hashes))) > len(calibration):

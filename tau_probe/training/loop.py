@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -35,7 +36,7 @@ _TEMPERATURE_STEPS = 200  # An epoch's last steps give its temperature quantiles
 
 def run_epochs(
     objective: Objective,
-    images: ImageSet,
+    images: ImageSet | Tensor,
     targets: Tensor,
     preprocessing: Preprocessing,
     runtime: Runtime,
@@ -43,18 +44,30 @@ def run_epochs(
     checkpoint: Checkpoint | None = None,
     title: str = "Training",
 ) -> History:
-    """Each epoch's randomness follows from its number, so a resumed run continues exactly."""
+    """Each epoch's randomness follows from its number, so a resumed run continues exactly.
+
+    For a head, `images` are the vectors of each image's stored views, [N, views, width].
+    """
     recipe, device, world = objective.recipe, runtime.torch_device(), distributed.world()
     local_batch = min(recipe.batch_size, len(images)) // world
     require(local_batch >= 2, "Training needs at least 2 images a batch in each process.")
     steps = len(images) // (local_batch * world)
+    epochs = max(recipe.epochs, math.ceil(recipe.min_steps / steps))
+    objective.recipe = recipe = replace(recipe, epochs=epochs)
     if distributed.rank() == 0:
         progress.announce(runtime.description)
     with using(device):
         model = _prepared_model(objective, device, recipe.epochs * steps)
     optimiser = make_optimiser([p for p in objective.parameters() if p.requires_grad], recipe)
     history = checkpoint.restore(objective, optimiser) if checkpoint else []
-    feed, views = Feeder(images, device), _view_maker(objective, preprocessing, device)
+    if isinstance(images, Tensor):
+        feed, views = (
+            Feeder(images.numpy(), np.arange(len(images)), device),
+            _view_picker(objective),
+        )
+    else:
+        feed = Feeder(images.store, images.rows, device)
+        views = _view_maker(objective, preprocessing, device)
     targets = targets.to(device)
     uses_bf16 = runtime.resolved_precision() == "bf16"
     saved = time.monotonic()
@@ -110,7 +123,7 @@ def _prepared_model(objective: Objective, device: torch.device, steps: int) -> A
             module.to(memory_format=torch.channels_last)
     if distributed.world() > 1:
         # A pretrained trunk keeps a classifier that no loss reaches.
-        unused = bool(objective.recipe.backbone)
+        unused = bool(objective.recipe.backbone) and not objective.recipe.frozen
         model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
     one_gpu = device.type == "cuda" and distributed.world() == 1
     wanted = objective.recipe.compile
@@ -151,6 +164,17 @@ def _view_maker(
         images = (pixels.permute(0, 3, 1, 2).contiguous() / 255).repeat(objective.views, 1, 1, 1)
         normalised = (preprocessing.in_channels(augment(images, kind, flip)) - mean) / std
         return normalised.contiguous(memory_format=torch.channels_last)
+
+    return views
+
+
+def _view_picker(objective: Objective) -> Callable[[Tensor], Tensor]:
+    def views(stored: Tensor) -> Tensor:
+        """From [B, views, width]: different views of each image, as far as it has enough."""
+        count, available = stored.shape[:2]
+        order = torch.rand(count, available, device=stored.device).argsort(1)
+        rows = torch.arange(count, device=stored.device)
+        return torch.cat([stored[rows, order[:, n % available]] for n in range(objective.views)])
 
     return views
 

@@ -15,7 +15,7 @@ def base_rate(recipe: Recipe) -> float:
     """The default is lower for a pretrained backbone, whose weights should move little."""
     if recipe.learning_rate:
         return recipe.learning_rate
-    return 0.002 if recipe.backbone else 0.05
+    return 0.002 if recipe.backbone and not recipe.frozen else 0.05
 
 
 def make_optimiser(parameters: list[Tensor], recipe: Recipe) -> torch.optim.Optimizer:

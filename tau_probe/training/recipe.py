@@ -33,7 +33,11 @@ class Recipe:
     scorer: str = ""  # empty: the objective's own
     withhold: Share = 0.1  # the share of images kept from training, to calibrate on
 
-    backbone: str = ""  # empty: a ResNet-18 from scratch
+    frozen: bool = False  # train only a head, on the backbone's features
+    head_width: PositiveInt = 256
+    views: NonNegativeInt = 2  # augmented views of each image, embedded once, that a head sees
+
+    backbone: str = ""  # empty: the default one if it is frozen, or else a ResNet-18 from scratch
     width: PositiveInt = 64
     image_size: NonNegativeInt = 0  # 0: 32 from scratch, or the backbone's own
     dropout: Share = 0.0
@@ -41,6 +45,7 @@ class Recipe:
     head_batchnorm: bool = True
 
     epochs: PositiveInt = 100
+    min_steps: NonNegativeInt = 0  # A small set trains for more epochs, until it has made these.
     batch_size: Annotated[int, Field(ge=2)] = 64
     optimiser: Literal["sgd", "lars-adam"] = "sgd"
     learning_rate: NonNegativeFloat = 0.0  # 0: 0.05 from scratch, 0.002 from a backbone
@@ -80,8 +85,17 @@ def check_names(settings: Mapping[str, Any]) -> None:
 
 def resolve(recipe: PathLike | None, overrides: Mapping[str, Any]) -> Recipe:
     """A zoo recipe or a TOML file, with the overrides that are not None laid over it."""
-    values = {} if recipe is None else _read(str(recipe))
-    values |= {name: value for name, value in overrides.items() if value is not None}
+    given = {name: value for name, value in overrides.items() if value is not None}
+    # `width` is the built-in ResNet's, so to give it and no backbone is to ask for that network.
+    is_frozen = given.get("frozen", "backbone" in given or "width" not in given)
+    values = _read(str(recipe or ("frozen" if is_frozen else "scratch")))
+    if "epochs" in given:
+        values.pop("min_steps", None)
+    return recipe_of(values | given)
+
+
+def recipe_of(values: Mapping[str, Any]) -> Recipe:
+    """These settings, checked. Any that are missing take the defaults above."""
     check_names(values)
     try:
         return Recipe(**values)

@@ -16,11 +16,9 @@ from tau_probe.detect.evaluation import classification_metrics
 from tau_probe.detect.leaks import without_copies
 from tau_probe.encode.encoder import Encoder
 from tau_probe.probe.probe import Probe
-from tau_probe.training.image_set import ImageSet
+from tau_probe.training.image_set import AnySet
 from tau_probe.training.trainer import Trainer
 from . import shifts
-
-_HEADLINE_SEVERITY = 3  # as in the paper's Figure 5
 
 
 class Assessment:
@@ -29,12 +27,12 @@ class Assessment:
     def __init__(
         self, trainer: Trainer, test: Any, ood: Any, shift: Any, root: PathLike | None
     ) -> None:
-        def loaded(data: Any, role: str) -> ImageSet:
+        def loaded(data: Any, role: str) -> AnySet:
             labelled = role != "ood"
             items = [i for i in Source(data, labelled=labelled, root=root) if i.label != JUNK]
             if labelled and not all(item.label for item in items):
                 raise TauProbeError(f"Every image in {argument(role)} needs a label.")
-            if not len(images := ImageSet.load(items, trainer.preprocessing)):
+            if not len(images := trainer.load(items)):
                 raise TauProbeError(f"{argument(role)} has no readable images.")
             return images
 
@@ -59,7 +57,7 @@ class Assessment:
             self._source = "generated"
         elif isinstance(shift, str | os.PathLike) and shifts.is_official(os.fspath(shift)):
             self._source = "CIFAR-10-C"
-            self._shifted += shifts.official(os.fspath(shift), self._count, trainer.preprocessing)
+            self._shifted += shifts.official(os.fspath(shift), self._count, trainer)
         else:
             self._source = "given"
             self._shifted += (
@@ -101,7 +99,9 @@ class Assessment:
             }
             for s in self._shifted
         ]
-        if headline := [case for case in cases if case["severity"] in (0, _HEADLINE_SEVERITY)]:
+        if headline := [
+            case for case in cases if case["severity"] in (0, shifts.HEADLINE_SEVERITY)
+        ]:
             for name in ("accuracy", "ece", "nll"):
                 record[f"shift_{name}"] = sum(case[name] for case in headline) / len(headline)
             record |= {"shift_source": self._source, "shifts": cases}

@@ -10,7 +10,7 @@ import torch
 
 from tau_probe.active.bald import encoder_for
 from tau_probe.active.query import Query
-from tau_probe.active.strategies import Random
+from tau_probe.active.strategies import STRATEGIES, Random
 from tau_probe.backbones.adapters.trained import EncoderNetwork
 from tau_probe.core import metrics
 from tau_probe.core.embeddings import JUNK
@@ -26,11 +26,15 @@ from tau_probe.labels.records import Selected
 from tau_probe.probe.probe import Probe, save_probe
 from tau_probe.probe.replacement import SCAL
 from tau_probe.training import distributed
-from tau_probe.training.image_set import ImageSet, check_calibration, with_clips_as_groups
+from tau_probe.training.image_set import AnySet, check_calibration, with_clips_as_groups
 from tau_probe.training.trainer import Trainer
 from .assessment import Assessment
 from .pool import Pool
 from .run_folder import Run, offered, read_run, round_table, write_map, write_run
+
+
+def _clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
 
 
 @dataclass
@@ -41,9 +45,14 @@ class Rounds:
     trainer: Trainer
     pool: Pool
     assessment: Assessment
-    calibration: ImageSet | None
+    calibration: AnySet | None
     alpha: float
     format: str
+
+    def __post_init__(self) -> None:
+        trainer = self.trainer
+        if (scorer := STRATEGIES.build(trainer.recipe.strategy).scorer) is not None:
+            trainer.scorers = list(dict.fromkeys([*trainer.scorers, scorer]))
 
     def finish(self) -> Run:
         """Go on until the last round, the end of the pool, or a batch that needs labels."""
@@ -63,14 +72,15 @@ class Rounds:
     def _ask(self, number: int) -> bool:
         recipe, seed = self.trainer.recipe, derived_seed(self.run.seed, number)
         earlier = offered(self.run, number - 1)
-        earlier_images = self._load(earlier)
+        earlier_images = self.trainer.load(earlier)
         candidates, groups = self._candidates(earlier, earlier_images, seed)
         if not len(candidates):
             require(number != 1, "The pool has no readable images besides the test images.")
             return False
         budget = min(recipe.budget, len(candidates))
         withheld = 0 if self.calibration else round(recipe.withhold * budget)
-        seconds, classes = None, []
+        times: dict[str, float | None] = {"seconds": None}
+        classes = []
         if number == 1:  # There is no model yet, and the subset is in random order.
             picks = [
                 Selected.of(candidates.about, row, rank=row + 1, picked="random", reason="random")
@@ -79,14 +89,14 @@ class Rounds:
         else:
             probe = self._latest()
             classes = probe.classes
-            picks, seconds = self._query(probe, candidates, budget, withheld, seed)
+            picks, times = self._query(probe, candidates, budget, withheld, seed)
         batch = candidates.about[[pick.index for pick in picks]]
         batch = batch.replace(
             label=[], picked=[pick.picked for pick in picks], group=map(groups.get, batch.hashes)
         )
         trained = {groups[content] for content in earlier_images.about.hashes}
         held = withhold_from_batch(batch, withheld, trained)
-        self.run.queries[number - 1 :] = [{"seconds": seconds, "withheld": batch[held].hashes}]
+        self.run.queries[number - 1 :] = [{**times, "withheld": batch[held].hashes}]
         write_run(self.run)
         table = round_table(self.run, number)
         if self.format != "csv" and not table.with_suffix("").exists():
@@ -97,15 +107,15 @@ class Rounds:
         return True
 
     def _candidates(
-        self, earlier: list[Item], earlier_images: ImageSet, seed: int
-    ) -> tuple[ImageSet, dict[str, str]]:
+        self, earlier: list[Item], earlier_images: AnySet, seed: int
+    ) -> tuple[AnySet, dict[str, str]]:
         """A random subset of the pool, less what was offered, is tested on or calibrates.
 
         With it comes the group or clip of each of those and of the earlier images, by hash.
         """
         recipe = self.trainer.recipe
         asked = {absolute(item.path) for item in earlier}
-        subset = self._load(self.pool.subset(max(recipe.subset, recipe.budget), asked, seed))
+        subset = self.trainer.load(self.pool.subset(max(recipe.subset, recipe.budget), asked, seed))
         reserved = filter(None, (earlier_images, self.assessment.test, self.calibration))
         taken = {content for images in reserved for content in images.about.hashes}
         unlabelled = replace(earlier_images, about=earlier_images.about.replace(label=[]))
@@ -125,31 +135,32 @@ class Rounds:
         return {content for query in self.run.queries for content in query["withheld"]}
 
     def _query(
-        self, probe: Probe, candidates: ImageSet, budget: int, random: int, seed: int
-    ) -> tuple[list[Selected], float]:
+        self, probe: Probe, candidates: AnySet, budget: int, random: int, seed: int
+    ) -> tuple[list[Selected], dict[str, float | None]]:
         query, encoder = self._query_and_encoder(probe)
-        encoder.runner()  # Loading the weights is no part of the query's time.
+        if encoder.head is None:
+            encoder.runner()  # Loading the weights is no part of the query's time.
         with seeded(encoder.runtime.torch_device(), seed):
-            started = time.perf_counter()
+            started = _clocks()
             pool = query.assess(candidates.embed(encoder))
             if isinstance(query.strategy, Random):  # It reads the features only for the map.
-                started = time.perf_counter()
+                started = _clocks()
             batch = query.choose(pool, budget, torch.Generator().manual_seed(seed), random=random)
-            seconds = time.perf_counter() - started
+            seconds, cpu_seconds = (_clocks() - started).tolist()
         write_map(self.run, query.map_of(batch, pool))
-        return batch.picks, seconds
+        return batch.picks, {"seconds": seconds, "cpu_seconds": cpu_seconds}
 
     def _learn(self, number: int, rows: list[Item]) -> None:
         if blank := sum(not item.label for item in rows):
             warn(f"{blank:,} images have no label yet. Any that you add join the next round.")
-        images = self._load([item for item in rows if item.label])
+        images = self.trainer.load([item for item in rows if item.label])
         images = images[distinct_rows(images.about)]
         training, withheld = self._split(images)
         recipe, start = self.trainer.recipe, None
         if recipe.warm_start and number > 1:
             encoder = self._latest().encoder
             assert encoder is not None
-            start = encoder.backbone().network
+            start = encoder.head or encoder.backbone().network
         assert start is None or isinstance(start, EncoderNetwork)
         seed = derived_seed(self.run.seed, number) % 2**31
         checkpoint = self.run.folder / f".checkpoint-{number:02d}"
@@ -157,7 +168,9 @@ class Rounds:
         network, history = self.trainer.train(training, seed, checkpoint, start, title)
 
         def record() -> None:
-            probe = self.trainer.fit_probe(network, training, withheld, self.alpha, seed)
+            probe = self.trainer.fit_probe(
+                network, training, withheld, self.alpha, seed, len(history)
+            )
             query, encoder = self._query_and_encoder(probe)
             with seeded(encoder.runtime.torch_device(), seed):
                 measured = self.assessment.record(probe, query, encoder)
@@ -169,6 +182,7 @@ class Rounds:
                     "loss": history[-1]["loss"],
                     "sampling_bias": self._sampling_bias(images.about),
                     "query_seconds": self._asked(number).get("seconds"),
+                    "query_cpu_seconds": self._asked(number).get("cpu_seconds"),
                     **measured,
                 }
             )
@@ -177,7 +191,7 @@ class Rounds:
 
         distributed.from_leader(record)
 
-    def _split(self, images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
+    def _split(self, images: AnySet) -> tuple[AnySet, AnySet | None]:
         if self.calibration:
             check_calibration(images, self.calibration)
             return images, self.calibration
@@ -194,9 +208,6 @@ class Rounds:
     def _sampling_bias(self, labelled: Rows) -> float:
         counts = Counter(label for label in labelled.labels if label and label != JUNK)
         return metrics.sampling_bias(np.array([counts[c] for c in {*counts, *self.pool.classes}]))
-
-    def _load(self, items: list[Item]) -> ImageSet:
-        return ImageSet.load(items, self.trainer.preprocessing)
 
     def _latest(self) -> Probe:
         runtime = self.trainer.runtime

@@ -32,7 +32,7 @@ class Run:
     recipe: dict[str, Any]
     seed: int
     rounds: list[dict[str, Any]] = field(default_factory=list)
-    # For each batch: the query's `seconds`, and the hashes `withheld` from training.
+    # For each batch: the query's `seconds` and `cpu_seconds`, and the hashes `withheld`.
     queries: list[dict[str, Any]] = field(default_factory=list)
     waiting: Path | None = None
 
