@@ -69,7 +69,7 @@ class FittedImages:
         diagnostics: list[Diagnostic] = []
         if len(self.sample) < len(self.digests):
             diagnostics.append(RefittedOnSample(len(self.sample), len(self.digests)))
-        images = Embeddings.concatenate([self.sample[kept], new])
+        images = replace(Embeddings.concatenate([self.sample[kept], new]), backbone=new.backbone)
         return Refit(images, torch.tensor(sources), withheld or None, diagnostics)
 
     def _check_can_add(self, new: Embeddings, inputs: list[str]) -> None:
