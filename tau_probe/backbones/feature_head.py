@@ -53,16 +53,18 @@ class FeatureHead(EncoderNetwork):
         self.inputs = dict(sorted(inputs.items()))
 
     def standardise_on(self, vectors: Tensor) -> None:
-        """Centre the inputs, and give each an equal share of a variance of 1 a column."""
+        """Centre the inputs, and give each an equal share of the variance."""
         variances, centre = torch.var_mean(vectors, 0, correction=0)
-        share = vectors.shape[1] / len(self.inputs)
         parts = variances.split(list(self.inputs.values()))
-        scales = [(share / part.sum().clamp(min=1e-8)).sqrt().expand(len(part)) for part in parts]
+        scales = [part.sum().clamp(min=1e-8).rsqrt().expand(len(part)) for part in parts]
         self.model.centre.copy_(centre)
         self.model.scale.copy_(torch.cat(scales))
 
     def _trunk(self, pixels: Tensor, indices: Indices) -> tuple[list[Tensor], list[Any]]:
-        standard = (pixels - self.model.centre) * self.model.scale
+        # At one length. Far images would otherwise give the longest features, which `featuresim`
+        # and a classifier both take for the most familiar.
+        direction = F.normalize((pixels - self.model.centre) * self.model.scale)
+        standard = direction * pixels.shape[1] ** 0.5
         return [standard, self.model.dropout(self.model.model(standard))], []
 
     @torch.no_grad()

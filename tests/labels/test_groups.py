@@ -114,7 +114,7 @@ def test_no_empty_column_appears(probe, data):
 
 
 def test_the_first_round_of_a_run(groups):
-    check_grouped(run_scal("pool.csv", "run", budget=6)[0].waiting, groups, 6)
+    check_grouped(run_scal("pool.csv", "run", recipe="scal-small", budget=6)[0].waiting, groups, 6)
 
 
 def test_the_clusters_in_a_table_of_scores_are_not_groups(probe, data):

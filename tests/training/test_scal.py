@@ -1,11 +1,12 @@
 import json
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from expected import near_duplicates, poor_head, too_few_to_calibrate
+from expected import near_duplicates, too_few_to_calibrate
 from PIL import Image
 from samples import TINY, files, fill_in, rows
 from sklearn.metrics import roc_auc_score
@@ -13,8 +14,11 @@ from torch.nn.functional import cross_entropy
 
 from tau_probe import Probe, TauProbeError, compare_runs, run_scal
 from tau_probe.backbones.dropout import mutual_information, with_dropout_on
+from tau_probe.runtime.settings import Runtime
+from tau_probe.training.recipe import resolve
 from tau_probe.training.scal import shifts
 from tau_probe.training.scal.pool import long_tail_counts
+from tau_probe.training.trainer import Trainer
 
 SMALL = {**TINY, "rounds": 2, "budget": 20}
 
@@ -46,12 +50,15 @@ def informativeness(strategy, probe, pool, labelled):
 
 
 @too_few_to_calibrate
-@poor_head
 @pytest.mark.parametrize(
-    "strategy", ["featuresim", "fre", "entropy", "coreset", "learning-loss", "bald"]
+    ("strategy", "frozen"),
+    [(name, True) for name in ("featuresim", "fre", "entropy", "coreset", "learning-loss", "bald")]
+    + [("learning-loss", False), ("bald", False)],  # Only these two depend on the kind of network.
 )
-def test_each_strategy_asks_about_what_it_ranks_highest(strategy, data):
+def test_each_strategy_asks_about_what_it_ranks_highest(strategy, frozen, data, backbone):
     settings = {**TINY, "epochs": 6, "budget": 15, "withhold": 0.0, "bald_passes": 20}
+    if frozen:
+        settings |= {"backbone": backbone, "head_width": 32, "views": 0, "bald_passes": 100}
     run_scal([data.pool, data.novel], oracle=True, strategy=strategy, rounds=1, **settings)
     probe, asked = Probe.load("run/probe", precision="fp32"), offered("run/round-01.csv")
     run_scal([data.pool, data.novel], strategy=strategy, rounds=2, **settings)
@@ -64,7 +71,6 @@ def test_each_strategy_asks_about_what_it_ranks_highest(strategy, data):
 
 
 @too_few_to_calibrate
-@poor_head
 def test_a_baseline_is_trained_with_cross_entropy_and_judged_by_its_own_head(data):
     measures = {"test": data.test, "ood": data.novel, "shift": data.train}
     (run,) = run_scal(
@@ -126,7 +132,7 @@ def test_people_label_between_calls(cli, data):
 @near_duplicates
 @too_few_to_calibrate
 def test_seeds_generated_shifts_and_the_report(data):
-    options = {"test": data.test, "shift_images": 2, "imbalance": 2, "report": "r.html"}
+    options = {"test": data.test, "shift_images": 1, "imbalance": 2, "report": "r.html"}
     runs = run_scal(data.pool, oracle=True, seeds=2, **options, **SMALL)
     assert rows("run/seed-0/round-01.csv") != rows("run/seed-1/round-01.csv")
     assert len(runs[0].rounds[0]["shifts"]) == 80
@@ -135,16 +141,19 @@ def test_seeds_generated_shifts_and_the_report(data):
     assert all(text in page for text in ("generated", "By shift severity", "Picks"))
 
 
-def test_the_official_shift_files(data):
-    from tau_probe.backbones.adapters.trained import scratch_preprocessing
-
+def test_the_official_shift_files(data, backbone):
     Path("c").mkdir()
     np.save("c/labels.npy", np.tile([0, 9], 5))
     for kind in shifts.TYPES:
         np.save(f"c/{kind}.npy", np.arange(10, dtype=np.uint8).repeat(3072).reshape(10, 32, 32, 3))
-    third = list(shifts.official("c", 100, scratch_preprocessing(32)))[2]
-    assert (third.severity, third.images.about.labels) == (3, ["airplane", "truck"])
+    trainers = [
+        Trainer(resolve(None, s), Runtime()) for s in ({"width": 4}, {"backbone": backbone})
+    ]
+    third, embedded = (next(islice(shifts.official("c", 100, t), 2, None)) for t in trainers)
+    for each in (third, embedded):
+        assert (each.severity, each.images.about.labels) == (3, ["airplane", "truck"])
     assert third.images.pixels()[:, 0, 0, 0].tolist() == [4, 5]
+    assert [item.content.getpixel((0, 0))[0] for item in embedded.images.items] == [4, 5]
     with pytest.raises(TauProbeError, match="`test` lacks"):
         run_scal(data.pool, oracle=True, test=data.test, shift="c", **SMALL)
 

@@ -7,25 +7,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from expected import near_duplicates, own_weights, poor_head, too_few_to_calibrate
+from expected import near_duplicates, own_weights, too_few_to_calibrate
 from PIL import Image
 from samples import TINY, files
 from servers import free_ports
 
 from tau_probe import Probe, TauProbeError, TauProbeWarning, train
 from tau_probe.core import zoo
+from tau_probe.core.rows import Rows
 from tau_probe.encode.augment import augment
+from tau_probe.runtime.settings import Runtime
 from tau_probe.training import image_set, loop
 from tau_probe.training.checkpoint import Checkpoint
 from tau_probe.training.objectives import OBJECTIVES
 from tau_probe.training.optimisers import rate_at
 from tau_probe.training.recipe import Recipe, resolve
-from tau_probe.training.trainer import warn_of_collapse
+from tau_probe.training.trainer import Trainer, warn_of_collapse
 
 
 @near_duplicates
 @too_few_to_calibrate
-@poor_head
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_gives_an_ordinary_probe(objective, data):
     # A network this small maps some images to one point, and how many depends on the CPU.
@@ -122,7 +123,7 @@ def test_only_the_same_training_replaces_trained_weights(data, monkeypatch):
 
 
 def test_fine_tuning_moves_a_pretrained_backbone(data, backbone, probe):
-    tuned = train(data.train, backbone=backbone, calibration=data.test, **TINY)
+    tuned = train(data.train, recipe="fine-tune", backbone=backbone, calibration=data.test, **TINY)
     before, after = (each.embed(data.test).features for each in (probe, tuned))
     assert before.shape == after.shape
     assert not torch.allclose(before, after, atol=1e-3)
@@ -174,6 +175,12 @@ def test_temperatures_at_the_floor_count_as_collapsed():
         warn_of_collapse([0.0201, 0.0204, 0.0230], floor=0.02)
 
 
+def test_a_training_has_the_key_that_earlier_releases_stored():
+    """So its checkpoint still resumes, and it may still replace its own probe."""
+    images = image_set.ImageSet(np.empty(0), np.empty(0), Rows.of([]))
+    assert Trainer(resolve("scratch", {}), Runtime()).key(images, 0).startswith("ccf420e7847b0b27")
+
+
 def test_schedules():
     cosine = Recipe(learning_rate=1, warmup=0.1)
     assert [rate_at(step, 100, cosine) for step in (0, 9, 55)] == pytest.approx([0.1, 1, 0.5])
@@ -191,8 +198,8 @@ def test_each_image_gets_its_own_view(kind):
 
 @pytest.mark.parametrize("name", zoo.recipes())
 def test_zoo_recipes_resolve_and_yield_to_options(name):
-    assert resolve(name, {"epochs": 3, "width": None}) == Recipe(
-        **zoo.recipes()[name] | {"epochs": 3}
+    assert resolve(name, {"budget": 3, "width": None}) == Recipe(
+        **zoo.recipes()[name] | {"budget": 3}
     )
 
 

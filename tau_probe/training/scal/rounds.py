@@ -18,6 +18,7 @@ from tau_probe.core.errors import require, warn
 from tau_probe.core.rows import Rows
 from tau_probe.core.seeds import derived_seed, seeded
 from tau_probe.data.items import Item, absolute
+from tau_probe.data.tables.items import table_items
 from tau_probe.detect.row_checks import distinct_rows
 from tau_probe.detect.splits import still_withheld, withhold_from_batch
 from tau_probe.encode.encoder import Encoder
@@ -62,10 +63,9 @@ class Rounds:
                 warn(f"The pool has no images left, so the run ends after round {number - 1}.")
                 break
             self.run = read_run(self.run.folder)
-            rows = offered(self.run, number)
-            if not any(item.label for item in rows[len(offered(self.run, number - 1)) :]):
+            if not any(item.label for item in table_items(table, labelled=True)):
                 return replace(self.run, waiting=table)
-            self._learn(number, rows)
+            self._learn(number, offered(self.run, number))
             self.run = read_run(self.run.folder)
         return self.run
 
