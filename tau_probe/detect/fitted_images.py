@@ -1,6 +1,6 @@
 """What a probe remembers of its images, so that it can refit and can recognise them again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
