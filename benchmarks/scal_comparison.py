@@ -5,6 +5,7 @@ It prints the tables of docs/benchmarks/training.md, and draws OUT/curves.png.
 """
 
 import argparse
+import copy
 import csv
 import functools
 import warnings
@@ -12,12 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from common import row
 from matplotlib.figure import Figure
 from scipy import stats
 
 from tau_probe import compare_runs
+from tau_probe.detect.evaluation import classification_metrics
 from tau_probe.jobs.scal import plan_run
+from tau_probe.jobs.train import load_images
 from tau_probe.report.curves import grouped
 from tau_probe.runtime.settings import Runtime
 from tau_probe.training.recipe import recipe_of, resolve
@@ -31,18 +35,19 @@ from tau_probe_cli.main import tune_process
 SCAL = ("featuresim", "fre")
 BASELINES = ("random", "entropy", "coreset", "learning-loss", "bald")
 STRATEGIES = (*SCAL, *BASELINES, "auto")
-# The same for every method. As in the paper, every label trains and nothing is temperature-scaled.
+# The same for every method. As in the paper, every label trains and none calibrates.
 SETTINGS = {"head_width": 128, "min_steps": 60, "views": 1, "withhold": 0.0}
 
 
 class Task(NamedTuple):
     pool: tuple[str, slice]  # a folder of classes, and which files of each
     test: tuple[str, slice]
+    scaling: tuple[str, slice]  # other labelled images, for the temperature-scaled columns
     settings: dict
 
 
-CIFAR = ("cifar/pool", slice(250)), ("cifar/test", slice(None))
-CELLS = ("classes/blood_cells", slice(70)), ("classes/blood_cells", slice(70, None))
+CIFAR = ("cifar/pool", slice(250)), ("cifar/test", slice(None)), ("cifar/train", slice(20))
+CELLS = [("classes/blood_cells", files) for files in (slice(60), slice(70, None), slice(60, 70))]
 TASKS = {
     "cifar": Task(*CIFAR, {"budget": 50, "subset": 500}),
     "cifar-long-tailed": Task(*CIFAR, {"budget": 25, "subset": 400, "imbalance": 50.0}),
@@ -57,7 +62,28 @@ COLUMNS = {
     "auroc_svhn": ("AUROC, SVHN", 100, 1),
     "shift_accuracy": ("Shifted: accuracy", 100, 1),
     "shift_ece": ("Shifted: ECE", 100, 1),
+    "scaled_ece": ("Scaled: ECE", 100, 1),
+    "scaled_shift_ece": ("Scaled, shifted: ECE", 100, 1),
 }
+PLOTTED = list(COLUMNS)[:-2]
+
+
+class WithScaling(Assessment):
+    """Adds the ECE after temperature scaling, which does not depend on the scale of the logits."""
+
+    def __init__(self, trainer, test, ood, scaling):
+        super().__init__(trainer, test, ood, "generated", None)
+        self.scaling = load_images(scaling, trainer, None, True)
+
+    def record(self, probe, query, query_encoder):
+        record = super().record(probe, query, query_encoder)
+        model, held = copy.deepcopy(probe.detector.model), self.scaling.embed(probe.encoder)
+        targets = [model.classes.index(x) if x in model.classes else -1 for x in held.labels]
+        model.scale_confidence(model.predict(held).logits, torch.tensor(targets))
+        (shifted,) = self.shifted
+        for name, images in (("scaled_ece", self.test), ("scaled_shift_ece", shifted.images)):
+            record[name] = classification_metrics(model, images.embed(probe.encoder))["ece"]
+        return record
 
 
 def table_of(data, folder, files, out):
@@ -77,9 +103,11 @@ def run_all(arguments):
     @functools.cache
     def prepared(name):
         (out / name).mkdir(parents=True, exist_ok=True)
-        pool = table_of(data, *TASKS[name].pool, out / name / "pool.csv")
-        test = table_of(data, *TASKS[name].test, out / name / "test.csv")
-        return pool, Assessment(first, test, data / "cifar/ood/svhn", "generated", None)
+        pool, test, scaling = (
+            table_of(data, *getattr(TASKS[name], role), out / name / f"{role}.csv")
+            for role in ("pool", "test", "scaling")
+        )
+        return pool, WithScaling(first, test, data / "cifar/ood/svhn", scaling)
 
     @functools.cache
     def pool_of(name, seed):
@@ -151,12 +179,13 @@ def print_tables(name, results):
 
 
 def draw(by_task, path):
-    figure = Figure(figsize=(3.3 * len(by_task), 1.9 * len(COLUMNS)), dpi=90, layout="constrained")
-    grid = figure.subplots(len(COLUMNS), len(by_task), sharex="col", squeeze=False)
+    figure = Figure(figsize=(3.3 * len(by_task), 1.9 * len(PLOTTED)), dpi=90, layout="constrained")
+    grid = figure.subplots(len(PLOTTED), len(by_task), sharex="col", squeeze=False)
     for plots, (name, results) in zip(grid.T, by_task.items(), strict=True):
         plots[0].set_title(name)
         plots[-1].set_xlabel("labels")
-        for axes, (column, (title, factor, _)) in zip(plots, COLUMNS.items(), strict=True):
+        for axes, column in zip(plots, PLOTTED, strict=True):
+            title, factor, _ = COLUMNS[column]
             for strategy, found in results.items():
                 labels, values = found["labels"].mean(0), factor * found[column]
                 mean, spread = values.mean(0), values.std(0, ddof=1)

@@ -22,7 +22,8 @@ def encoder_for(
     if encoder.head is not None:
 
         def logits_of(features: Tensor) -> Tensor:
-            return classifier.batch({"features": features.to(model.device)}).class_logits.cpu()
+            batch = classifier.batch({"features": features.to(model.device)})
+            return classifier.label_logits(batch).cpu()
 
         with torch.random.fork_rng(devices=[]):  # Describing a head runs it once.
             return encoder.with_head(BaldHead(encoder.head, logits_of, passes), "bald")

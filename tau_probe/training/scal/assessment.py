@@ -44,7 +44,7 @@ class Assessment:
         self.test = None if test is None else loaded(test, "test")
         self._ood = {name: loaded(data, "ood") for name, data in named_sets(ood).items()}
         self._count = trainer.recipe.shift_images
-        self._shifted: list[shifts.Shifted] = []
+        self.shifted: list[shifts.Shifted] = []
         self._source: str | None = None
         if self.test is None or shift == "none":
             return
@@ -57,15 +57,15 @@ class Assessment:
             self._source = "generated"
         elif isinstance(shift, str | os.PathLike) and shifts.is_official(os.fspath(shift)):
             self._source = "CIFAR-10-C"
-            self._shifted += shifts.official(os.fspath(shift), self._count, trainer)
+            self.shifted += shifts.official(os.fspath(shift), self._count, trainer)
         else:
             self._source = "given"
-            self._shifted += (
+            self.shifted += (
                 shifts.Shifted(name, 0, loaded(data, "shift"))
                 for name, data in named_sets(shift).items()
             )
         known = set(self.test.about.labels)
-        if unknown := {x for s in self._shifted for x in s.images.about.labels if x not in known}:
+        if unknown := {x for s in self.shifted for x in s.images.about.labels if x not in known}:
             names = some(sorted(filter(None, unknown)))
             raise TauProbeError(
                 f"The shifted data has classes that {argument('test')} lacks: {names}."
@@ -89,15 +89,15 @@ class Assessment:
                 name: _auroc(query, known, images.embed(query_encoder))
                 for name, images in self._ood.items()
             }
-        if self._source == "generated" and not self._shifted:
-            self._shifted += shifts.generated(self.test, self._count, seed=0)
+        if self._source == "generated" and not self.shifted:
+            self.shifted += shifts.generated(self.test, self._count, seed=0)
         cases: list[dict[str, Any]] = [
             {
                 "type": s.kind,
                 "severity": s.severity,
                 **classification_metrics(detector.model, s.images.embed(encoder)),
             }
-            for s in self._shifted
+            for s in self.shifted
         ]
         if headline := [
             case for case in cases if case["severity"] in (0, shifts.HEADLINE_SEVERITY)
