@@ -1,13 +1,14 @@
-"""Training throughput against a plain DataLoader loop, and the time of each SCAL query."""
+"""The time of a default SCAL run, of each query, and of training against a DataLoader loop."""
 
+import os
 from statistics import median
 
 import torch
-from common import row, run_parts, seconds
+from common import COMMAND, process, row, run_parts, seconds
 from PIL import Image
 from torchvision import transforms
 
-from tau_probe import run_scal
+from tau_probe import compare_runs, run_scal
 from tau_probe.core import losses
 from tau_probe.jobs.train import load_images
 from tau_probe.runtime.settings import Runtime
@@ -48,6 +49,19 @@ def plain_loop(trainer, images):
             optimiser.step()
 
 
+def default_run(arguments):
+    """The pool is embedded into an empty cache, and then `scal` runs on that cache."""
+    os.environ["TAU_PROBE_CACHE"] = os.path.abspath("cache")
+    pool, test = (arguments.data / arguments.task / name for name in ("pool", "test"))
+    embed, _ = process(*COMMAND, "embed", pool, "--out", "pool.npz")
+    rest, _ = process(*COMMAND, "scal", pool, "--oracle", "--test", test)
+    row("seconds to embed the pool", "then scal", "both, over embedding")
+    row(embed, rest, (embed + rest) / embed)
+    rounds = compare_runs(["run"])
+    row("labels", *(each["labels"] for each in rounds))
+    row("accuracy", *(100 * each["accuracy"] for each in rounds))
+
+
 def throughput(arguments):
     trainer = Trainer(resolve(arguments.recipe, {"epochs": 3}), Runtime())
     images = load_images(arguments.data / "cifar/train", trainer, None, True)
@@ -74,4 +88,4 @@ def query_times(arguments):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, throughput, query_times, recipe="scal-small")
+    run_parts(__doc__, default_run, throughput, query_times, recipe="scal-small", task="cifar")

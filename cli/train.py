@@ -19,7 +19,7 @@ def train(
     seed: o.Seed = 0,
     **options: Any,
 ) -> None:
-    """Train an encoder, and save it as a probe. Run it again to resume."""
+    """Train a head or a whole encoder, and save it as a probe. Run it again to resume."""
     probe = tau_probe.train(data, out, strict=strict, seed=seed, **with_settings(**options))
     if is_first_process():
         say_fitted(probe, out)

@@ -15,6 +15,7 @@ from tau_probe.report.curves import (
 )
 from tau_probe.report.page import Block, Page
 from tau_probe.training.scal.run_folder import Run, is_run, read_map, read_run
+from tau_probe.training.scal.shifts import MIXED
 
 # For each column of a round: its title, the factor that it is shown at, and its decimals.
 _SHOWN = {
@@ -102,7 +103,7 @@ def _write_report(path: PathLike, runs: list[Run], rows: Rows) -> None:
     sources = sorted({row["shift_source"] for row in rows if "shift_source" in row})
     about_shift = f"Shifted images: {', '.join(sources) or 'none'}."
     if "generated" in sources:
-        about_shift += " Generated shifts are harsher than CIFAR-10-C, and not comparable with it."
+        about_shift += " Generated shifts are not comparable with CIFAR-10-C."
     last_run_by_title = {_title(run, runs): run for run in runs}
     maps = [
         plots.feature_map(*drawn, "picked", f"{title}: the last query (t-SNE)")
@@ -125,7 +126,8 @@ def _severity_plots(rows: Rows) -> list[bytes]:
 
     by_severity = {}
     for title, rounds in by_strategy_and_round(rows).items():
-        if cases := [case for row in rounds[-1] for case in row.get("shifts", [])]:
+        cases = [case for row in rounds[-1] for case in row.get("shifts", [])]
+        if cases := [case for case in cases if case["type"] != MIXED]:
             by_severity[title] = grouped(cases, lambda case: case["severity"])
     if not by_severity:
         return []

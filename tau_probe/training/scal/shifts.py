@@ -23,6 +23,7 @@ from tau_probe.training.trainer import Trainer
 
 SEVERITIES = (1, 2, 3, 4, 5)
 HEADLINE_SEVERITY = 3  # as in the paper's Figure 5
+MIXED = "mixed"  # the type of a set that has some images of each
 _CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
@@ -63,7 +64,7 @@ def _mixed(test: FeatureSet, rows: np.ndarray) -> Iterator[Shifted]:
         test[own].seen_as(corrupted_name(kind, HEADLINE_SEVERITY))
         for kind, own in zip(TYPES, np.array_split(rows, len(TYPES)), strict=True)
     ]
-    yield Shifted("mixed", HEADLINE_SEVERITY, FeatureSet.concatenate(parts))
+    yield Shifted(MIXED, HEADLINE_SEVERITY, FeatureSet.concatenate(parts))
 
 
 def _every_case(clean: ImageSet, seed: int) -> Iterator[Shifted]:
