@@ -81,8 +81,11 @@ class BackboneSpec:
         return self.trained or self.head is not None
 
     def as_its_model_sees(self) -> "BackboneSpec":
-        """The same backbone, with the resize and crop that the model came with, if known."""
-        if self.own_framing is None or self.preprocessing.mode == "area":
+        """The same backbone, with the resize and crop that the model came with, if known.
+
+        A head keeps those that it was trained on.
+        """
+        if self.own_framing is None or self.head or self.preprocessing.mode == "area":
             return self
         mode, height, width, rows, columns = self.own_framing
         size = self.preprocessing.size

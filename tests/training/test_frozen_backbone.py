@@ -114,6 +114,7 @@ def test_a_head_is_not_mixed_up_with_its_backbone_or_another_head(data, probe, b
         Probe.fit_features(features, truth(data.test), scorer="knn").score(data.novel)
     refitted = Probe.fit(data.pool, backbone="p0", scorer="knn", precision="fp32")
     assert torch.equal(refitted.embed(data.test).features, features.features)
+    assert first.encoder.as_its_model_sees().spec == first.encoder.spec
     assert refitted.info()["calibration"] == "none"  # The head may have trained on them.
     assert train(data.test, "p2", backbone="p0", views=0, **HEAD).info()["backbone"].count("+") == 1
 
