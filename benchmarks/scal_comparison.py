@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from common import row
 from matplotlib.figure import Figure
+from PIL import Image
 from scipy import stats
 
 from tau_probe import compare_runs
@@ -196,6 +197,7 @@ def draw(by_task, path):
             axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path)
+    Image.open(path).convert("RGB").quantize(128).save(path, optimize=True)  # a third of the size
 
 
 if __name__ == "__main__":

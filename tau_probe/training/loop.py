@@ -54,7 +54,7 @@ def run_epochs(
     steps = len(images) // (local_batch * world)
     epochs = max(recipe.epochs, math.ceil(recipe.min_steps / steps))
     objective.recipe = recipe = replace(recipe, epochs=epochs)
-    if distributed.rank() == 0:
+    if distributed.rank() == 0 and not recipe.frozen:  # Embedding has said what runs the backbone.
         progress.announce(runtime.description)
     with using(device):
         model = _prepared_model(objective, device, recipe.epochs * steps)
