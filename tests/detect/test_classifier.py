@@ -80,3 +80,16 @@ def test_one_fit_serves_it_and_auto(monkeypatch):
     assert len(fits) == 3 + 1  # the folds, and the whole
     alone = fit_model(known, "knn", with_layers=True).model.classifier
     assert torch.equal(shared.joined_weight, alone.joined_weight)
+
+
+def test_layers_that_lie_far_out_are_trusted_less():
+    known, test = images(120, 0, told_by="features"), images(20, 1, told_by="features")
+    test.extras["layers"][10:] *= -1
+    classifier = fit_model(known).model.classifier
+    batch = classifier.batch(test.outputs)
+    x, (pooled, found) = classifier.joined(batch), classifier.measure(batch).unbind(1)
+    alone = x @ classifier.joined_weight.T + classifier.joined_bias
+    trust = (found - pooled).norm(dim=1) / (alone - pooled).norm(dim=1)
+    assert trust[:10].median() == pytest.approx(1)
+    assert trust[10:] == pytest.approx((1.5 / x[10:].square().sum(1)) ** 2, abs=1e-4)
+    assert trust[10:].max() < 0.5
