@@ -154,6 +154,14 @@ def test_a_step_sees_two_different_stored_views_of_each_image():
     assert set((first % 3).tolist()) == {0, 1, 2}
 
 
+def test_a_far_image_gets_no_longer_features_than_a_near_one():
+    torch.manual_seed(0)
+    head, known = FeatureHead(EncoderConfig(8), {"features": 4, "layers": 6}), torch.randn(50, 10)
+    head.eval().standardise_on(known)
+    far = known.mean(0) + 100 * (known - known.mean(0))
+    torch.testing.assert_close(head.outputs(far), head.outputs(known), atol=1e-4, rtol=0)
+
+
 def test_bald_on_a_head_by_hand():
     """One unit, of value 1 and dropped half the time, gives logits of (0, 0) or (4, -4)."""
     head = FeatureHead(EncoderConfig(1, dropout=0.5, classes=["a", "b"]), {"features": 1})
