@@ -41,6 +41,7 @@ nav:
   - Benchmarks:
       - benchmarks.md
       - benchmarks/detection.md
+      - benchmarks/classifier.md
       - benchmarks/thresholds.md
       - benchmarks/diagnosis.md
       - benchmarks/inspection.md

@@ -17,7 +17,7 @@ def update(
     root: o.Root = None,
     **options: Any,
 ) -> None:
-    """Add images, classes or _junk to a probe, without its old files."""
+    """Add images, classes or _junk to a probe, without its old files, unless it inspects."""
     from tau_probe.probe.storage import check_destination, check_updatable
 
     loaded = tau_probe.Probe.load(probe, **options)
