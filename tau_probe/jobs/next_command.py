@@ -22,9 +22,9 @@ def after_diagnosis(
     if probe.revision is None or len(words) < len(entries):
         return ""
     if any(not group.doubtful for group in found.groups) and out is not None and all(found.path):
-        return _command(["label", *words, "--review", _as_argument(out)], probe, root)
+        return _command(["label", *words], probe, root, review=out)
     if found.needs_labels:
-        return _command(["select", *words, "--budget", _PICKS], probe, root)
+        return _command(["select", *words], probe, root, budget=_PICKS)
     return _command(["score", *words], probe, root)
 
 
@@ -36,14 +36,14 @@ def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
     return f"Next: {_command(['update', _as_argument(labels)], probe, root)}"
 
 
-def _command(words: list[str], probe: Probe, root: PathLike | None) -> str:
+def _command(words: list[str], probe: Probe, root: PathLike | None, **options: PathLike) -> str:
     if probe.revision is not None and probe.revision.folder != Path("probe").resolve():
         folder, here = probe.revision.folder, Path.cwd()
-        folder = folder.relative_to(here) if here in folder.parents else folder
-        words = [*words, "--probe", _as_argument(folder)]
+        options["probe"] = folder.relative_to(here) if here in folder.parents else folder
     if root is not None:
-        words = [*words, "--root", _as_argument(root)]
-    return shlex.join(["tau-probe", *words])
+        options["root"] = root
+    flags = [word for name, value in options.items() for word in (f"--{name}", _as_argument(value))]
+    return shlex.join(["tau-probe", *words, *flags])
 
 
 def _as_argument(path: PathLike) -> str:

@@ -54,7 +54,8 @@ def test_wrong_labels_strays_and_overlap():
         images.paths[row]: images.labels[row] for row in flips
     }
     assert {f.path for f in listed(found, "stray")[:2]} == set(strays.paths)
-    assert len(listed(found, "stray")) <= 5
+    assert len(listed(found, "stray", 0.6)) == 2
+    assert len(listed(found, "stray")) <= 0.06 * len(images)
     assert [(each.first, each.second) for each in found.overlaps] == [("c2", "twin")]
     assert not listed(found, "copy")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from expected import near_duplicates, poor_head, some_strays, too_few_to_calibrate
+from expected import near_duplicates, poor_head, some_strays, tolerate, too_few_to_calibrate
 from PIL import Image
 from samples import TINY, clusters
 from scipy.stats import beta
@@ -141,6 +141,7 @@ def footage():
 @poor_head
 @some_strays
 @too_few_to_calibrate
+@tolerate(r"\d+ of the calibration images are frames of a fitted clip")
 @pytest.mark.parametrize("command", ["train", "scal"])
 def test_training_withholds_whole_clips(command, footage):
     if command == "train":

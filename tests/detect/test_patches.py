@@ -124,7 +124,7 @@ def test_inspect_joins_its_components_by_a_sharpened_log_sum_exp():
     scorer.offsets, scorer.spreads = torch.tensor([2.0, 0, 0, 1]), torch.tensor([0.1, 1, 1, 0.5])
     # The residual stands 3 deviations high, the cells 1, and the others at their means.
     joined = np.log(1 + np.exp(2) + 1 + np.exp(6)) / 2
-    found = scorer.combine(torch.tensor([[2.0, 1, 0, 2.5]]))
+    found = scorer.combine(torch.tensor([[2.0, 1, 0, 2.5, 9, 9]]))
     assert found.item() == pytest.approx(np.exp(2) * (1 + 0.1 * joined))
 
 
@@ -147,8 +147,20 @@ def test_the_less_aligned_the_images_the_less_cells_and_the_whole_image_count():
     known, scorer = FittingSet(images.outputs, torch.zeros(100).long(), 0), scorers.Inspection()
     scorer.prepared(known).layout.fit(known)
     assert scorer.layout.alignment() == pytest.approx(0.25, abs=0.02)
-    scorer.tune(known, torch.tensor([-1.0, -1, 0, 1, 1])[:, None].expand(5, 4), None)
+    scorer.tune(known, torch.tensor([-1.0, -1, 0, 1, 1])[:, None].expand(5, 6), None)
     assert scorer.offsets.tolist() == pytest.approx([0, 1.5, 1.5, 0.25], abs=0.04)
+
+
+def test_the_scale_by_place_is_dropped_if_it_spreads_the_held_out_scores():
+    known = textured(20, 0)
+    scorer = Detector("inspect:bank=64").fit(known).scorers["inspect"]
+    batch, steps = Batch(known.outputs), torch.tensor([-1.0, -1, 0, 1, 1])[:, None]
+    scorer.places.scale[:, :8] = 2
+    for spread, is_scaled in ((1.3, True), (1.5, False)):
+        scorer.tune(None, steps * torch.tensor([spread, 1, 1, spread, 1, 1]), None)
+        assert scorer.spreads[[0, 3]].tolist() == pytest.approx([spread if is_scaled else 1] * 2)
+        measures = scorer.measure(batch)
+        assert torch.allclose(measures[:, [0, 3]], measures[:, 4:]) != is_scaled
 
 
 def textured(count, seed, mark=None, depth=0.9):

@@ -182,10 +182,10 @@ def test_tau_gives_the_temperature_of_its_loss(case):
 @unreliable_tau
 @uneven_flags
 def test_tau_linear_learns_that_unstable_images_are_hot():
-    known = clusters(100, seed=0)
-    unstable = torch.arange(300) % 2 == 0
+    known = clusters(30, seed=0)
+    unstable = torch.arange(90) % 2 == 0
     known.features[:, 0] = 4.0 * unstable - 2
-    noise = 6 * torch.randn(300, 2, 24, generator=torch.Generator().manual_seed(0))
+    noise = 6 * torch.randn(90, 2, 24, generator=torch.Generator().manual_seed(0))
     noise[..., 0] = 0
     known.extras["view_features"] = known.features[:, None] + noise * unstable[:, None, None]
     score = Probe.fit_features(known, scorer="tau-linear").score_features(known).score

@@ -122,7 +122,8 @@ def test_two_probes_are_compared_on_the_same_images(noisy):
     found = {row["figure"]: row for row in result["differences"]}
     right = [np.array(each.score_features(test).label) == test.labels for each in (noisy, wider)]
     assert (found["accuracy"]["a"], found["accuracy"]["b"]) == (right[0].mean(), right[1].mean())
-    assert result["verdict"].startswith("B is better in accuracy on id")
+    clear = evaluate(noisy, clusters(40, 1, (0, 1, 2, 3)), against=wider)
+    assert clear["verdict"].startswith("B is better in accuracy on id by 25.0")
     assert result["against"] == evaluate(wider, test, novel)
 
     # DeLong's interval agrees with a paired bootstrap.

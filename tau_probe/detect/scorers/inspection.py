@@ -24,8 +24,12 @@ _SHARPNESS = 2.0
 _UNALIGNED_MARGIN = 2.0  # off the cells and the whole image, where places explain nothing
 _RESIDUAL_MARGIN = 0.25  # It rises with the patches' score, which would otherwise count double.
 _JUNK_MARGIN = 0.5
+# The scale by place is dropped if it widens the held-out patch scores by more than this factor. On
+# parts and textures it leaves them as they are. Where people or things move about, it doubles them.
+_MAX_WIDENING = 1.4
 
-# The columns of the measures.
+# The columns of the measures. With a residual, two more end them: the patches and the residual
+# without the scale by place.
 _PATCH, _CELL, _WHOLE, _RESIDUAL, _JUNK = range(5)
 
 
@@ -34,11 +38,12 @@ class Inspection(Patch):
 
     They are the `patch` score; the same for 16 x 16 cells, each against what is usually in its
     place; the whitened distance to the nearest known image; and the `patch-fre` score. In the first
-    and the last, a patch's distance is relative to the usual residual in its place. Their
-    logarithms are standardised out of fold to z_i, and joined as log(sum exp(2 z_i)) / 2. The less
-    aligned the images are, the more is taken off the second and third z. Images labelled `_junk`
-    add a fifth: how much five patches are like their most unusual ones. With fewer than four images
-    to hold out, these cannot be put on one scale, and the patches alone count.
+    and the last, a patch's distance is relative to the usual residual in its place, unless that
+    spreads the held-out images' scores. Their logarithms are standardised out of fold to z_i, and
+    joined as log(sum exp(2 z_i)) / 2. The less aligned the images are, the more is taken off the
+    second and third z. Images labelled `_junk` add a fifth: how much five patches are like their
+    most unusual ones. With fewer than four images to hold out, these cannot be put on one scale,
+    and the patches alone count.
 
     Args:
         bank: The most known patches to keep.
@@ -57,6 +62,7 @@ class Inspection(Patch):
 
     offsets: Tensor
     spreads: Tensor
+    by_place: Tensor
 
     def __init__(
         self, bank: int = 2048, layers: bool = True, residual: bool = False, junk: bool = False
@@ -75,6 +81,7 @@ class Inspection(Patch):
         self._junk_patches: Patches | None = None  # only while it is fitted
         self.register_buffer("offsets", torch.empty(0))
         self.register_buffer("spreads", torch.empty(0))
+        self.register_buffer("by_place", torch.ones(()) if residual else None)
 
     @property
     def inputs(self) -> set[str]:
@@ -102,15 +109,18 @@ class Inspection(Patch):
 
     def examine(self, batch: Batch) -> tuple[Tensor, Tensor]:
         grids = batch[PATCHES]
-        maps = {_PATCH: self._patch_map(grids), _CELL: self.layout(grids)}
+        maps, unscaled = {_PATCH: self.known(grids), _CELL: self.layout(grids)}, []
         if self.subspace is not None and self.places is not None:
-            maps[_RESIDUAL] = self.places(self.subspace(grids))
+            maps[_RESIDUAL] = self.subspace(grids)
+            for column in (_PATCH, _RESIDUAL):
+                unscaled.append(top_patch_mean(maps[column]).log())
+                maps[column] = maps[column].lerp(self.places(maps[column]), self.by_place)
         columns = {column: top_patch_mean(each).log() for column, each in maps.items()}
         columns[_WHOLE] = self.whole(self._pooled(batch)).log()
         if self.defects is not None:
             maps[_JUNK] = self.defects(self.known.unit(grids))
             columns[_JUNK] = top_patch_mean(maps[_JUNK])
-        measures = torch.stack([columns[column] for column in sorted(columns)], 1)
+        measures = torch.stack([columns[column] for column in sorted(columns)] + unscaled, 1)
         return measures, self._blended(maps, measures) if len(self.offsets) else maps[_PATCH]
 
     def _patch_map(self, grids: Tensor) -> Tensor:
@@ -134,9 +144,23 @@ class Inspection(Patch):
 
     def tune(self, held_out: FittingSet, measures: Tensor, view_measures: Tensor | None) -> None:
         self._junk_patches = None
-        if len(measures) >= MIN_HELD_OUT:
-            self.spreads = measures.std(0).clamp(min=_LEAST_SPREAD)
-            self.offsets = measures.mean(0) + self._margins().to(measures) * self.spreads
+        if len(measures) < MIN_HELD_OUT:
+            return
+        if self.residual:
+            spreads = measures.std(0).clamp(min=_LEAST_SPREAD)
+            self.by_place = (spreads[_PATCH] <= _MAX_WIDENING * spreads[-2]).float()
+        components = self._components(measures)
+        self.spreads = components.std(0).clamp(min=_LEAST_SPREAD)
+        self.offsets = components.mean(0) + self._margins().to(measures) * self.spreads
+
+    def _components(self, measures: Tensor) -> Tensor:
+        """Of the patches' and the residual's two columns each, the one that tuning chose."""
+        if not self.residual:
+            return measures
+        *columns, patch, residual = measures.unbind(1)
+        for column, unscaled in ((_PATCH, patch), (_RESIDUAL, residual)):
+            columns[column] = unscaled.lerp(columns[column], self.by_place)
+        return torch.stack(columns, 1)
 
     def _margins(self) -> Tensor:
         if not self.residual:
@@ -160,7 +184,7 @@ class Inspection(Patch):
         return _SHARPNESS if self.residual else 1.0
 
     def _sharpened(self, measures: Tensor) -> Tensor:
-        return self._sharpness * (measures - self.offsets) / self.spreads
+        return self._sharpness * (self._components(measures) - self.offsets) / self.spreads
 
     def _in_patch_units(self, standardised: Tensor) -> Tensor:
         log_ratio = standardised * self.spreads[_PATCH]
