@@ -95,7 +95,7 @@ def many_classes(arguments):
 
     Detector().fit(made_up(10, 10))  # to warm up
     row("classes", "images a class", "fit, s", "with ten times the classes, s", "ratio")
-    for classes, each in ((100, 10), (300, 10), (300, 5)):
+    for classes, each in ((100, 10), (300, 10), (300, 5), (500, 4)):
         sets = made_up(classes, each), made_up(10 * classes, each)
         few, many = (seconds(lambda images=images: Detector().fit(images)) for images in sets)
         row(classes, each, few, many, many / few)

@@ -27,6 +27,9 @@ _RANDOM_PICKS = ("", "random")
 # Above this many images, several fits take minutes, and one large hold-out is as good.
 _MANY_IMAGES = 20_000
 _HELD_OUT_OF_MANY = 3000
+# A fit's time also grows with images times classes. Above this, one fold is enough if it is large.
+_MANY_LOGITS = 10_000_000
+_LARGE_FOLD = 1000
 
 # A fit on few groups improves with each one. Small folds keep the fit that is measured close to
 # the final one, and so keep the threshold from running high. Without classes they cost little.
@@ -78,7 +81,7 @@ def find_groups(known: FittingSet, about: Rows) -> Groups:
 
 
 def folds(known: FittingSet, is_random: Tensor, groups: Groups, count: int = 0) -> Iterator[Split]:
-    """Stratified folds of whole groups. Of very many images, one sample is held out."""
+    """Stratified folds of whole groups. Of very many images or classes, one is held out."""
     shuffled = torch.randperm(len(known), generator=known.generator())
     leaders = shuffled[groups.leaders[shuffled] == shuffled]
     if len(known) > _MANY_IMAGES and len(leaders) >= _FOLDS * _HELD_OUT_OF_MANY:
@@ -89,6 +92,9 @@ def folds(known: FittingSet, is_random: Tensor, groups: Groups, count: int = 0) 
         by_class = leaders[strata[leaders].argsort(stable=True)]
         count = count or _fold_count(known, leaders)
         held_groups = [by_class[start::count] for start in range(count)]
+        is_slow = len(known) * known.classes > _MANY_LOGITS
+        if is_slow and is_random[held_groups[0]].sum() >= _LARGE_FOLD:
+            held_groups = held_groups[:1]
     for each in held_groups:
         held = torch.isin(groups.leaders, each)
         is_last_of_class = ~torch.isin(known.targets, known.targets[known.is_labelled & ~held])

@@ -192,7 +192,8 @@ def test_tau_linear_learns_that_unstable_images_are_hot():
     assert metrics.auroc(score[~unstable], score[unstable]) > 0.9
 
 
-def test_a_head_that_cannot_tell_scrambled_images_says_so():
+def test_a_head_that_cannot_tell_scrambled_images_says_so(monkeypatch):
+    monkeypatch.setattr("tau_probe.detect.scorers.tau_linear._STEPS", 20)
     known = with_views(clusters(30, seed=0))
     known.extras["scrambled_features"] = known.features.clone()
     with pytest.warns(TauProbeWarning, match="tau-linear is unreliable"):

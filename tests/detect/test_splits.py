@@ -9,6 +9,7 @@ from samples import clusters
 
 from tau_probe import Embeddings
 from tau_probe.detect import splits
+from tau_probe.detect.batches import FittingSet
 from tau_probe.detect.fit_data import FitData
 
 
@@ -83,3 +84,12 @@ def test_folds_hold_out_each_row_once_with_its_group():
     assert sorted(torch.cat([held for _, held in found]).tolist()) == list(range(len(images)))
     for fitted, held in found:
         assert not {names[row] for row in fitted} & {names[row] for row in held}
+
+
+@pytest.mark.parametrize(("classes", "count"), [(1000, 5), (2000, 1)])
+def test_of_thousands_of_classes_one_fold_is_held_out(classes, count):
+    rows = torch.arange(5 * classes)
+    known, every = FittingSet({"features": rows[:, None]}, rows // 5, classes), rows >= 0
+    found = list(splits.folds(known, every, splits.Groups(rows, every, [], ~every)))
+    assert len(found) == count
+    assert known.targets[found[0].held].tolist() == list(range(classes))

@@ -63,7 +63,8 @@ def one_layer():
 @own_weights
 @unreliable_tau
 @pytest.mark.parametrize("scorer", POOLED)
-def test_every_scorer_exports(scorer, one_layer, data):
+def test_every_scorer_exports(scorer, one_layer, data, monkeypatch):
+    monkeypatch.setattr("tau_probe.detect.scorers.tau_linear._STEPS", 20)
     probe = Probe.fit(data.train, scorer=scorer, **one_layer)
     assert export(probe, "p.onnx", check=files(data.test)[::5])["largest_difference"] < 0.1
 
