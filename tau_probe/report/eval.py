@@ -53,7 +53,7 @@ def write_evaluation_report(
     for index, scorer in enumerate(probe.scorers if ood else []):
         others = {name: data.scores[:, index] for name, data in ood.items()}
         charts.append(plots.roc_curves(known["id"].scores[:, index], others, scorer))
-    blocks = [Block("Verdict", result["verdict"]), Block("Figures", units(result))]
+    blocks = [Block("Figures", units(result))]
     blocks += [
         Block(title, header=header, rows=rows, minor=True)
         for title, (header, rows) in evaluation_tables(result).items()
@@ -61,7 +61,9 @@ def write_evaluation_report(
     whose = "Those of A, from here on." if "against" in result else ""
     blocks += [Block("Plots", whose, plots=charts), *_mistake_blocks(mistakes)]
     blocks += score.galleries(probe, digest, probe.alpha)
-    score.page_on(probe, "Evaluation", {}, blocks + score.unreadable(digest)).write(path)
+    page = score.page_on(probe, "Evaluation", {}, blocks + score.unreadable(digest))
+    page.lines = [result["verdict"]]
+    page.write(path)
 
 
 def _mistake_blocks(mistakes: list[tuple[Row, dict[str, Any]]]) -> Iterator[Block]:
