@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .linear_algebra import centred_on
 from .neighbours import nearest
+
+# Bounds on the time that `stand_in_classes` takes.
+_MAX_FOR_MEDOIDS = 1000
+_KMEANS_ROUNDS = 15
 
 
 class Clusters(NamedTuple):
@@ -24,6 +29,14 @@ def kmeans(unit: Tensor, centres: Tensor, rounds: int) -> Clusters:
         used, labels = nearest(unit, centres).rows[:, 0].unique(return_inverse=True)
         centres = cluster_centres(unit, labels, len(used))
     return Clusters(centres, labels)
+
+
+def stand_in_classes(features: Tensor, count: int) -> Clusters:
+    """k-means on the cosines between centred features, for images that have no classes."""
+    unit = centred_on(features)(features)
+    # From random centres, the clusters and so the false-alarm rate would swing with the seed.
+    first = medoids(unit[:: 1 + len(unit) // _MAX_FOR_MEDOIDS], count)
+    return kmeans(unit, first, _KMEANS_ROUNDS)
 
 
 def medoids(unit: Tensor, count: int) -> Tensor:

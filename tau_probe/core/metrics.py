@@ -38,6 +38,15 @@ def auroc_interval(
     return float(low), float(high)
 
 
+def clopper_pearson(right: float, wrong: float) -> tuple[float, float]:
+    """The 95% interval of a rate. The counts need not be whole."""
+    from scipy.special import betaincinv
+
+    low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
+    high = float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
+    return low, high
+
+
 def roc(known: np.ndarray, unfamiliar: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The false and true positive rates at each distinct threshold, from (0, 0) to (1, 1)."""
     from sklearn.metrics import roc_curve

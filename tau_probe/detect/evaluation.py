@@ -161,16 +161,11 @@ def _estimated_accuracy(calibration: Calibration, found: Verdicts) -> tuple[floa
     tally.add(found.p_value.numpy())
     if not conformal.size or calibration.source_sizes or tally.has_drifted():
         return None
-    from scipy.special import betaincinv
-
     estimate = conformal.estimated_accuracy(found.confidence.numpy())
     # On each of the two sets, both the errors and the low confidences come by chance.
     independent = calibration.effective_units / max(calibration.size, 1)
     count = independent / (2 / conformal.size + 2 / len(found.confidence))
-    right, wrong = estimate * count, (1 - estimate) * count
-    # Clopper and Pearson's.
-    low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
-    high = float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
+    low, high = metrics.clopper_pearson(estimate * count, (1 - estimate) * count)
     # These images' own accuracy moves in whole errors.
     step = 1 / len(found.confidence)
     return estimate, max(low - step, 0), min(high + step, 1)

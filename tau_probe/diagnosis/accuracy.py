@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tau_probe.core.metrics import clopper_pearson
 from tau_probe.detect.calibration import Calibration
 
 _MIN_IMAGES = 5
-_TAIL = 0.025
 _SHIFT_MARGIN = 0.04  # No theory covers a shift, so the interval is widened by at least this.
 
 
@@ -24,13 +24,11 @@ def likely_accuracy(
     labelled = calibration.classifier.size * calibration.units / max(calibration.size, 1)
     if len(chance) < _MIN_IMAGES or not labelled:
         return None
-    from scipy.special import betaincinv
-
     estimate = float(chance.mean())
-    # Clopper and Pearson's, for the errors of chance in the pool and in the calibration images.
+    # It allows for the errors of chance in the pool and in the calibration images.
     count = 1 / (1 / (independent * len(chance)) + 1 / labelled)
     right, wrong = max(estimate * count, 1e-6), max((1 - estimate) * count, 1e-6)
-    low, high = betaincinv(right, wrong + 1, _TAIL), betaincinv(right + 1, wrong, 1 - _TAIL)
+    low, high = clopper_pearson(right, wrong)
     # The more that undoing the shift changes the figure, the less it can be trusted.
     margin = _SHIFT_MARGIN * is_shifted.mean() + abs(confidence.mean() - estimate) / 2
     return estimate, max(float(low - margin), 0.0), min(float(high + margin), 1.0)

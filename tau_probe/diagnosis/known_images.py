@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tau_probe.core.clusters import kmeans, medoids
+from tau_probe.core.clusters import stand_in_classes
 from tau_probe.core.embeddings import JUNK, Embeddings
-from tau_probe.core.linear_algebra import centred_on
 from tau_probe.detect.batches import Batch, FittingSet
 from tau_probe.detect.classifier import with_logits
 from tau_probe.detect.detector import Detector
@@ -21,8 +20,6 @@ _MAX_HELD = 500  # of each fold: a bound on time
 _MIN_FITTED = 4
 _IMAGES_PER_CLUSTER = 20  # enough to estimate a cluster's mean
 _MAX_CLUSTERS = 8
-_MAX_FOR_MEDOIDS = 1000
-_KMEANS_ROUNDS = 15
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,5 @@ def _with_guesses(model: Model, images: Embeddings) -> list[str | None]:
 
 
 def _clusters(features: Tensor) -> Tensor:
-    unit = centred_on(features)(features)
-    count = min(max(len(unit) // _IMAGES_PER_CLUSTER, 2), _MAX_CLUSTERS)
-    first = medoids(unit[:: 1 + len(unit) // _MAX_FOR_MEDOIDS], count)
-    return kmeans(unit, first, _KMEANS_ROUNDS).labels
+    count = min(max(len(features) // _IMAGES_PER_CLUSTER, 2), _MAX_CLUSTERS)
+    return stand_in_classes(features, count).labels

@@ -84,12 +84,14 @@ def evaluate(
         return sets, unreadable, _result(sets, by, seed)
 
     sets, unreadable, result = measured(probe)
-    wrong = {"A": mistakes_of(sets)}
+    by_probe = {"A": sets}
     if against is not None:
-        other_sets, _, result["against"] = measured(against)
-        wrong["B"] = mistakes_of(other_sets)
-        result["differences"] = differences(sets, other_sets)
+        by_probe["B"], _, result["against"] = measured(against)
+        result["differences"] = differences(sets, by_probe["B"])
         result["verdict"] = comparison_verdict(result["differences"])
+    if mistakes is None and report is None:
+        return result
+    wrong = {name: mistakes_of(each) for name, each in by_probe.items()}
     if mistakes is not None:
         write_mistakes(mistakes, wrong, root)
     if report is not None:

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from tau_probe.core.clusters import kmeans, medoids
-from tau_probe.core.linear_algebra import centred_on
+from tau_probe.core.clusters import stand_in_classes
 from tau_probe.detect.batches import Batch, FittingSet
 from .base import MIN_HELD_OUT, Scorer
 from .from_logits import Energy
@@ -16,10 +15,7 @@ from .residual import Residual
 from .ridge import Ridge
 
 _MAX_BANK_VALUES = 2**22  # 16 MB of known features: a bound on the probe's size
-# Bounds on the time that clustering takes.
-_MAX_CLUSTERED = 4096
-_MAX_FOR_MEDOIDS = 1000
-_KMEANS_ROUNDS = 15
+_MAX_CLUSTERED = 4096  # a bound on time
 # In standard deviations. Huge activations have a very low energy, which must not cancel the other
 # components' high scores.
 _LOWEST_STANDARDISED = -2.0
@@ -93,10 +89,7 @@ class ComponentScorer(Scorer):
 
 
 def _clustered(known: FittingSet, count: int) -> FittingSet:
-    """A sample, labelled by k-means on the cosines between centred features."""
+    """A sample, labelled by its clusters."""
     sample = known.take(known.sample(_MAX_CLUSTERED))
-    unit = centred_on(sample.features)(sample.features)
-    # From random centres, the clusters and so the false-alarm rate would swing with the seed.
-    first = medoids(unit[:: 1 + len(unit) // _MAX_FOR_MEDOIDS], count)
-    centres, labels = kmeans(unit, first, _KMEANS_ROUNDS)
+    centres, labels = stand_in_classes(sample.features, count)
     return replace(sample, targets=labels.cpu(), classes=len(centres))
