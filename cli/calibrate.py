@@ -16,6 +16,7 @@ def calibrate(
     out: o.ChangedProbe = None,
     strict: o.Strict = False,
     root: o.Root = None,
+    fps: o.Fps = None,
     **options: Any,
 ) -> None:
     """Reset a probe's thresholds on new known images, without refitting."""
@@ -23,7 +24,7 @@ def calibrate(
 
     loaded = tau_probe.Probe.load(probe, **options)
     check_destination(out or probe)
-    loaded.calibrate(data, root=root, strict=strict)
+    loaded.calibrate(data, root=root, fps=fps, strict=strict)
     loaded.save(out or probe)
     say(f"Calibrated {out or probe}.")
     say_threshold(loaded)

@@ -24,11 +24,12 @@ def diagnose(
     ] = None,
     strict: o.Strict = False,
     root: o.Root = None,
+    fps: o.Fps = None,
     **options: Any,
 ) -> None:
     """Say what is new in a pool, and what has only changed its look."""
     loaded = tau_probe.Probe.load(probe, alpha=alpha, **options)
-    found = tau_probe.diagnose(loaded, pool, out, report=report, strict=strict, root=root)
+    found = tau_probe.diagnose(loaded, pool, out, report=report, strict=strict, root=root, fps=fps)
     unreadable = found.counts()["unreadable"]
     say(f"Diagnosed {len(found) - unreadable:,} images into {out}.")
     if unreadable:

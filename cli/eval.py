@@ -51,6 +51,7 @@ def evaluate(
     as_json: o.Json = False,
     report: o.Report = None,
     root: o.Root = None,
+    fps: o.Fps = None,
     seed: o.Seed = 0,
     **options: Any,
 ) -> None:
@@ -62,7 +63,9 @@ def evaluate(
         of_a_probe = ood, shift, masks, report, by, mistakes
         if any(of_a_probe) or any(map(options.pop, o.names(o.deciding))):
             raise typer.BadParameter("--backbone takes DATA alone, with no probe's options.")
-        rows = tau_probe.compare_backbones(images, backbone, root=root, seed=seed, **options)
+        rows = tau_probe.compare_backbones(
+            images, backbone, root=root, fps=fps, seed=seed, **options
+        )
         return print_json(rows) if as_json else _print_backbones(rows)
     folders = probe or [Path("probe")]
     if len(folders) > 2:
@@ -79,6 +82,7 @@ def evaluate(
         mistakes=mistakes,
         report=report,
         root=root,
+        fps=fps,
         seed=seed,
     )
     if as_json:

@@ -24,9 +24,10 @@ def labels(
         bool, typer.Option("--overwrite", help="Let the export correct earlier labels.")
     ] = False,
     root: o.Root = None,
+    fps: o.Fps = None,
 ) -> None:
     """Merge labels from a labelling tool into your label table."""
-    merge = tau_probe.merge_labels(export, pool, out, root=root, overwrite=overwrite)
+    merge = tau_probe.merge_labels(export, pool, out, root=root, fps=fps, overwrite=overwrite)
     say(
         f"Added {merge.added:,} labels, and {merge.unchanged:,} were there already. "
         f"{out} holds {merge.total:,}."

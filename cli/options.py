@@ -20,7 +20,9 @@ def fraction(value: float | None) -> float | None:
 
 Pool = Annotated[
     list[str],
-    typer.Argument(metavar="POOL...", help="Folders, tables, archives, URLs or embeddings."),
+    typer.Argument(
+        metavar="POOL...", help="Folders, tables, archives, URLs, boxes, videos or embeddings."
+    ),
 ]
 Device = Annotated[
     str, typer.Option(help="auto, cpu, cuda, cuda:1, mps.", rich_help_panel=_RUNNING)
@@ -50,6 +52,14 @@ Seed = Annotated[
 Root = Annotated[
     Path | None,
     typer.Option(help="The folder that paths in tables are relative to, if not their own."),
+]
+Fps = Annotated[
+    float | None,
+    typer.Option(
+        metavar="N",
+        help="Frames to take from each second of a video. inf takes them all.",
+        show_default="2",
+    ),
 ]
 LabelledData = Annotated[
     list[str], typer.Argument(metavar="DATA...", help="Class folders, a table or embeddings.")
@@ -139,6 +149,7 @@ def choosing(
         ),
     ] = None,
     root: Root = None,
+    fps: Fps = None,
     seed: Seed = 0,
 ) -> None:
     """The further options of a command that may start without a probe."""

@@ -21,6 +21,7 @@ def training(
     alpha: o.Alpha = 0.05,
     report: o.Report = None,
     root: o.Root = None,
+    fps: o.Fps = None,
     recipe: Annotated[
         str | None, recipe_option("A name from `zoo`, or a TOML file. The default is frozen.")
     ] = None,

@@ -41,6 +41,7 @@ def score(
     ] = None,
     strict: o.Strict = False,
     root: o.Root = None,
+    fps: o.Fps = None,
     ray: o.Ray = None,
     **options: Any,
 ) -> None:
@@ -59,6 +60,7 @@ def score(
         words=words,
         strict=strict,
         root=root,
+        fps=fps,
         ray=ray,
         probabilities=probabilities,
     )

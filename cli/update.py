@@ -15,6 +15,7 @@ def update(
     out: o.ChangedProbe = None,
     strict: o.Strict = False,
     root: o.Root = None,
+    fps: o.Fps = None,
     **options: Any,
 ) -> None:
     """Add images, classes or _junk to a probe, without its old files, unless it inspects."""
@@ -24,7 +25,7 @@ def update(
     check_destination(out or probe)
     if out is None or out.resolve() == probe.resolve():
         check_updatable(probe, loaded.detector)
-    loaded.update(data, root=root, strict=strict)
+    loaded.update(data, root=root, fps=fps, strict=strict)
     loaded.save(out or probe)
     say_fitted(loaded, out or probe)
     say_what_next(loaded, out or probe)

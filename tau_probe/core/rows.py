@@ -15,10 +15,18 @@ import torch
 from torch import Tensor
 
 from .errors import TauProbeError
+from .image_ref import SEPARATOR, ImageRef
 from .labels import as_list, cell_text, normalise_groups, normalise_labels, plain_text
 
 _MAX_CELL_CHARACTERS = 32_767  # what a spreadsheet's cell holds; a longer one is not carried
+_SECONDS = re.compile(r"\d+(\.\d+)?")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # A table that held one could not be read again.
+
+# Where in its file a row is. These travel among the user's columns, and every output table has
+# those that any of its rows has.
+TIME = "time"  # a frame's seconds since the start of its video
+ANNOTATION = "annotation"  # a box's id in its annotation file
+PLACE_COLUMNS: dict[str, type] = {TIME: float, ANNOTATION: str}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +50,22 @@ class Row:
 
     def user_cells(self) -> dict[str, str]:
         return json.loads(self.user_columns) if self.user_columns else {}
+
+    def with_cell(self, heading: str, text: str) -> Self:
+        """It takes the place of a user's column of that name."""
+        cells = {name: cell for name, cell in self.user_cells().items() if name.lower() != heading}
+        return replace(self, user_columns=json.dumps(cells | {heading: text}))
+
+    def place(self) -> dict[str, Any]:
+        """Its `PLACE_COLUMNS`: a frame's time and a box's id. A whole image has neither."""
+        if not self.user_columns or SEPARATOR not in self.path:
+            return {}
+        ref, cells, place = ImageRef.parse(self.path), self.user_cells(), dict[str, Any]()
+        if ref.frame is not None and _SECONDS.fullmatch(cells.get(TIME, "")):
+            place[TIME] = float(cells[TIME])
+        if ref.box is not None and cells.get(ANNOTATION):
+            place[ANNOTATION] = cells[ANNOTATION]
+        return place
 
     def metadata(self) -> dict[str, Any]:
         """The `METADATA` columns that are known, and `user_columns`."""
@@ -144,6 +168,11 @@ class Rows:
         """A key that two copies of one image share. A row with no hash is a copy of no other."""
         return [known or f"row {row}" for row, known in enumerate(self.hashes)]
 
+    def places(self) -> list[dict[str, Any]]:
+        """Each row's `place`."""
+        pairs = zip(self.paths, self.columns[USER_COLUMNS], strict=True)
+        return [Row(path, user_columns=cells).place() if cells else {} for path, cells in pairs]
+
     def class_numbers(self) -> Tensor:
         """Each row's label as a number from 0. Having no label counts as one more class."""
         names = [label or "" for label in self.labels]
@@ -200,6 +229,12 @@ def metadata_table(
                 record[headings.setdefault(heading.lower(), heading)] = text
         records.append(record)
     return list(headings.values()), records
+
+
+def place_columns(records: Iterable[Mapping[str, Any]]) -> dict[str, type]:
+    """The `PLACE_COLUMNS` that any of these records has."""
+    used = {name for record in records for name in PLACE_COLUMNS if name in record}
+    return {name: kind for name, kind in PLACE_COLUMNS.items() if name in used}
 
 
 def _filled(own: dict[str, str], offered: dict[str, str]) -> dict[str, str]:

@@ -12,8 +12,10 @@ from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import SEPARATOR, ImageRef, is_url
 from .containers.base import Cursor
 from .containers.registry import container_of
-from .decode.images import Content, Page
+from .decode.images import Content, Crop, Page, SharedImage
+from .frames import names_video, read_frame
 from .items import Item
+from .open_files import OpenFiles, key_of
 from .remote import MAX_READS_AT_ONCE, read_bytes
 from .stacks import read_page
 
@@ -27,14 +29,14 @@ _FIRST_READS_AT_ONCE = 8
 _READS_ADDED_PER_WAIT = 4
 _MAX_BYTES_AHEAD = 256 << 20  # a bound on memory
 
+_with_boxes = OpenFiles[SharedImage](64, lambda image: image.size_in_memory)
+
 
 def read_content(item: Item) -> Content:
     """The image of a file, URL or archive member, still encoded. Any failure is an ImageError."""
     if item.error:
         raise ImageError(item.error)
     ref = item.ref
-    if ref.box is not None:
-        raise ImageError("the path names a box, and only whole images can be read")
     content = _content(item, ref)
     if item.hash and content_hash(content, ref) != item.hash:
         raise ImageError(CHANGED)
@@ -43,7 +45,7 @@ def read_content(item: Item) -> Content:
 
 def content_hash(content: Content, ref: ImageRef | None = None) -> str:
     """The SHA-256 of a file's bytes. A frame or box of it, if `ref` names one, has its own."""
-    if isinstance(content, Page):
+    if isinstance(content, Page | Crop):
         return content.hash
     if isinstance(content, Image.Image):
         is_deep = content.mode.startswith(("I", "F"))  # RGB would clip these at 255.
@@ -65,9 +67,26 @@ def hash_or_empty(item: Item) -> str:
 
 
 def _content(item: Item, ref: ImageRef) -> Content:
+    if ref.box is None:
+        return item.content if isinstance(item.content, Image.Image) else _image(item, ref)
+    whole = replace(ref, box=None)
+
+    def opened() -> SharedImage:
+        image = _image(item, whole)
+        return SharedImage(
+            image, image.file_hash if isinstance(image, Page) else content_hash(image)
+        )
+
+    shared = _with_boxes.get(key_of(whole, item.content), opened)
+    return Crop(shared, ref.box, ref.hash_within(shared.file_hash))
+
+
+def _image(item: Item, ref: ImageRef) -> bytes | Page:
+    if names_video(ref):
+        return read_frame(ref)
     if ref.frame is not None:
         return read_page(ref, item.content, _read)
-    return _read(ref) if item.content is None else item.content
+    return item.content if isinstance(item.content, bytes) else _read(ref)
 
 
 def _read(ref: ImageRef) -> bytes:

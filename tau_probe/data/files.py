@@ -1,4 +1,4 @@
-"""What one path names: a folder, a URL, a table, a range of shards or a single file."""
+"""What one path names: a folder, a URL, a table, a detection set, some shards or one file."""
 
 import os
 import re
@@ -14,6 +14,8 @@ from tau_probe.core.errors import TauProbeError, some, warn
 from tau_probe.core.files import PathLike
 from tau_probe.core.image_ref import ImageRef
 from tau_probe.core.spellings import Spellings
+from .annotations.detection_set import box_items
+from .annotations.layouts import boxes_beside, splits_at
 from .folders import has_image_suffix, walk
 from .items import Item
 from .layouts import UNLABELLED_FOLDERS, FolderLayout
@@ -44,6 +46,10 @@ class FileLister:
             if is_part_of_file or is_one_web_file(ref):
                 return iter([Item.at(ref)])
             return self._with_labels(path, walk_url(path, self.passed_over))
+        if not (is_part_of_file or has_image_suffix(path)) and (
+            sets := splits_at(path, self._root)
+        ):
+            return box_items(path, sets, self.passed_over, labelled=self._labelled)
         if os.path.isdir(path):
             return self._of_folder(path)
         looks_like_image = has_image_suffix(ref.member or ref.file)
@@ -52,12 +58,16 @@ class FileLister:
         if is_part_of_file:
             return iter([Item.at(ref)])
         if is_table(path):
-            return table_items(path, labelled=self._labelled, root=self._root)
-        if path.lower().endswith((".xls", ".ods", ".numbers", ".json")):
+            return table_items(
+                path, labelled=self._labelled, root=self._root, passed_over=self.passed_over
+            )
+        if path.lower().endswith((".xls", ".ods", ".numbers")):
             raise TauProbeError(f"{path}: tables must be one of {', '.join(TABLE_SUFFIXES)}.")
         return iter([Item(path)])
 
     def _of_folder(self, folder: str) -> Iterator[Item]:
+        if boxes := boxes_beside(folder):
+            warn(f"{folder} is read as whole images. For its boxes, pass {boxes}.")
         items = walk(folder, self.passed_over, labelled=self._labelled)
         if self._labelled and (metadata := _labelling_metadata(folder)):
             return _labelled_by(metadata, items)

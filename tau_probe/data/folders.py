@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tau_probe.core.errors import brief
 from tau_probe.core.image_ref import is_archive
 from .decode.images import SUFFIX, looks_like_image
+from .decode.video_index import is_video
 from .items import Item
 
 HIDDEN = "hidden or system file"
@@ -39,7 +40,7 @@ def reason_to_pass_over(relative: str) -> str | None:
 
 
 def walk(root: str, passed_over: Counter[str], *, labelled: bool = True) -> Iterator[Item]:
-    """Yield images and archives, labelled by their first folder under `root` as it is named."""
+    """Yield images, videos and archives, labelled by their first folder under `root`."""
     real_root = os.path.realpath(root)
     visited = {real_root}
 
@@ -74,6 +75,7 @@ def walk(root: str, passed_over: Counter[str], *, labelled: bool = True) -> Iter
             elif (
                 has_image_suffix(name)
                 or is_archive(name)
+                or is_video(path)
                 or (os.path.isfile(path) and looks_like_image(path))
             ):
                 yield Item(path, label)

@@ -11,7 +11,7 @@ UNLABELLED_FOLDERS = ("no_label", "_unlabeled")  # CVAT's and FiftyOne's
 _SPLIT = re.compile(
     r"(train)(?:ing)?|(val)(?:id(?:ation)?)?|(test)(?:ing)?|(dev)|(eval)(?:uation)?"
 )
-_IMAGES = re.compile(r"(jpeg|png)?(images?|imgs?)")
+IMAGE_FOLDERS = re.compile(r"(jpeg|png)?(images?|imgs?)", re.IGNORECASE)
 _MASKS = re.compile(r"masks?|labels?|annotations?|ann|gt|ground_?truth|seg(mentation.*|s)?")
 # Bounds on memory. A layout shows in its top folders.
 _MAX_DEPTH = 5
@@ -65,7 +65,7 @@ class FolderLayout:
 
     def check_splits(self) -> None:
         for parent, names in sorted(self._shard_names.items()):
-            if splits := _splits(names):
+            if splits := split_folders(names):
                 train = next((name for name in splits if "train" in name.lower()), splits[0])
                 raise TauProbeError(
                     f"{self._path(parent)} holds the shards of several splits: "
@@ -73,7 +73,7 @@ class FolderLayout:
                     f"{self._path((*parent, train))}*."
                 )
         for parent in sorted(self._children, key=lambda parts: (len(parts), parts)):
-            if splits := _splits(self._children[parent]):
+            if splits := split_folders(self._children[parent]):
                 raise TauProbeError(
                     f"{self._root} looks like a data set root: "
                     f"{' and '.join('/'.join((*parent, name)) for name in splits)} are its splits, "
@@ -98,7 +98,7 @@ class FolderLayout:
         while True:
             inner = self._children.get(below, set())
             name = min(inner) if len(inner) == 1 else _images_folder(inner)
-            if name is None or not (_IMAGES.fullmatch(name.lower()) or name == below[-1]):
+            if name is None or not (IMAGE_FOLDERS.fullmatch(name) or name == below[-1]):
                 break
             below = (*below, name)
         if self._separator is None:
@@ -127,7 +127,7 @@ class FolderLayout:
         return (self._separator or "::").join(filter(None, [self._root, "/".join(parts)]))
 
 
-def _splits(names: Iterable[str]) -> list[str]:
+def split_folders(names: Iterable[str]) -> list[str]:
     """Names that differ only in a word for a split: `train` and `val`, `seg_train`, `seg_test`.
 
     One such name among others may be a real class, as `train` is beside `bus` and `car`.
@@ -145,4 +145,4 @@ def _images_folder(names: set[str]) -> str | None:
     """`images`, if `masks` or its like is beside it."""
     if not any(_MASKS.fullmatch(name.lower()) for name in names):
         return None
-    return min((name for name in names if _IMAGES.fullmatch(name.lower())), default=None)
+    return min((name for name in names if IMAGE_FOLDERS.fullmatch(name)), default=None)

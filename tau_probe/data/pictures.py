@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import is_url
-from .decode.images import Content
+from .decode.images import Content, Crop
 from .fetch import content_hash, read_content, with_members
 from .items import Item
 
@@ -13,6 +14,11 @@ from .items import Item
 def may_read(path: str, content: str, from_probe: bool) -> bool:
     """A probe may be untrusted, so it may name only local files, and only with a `content` hash."""
     return bool(path) and not (from_probe and (is_url(path) or not content))
+
+
+def as_shown(content: Content) -> Content:
+    """A person sees a box in its surroundings, and any other image as it is."""
+    return replace(content, in_surroundings=True) if isinstance(content, Crop) else content
 
 
 def contents(paths: Sequence[str], hashes: Sequence[str]) -> Iterator[tuple[int, Content]]:

@@ -20,6 +20,7 @@ from .datasets.memory import IN_MEMORY, HeldImages, held_images
 from .fetch import MemberReader, fetched_ahead, is_unread_member, with_members
 from .file_list import FileList
 from .files import FileLister
+from .frames import checked_fps, with_frames
 from .items import Item
 from .layouts import UNLABELLED_FOLDERS, FolderLayout
 from .stacks import split, with_pages
@@ -34,11 +35,13 @@ class Source:
     """The images that `data` names, in a stable order. It is listed once, when first needed.
 
     With `labelled`, items carry labels and mistakes in them are errors. Without it, folder names
-    and label columns are never looked at.
+    and label columns are never looked at. Each video gives `fps` frames a second.
     """
 
-    def __init__(self, data: Any, *, labelled: bool, root: PathLike | None = None) -> None:
-        self._data, self._labelled = data, labelled
+    def __init__(
+        self, data: Any, *, labelled: bool, root: PathLike | None = None, fps: float | None = None
+    ) -> None:
+        self._data, self._labelled, self._fps = data, labelled, checked_fps(fps)
         self._root = None if root is None else expanded(root)
         self._files = FileLister(labelled, self._root)
         self._in_archives: Counter[str] = Counter()
@@ -122,13 +125,13 @@ class Source:
 
     def _list(self, path: str | ImageRef, alone: bool) -> Iterator[Item]:
         ref = parse_given(path) if isinstance(path, str) else path
-        return with_pages(self._files.of(ref, alone=alone))
+        return with_pages(with_frames(self._files.of(ref, alone=alone), self._fps))
 
     def _held(self, entry: Any) -> HeldImages:
         if isinstance(entry, Item):
             return HeldImages(None if entry.is_archive else 1, lambda: iter([entry]))
         if is_collection(entry):
-            return held_collection(entry, labelled=self._labelled, root=self._root)
+            return held_collection(entry, labelled=self._labelled, root=self._root, fps=self._fps)
         return held_images(entry)
 
     def _items(self) -> Iterator[Item]:
@@ -189,7 +192,7 @@ def read_ahead(items: Iterable[Item], page_counts: dict[str, int] | None = None)
 
 
 def _sharing_downloads(items: Iterable[Item]) -> Iterator[Item]:
-    """Pages of one remote file that follow each other are given its bytes, from one request."""
+    """Parts of one remote file that follow each other are given its bytes, from one request."""
     for file, group in groupby(items, _remote_stack):
         if file is None:
             yield from group
@@ -202,8 +205,8 @@ def _sharing_downloads(items: Iterable[Item]) -> Iterator[Item]:
 
 
 def _remote_stack(item: Item) -> ImageRef | None:
-    is_page = item.is_unread and is_url(item.path) and item.ref.frame is not None
-    return item.ref.without_region() if is_page else None
+    is_part = item.is_unread and is_url(item.path) and item.ref.region
+    return item.ref.without_region() if is_part else None
 
 
 def is_path(entry: Any) -> bool:

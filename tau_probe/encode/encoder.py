@@ -78,9 +78,11 @@ class Encoder:
         self._build_was_tried = False
         self._lock = threading.RLock()
 
-    def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
+    def embed(
+        self, images: Images, *, root: PathLike | None = None, fps: float | None = None
+    ) -> Embeddings:
         """The features [N, D] and the backbone's other outputs. An unreadable image is an error."""
-        reader = Reader(images, labelled=False, root=root, strict=True, warm_up=False)
+        reader = Reader(images, labelled=False, root=root, fps=fps, strict=True, warm_up=False)
         return reader.read(self, Request(frozenset(self.spec.widths)))
 
     def warm_up(self) -> Self:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class Reader:
         data: Images or stored embeddings, or a list that mixes them.
         labelled: Whether to read labels.
         root: What paths in tables are relative to, if not their own folder.
+        fps: Frames to take from each second of a video; 2 by default.
         strict: Whether an unreadable image is an error.
         warm_up: Whether a large job may build the encoder's graph.
     """
@@ -52,6 +53,7 @@ class Reader:
         *,
         labelled: bool,
         root: PathLike | None = None,
+        fps: float | None = None,
         strict: bool = False,
         warm_up: bool = True,
     ) -> None:
@@ -62,7 +64,7 @@ class Reader:
         if self._is_bare_array:
             data = as_embeddings(data)
         if isinstance(data, Iterator):  # It can be read only once, so it is not looked at yet.
-            self._parts.append(Source(data, labelled=labelled, root=root))
+            self._parts.append(Source(data, labelled=labelled, root=root, fps=fps))
         else:
             listed = [(entry, open_stored(entry)) for entry in entries(data)]
             are_paths = all(isinstance(entry, str) for entry, _ in listed)
@@ -72,7 +74,7 @@ class Reader:
                 if is_images:
                     found = [entry for entry, _ in group]
                     images = found[0] if isinstance(data, str | os.PathLike) else found
-                    self._parts.append(Source(images, labelled=labelled, root=root))
+                    self._parts.append(Source(images, labelled=labelled, root=root, fps=fps))
                 else:
                     self._parts += [stored for _, stored in group if stored is not None]
         for stored in self.stored():
@@ -196,15 +198,21 @@ def open_stored(entry: Any) -> StoredEmbeddings | None:
 
 
 def _one_for_each_row(labels: list[str | None], paths: list[str]) -> list[str | None]:
-    """There is a label for each row already, or one for each file, which its pages then share."""
+    """There is a label for each row already, or one for each file, which its pages or frames share."""
     if len(labels) == len(paths):
         return labels
     refs = [ImageRef.parse(path) for path in paths]
-    next_pages = [None if ref.frame is None else replace(ref, frame=ref.frame + 1) for ref in refs]
-    starts_a_file = [ref != after for ref, after in zip(refs, [None, *next_pages], strict=False)]
+    starts_a_file = [True, *(not _continues(earlier, ref) for earlier, ref in pairwise(refs))]
     if sum(starts_a_file) != len(labels):
         raise TauProbeError(f"There are {len(paths):,} images but {len(labels):,} labels.")
     return [labels[files - 1] for files in accumulate(starts_a_file)]
+
+
+def _continues(earlier: ImageRef, ref: ImageRef) -> bool:
+    """Whether it is a later page or frame of the same file."""
+    if earlier.frame is None or ref.frame is None:
+        return False
+    return ref.frame > earlier.frame and ref.without_region() == earlier.without_region()
 
 
 def _total(counts: list[int | None]) -> int | None:

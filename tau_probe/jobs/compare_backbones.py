@@ -36,6 +36,7 @@ def compare_backbones(
     *,
     scorer: ScorerChoice = "auto",
     root: PathLike | None = None,
+    fps: float | None = None,
     seed: int = 0,
     **options: Unpack[EncoderOptions],
 ) -> list[dict[str, Any]]:
@@ -49,6 +50,7 @@ def compare_backbones(
         backbones: Names joined by commas, or a list of names and modules.
         scorer: The scorer to measure.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         seed: The source of the splits.
         **options: How to run each backbone.
 
@@ -60,7 +62,7 @@ def compare_backbones(
         >>> compare_backbones("train/", [model])[0]["accuracy"]
         1.0
     """
-    reader = Reader(data, labelled=True, root=root).require_images()
+    reader = Reader(data, labelled=True, root=root, fps=fps).require_images()
     require(not reader.stored(), "Backbones are compared on images, not on stored features.")
     listed = (
         [name.strip() for name in backbones.split(",")] if isinstance(backbones, str) else backbones

@@ -39,6 +39,7 @@ def diagnose(
     report: PathLike | None = None,
     strict: bool = False,
     root: PathLike | None = None,
+    fps: float | None = None,
 ) -> Diagnosis:
     """Say which images of a pool are new, and which are known ones whose look has changed.
 
@@ -51,6 +52,7 @@ def diagnose(
         report: An HTML file to write.
         strict: Fail at the first unreadable image, instead of giving its `error`.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
 
     Returns:
         A verdict on each image, the groups, and what holds for the pool as a whole.
@@ -69,7 +71,7 @@ def diagnose(
         check_not_an_input(out, [pool])
     check_report_output(report)
     check_apart(out, report)
-    reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
+    reader = Reader(pool, labelled=False, root=root, fps=fps, strict=strict).require_images()
     preprocessing = probe.encoder.spec.preprocessing if probe.encoder else Preprocessing()
     beside = Path(out or Path(tempfile.gettempdir(), "diagnosis"))
     with full_precision_gradients(torch.device("cpu")), torch.no_grad(), spooled(beside) as spool:
@@ -77,7 +79,7 @@ def diagnose(
         scored = ScoredPool(probe, known, reader, spool)
         found, centres = diagnosis_of(probe.detector, known, scored, preprocessing)
     found.passed_over = reader.left_out()
-    found.next = after_diagnosis(found, probe, pool, out, root)
+    found.next = after_diagnosis(found, probe, pool, out, root, fps)
     if out is not None:
         write_table(out, found.columns, found.records(), root)
     if report is not None:

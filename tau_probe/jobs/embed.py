@@ -34,6 +34,7 @@ def embed(
     scorer: ScorerChoice = "auto",
     pooled_only: bool = False,
     root: PathLike | None = None,
+    fps: float | None = None,
     strict: bool = False,
     seed: int = 0,
     **options: Unpack[EncoderOptions],
@@ -46,7 +47,7 @@ def embed(
         >>> embed("train/", backbone=model).labels[:2]
         ['blue', 'blue']
     """
-    reader, _ = _labelled_if_possible(data, root, strict)
+    reader, _ = _labelled_if_possible(data, root, fps, strict)
     settings = EncoderSettings(**options)
     request = _request(scorer, pooled_only, seed, settings.probe_folder)
     return reader.read(choose_encoder(reader, settings), request)
@@ -59,6 +60,7 @@ def embed_pool(
     scorer: ScorerChoice = "auto",
     pooled_only: bool = False,
     root: PathLike | None = None,
+    fps: float | None = None,
     strict: bool = False,
     seed: int = 0,
     ray: str | None = None,
@@ -77,7 +79,7 @@ def embed_pool(
     check_not_an_input(out, [data])
     if write is write_parquet and Path(out).is_file() and not embedding_files(str(out)):
         raise TauProbeError(f"{out} holds something other than embeddings, so it is kept.")
-    reader, label_problem = _labelled_if_possible(data, root, strict)
+    reader, label_problem = _labelled_if_possible(data, root, fps, strict)
     settings = EncoderSettings(**options)
     request = _request(scorer, pooled_only, seed, settings.probe_folder)
     encoder = choose_encoder(reader, settings)
@@ -85,7 +87,7 @@ def embed_pool(
         if encoder is None:
             raise TauProbeError("These are embeddings already.")
         job = EmbedJob(encoder, request, label_problem)
-        return summarise_parts(*run_on_ray(job, data, out, ray, root, strict))
+        return summarise_parts(*run_on_ray(job, data, out, ray, root, fps, strict))
     assert write is not None
     summary = PoolSummary()
 
@@ -104,13 +106,13 @@ def embed_pool(
 
 
 def _labelled_if_possible(
-    data: Images, root: PathLike | None, strict: bool
+    data: Images, root: PathLike | None, fps: float | None, strict: bool
 ) -> tuple[Reader, str | None]:
     """A pool's folders need not be classes, so a mistake in labels only costs the labels."""
     try:
-        return Reader(data, labelled=True, root=root, strict=strict).require_images(), None
+        return Reader(data, labelled=True, root=root, fps=fps, strict=strict).require_images(), None
     except TauProbeError as problem:
-        reader = Reader(data, labelled=False, root=root, strict=strict).require_images()
+        reader = Reader(data, labelled=False, root=root, fps=fps, strict=strict).require_images()
         warn(f"No labels are kept, so these embeddings can be scored but not fitted on. {problem}")
         return reader, str(problem)
 

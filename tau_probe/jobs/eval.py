@@ -33,6 +33,7 @@ def evaluate(
     mistakes: PathLike | None = None,
     report: PathLike | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Compare held-out `known` images with each `ood` set, and classify `known` and `shift`.
@@ -51,6 +52,7 @@ def evaluate(
         mistakes: A table to write, of the wrong labels, missed images and false alarms.
         report: An HTML file to write.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         seed: Of the bootstrap.
 
     Returns:
@@ -80,7 +82,7 @@ def evaluate(
     def measured(each: Probe) -> tuple[ScoredSets, list[Unreadable], dict[str, Any]]:
         # A probe with no maps can still be compared with one that has them.
         folder = masks if each.detector.model.locates or not any_maps else None
-        sets, unreadable = _scored(each, inside, outside, folder, own_masks, by, root)
+        sets, unreadable = _scored(each, inside, outside, folder, own_masks, by, root, fps)
         return sets, unreadable, _result(sets, by, seed)
 
     sets, unreadable, result = measured(probe)
@@ -111,10 +113,11 @@ def _scored(
     own_masks: Masks,
     by: str | None,
     root: PathLike | None,
+    fps: float | None,
 ) -> tuple[ScoredSets, list[Unreadable]]:
     def readers(sets: dict[str, Any], labelled: bool) -> dict[str, Reader]:
         return {
-            name: Reader(data, labelled=labelled, root=root).require_images()
+            name: Reader(data, labelled=labelled, root=root, fps=fps).require_images()
             for name, data in sets.items()
         }
 

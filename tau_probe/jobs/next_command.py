@@ -14,18 +14,24 @@ _PICKS = "30"  # enough to see what scattered new images are
 
 
 def after_diagnosis(
-    found: Diagnosis, probe: Probe, pool: Images, out: PathLike | None, root: PathLike | None
+    found: Diagnosis,
+    probe: Probe,
+    pool: Images,
+    out: PathLike | None,
+    root: PathLike | None,
+    fps: float | None,
 ) -> str:
     """Empty where a command could not name the pool or the probe."""
     entries = pool if isinstance(pool, list | tuple) else [pool]
     words = [_as_argument(entry) for entry in entries if isinstance(entry, str | os.PathLike)]
     if probe.revision is None or len(words) < len(entries):
         return ""
+    sampling = {} if fps is None else {"fps": f"{fps:g}"}
     if any(not group.doubtful for group in found.groups) and out is not None and all(found.path):
-        return _command(["label", *words], probe, root, review=out)
+        return _command(["label", *words], probe, root, review=out, **sampling)
     if found.needs_labels:
-        return _command(["select", *words], probe, root, budget=_PICKS)
-    return _command(["score", *words], probe, root)
+        return _command(["select", *words], probe, root, budget=_PICKS, **sampling)
+    return _command(["score", *words], probe, root, **sampling)
 
 
 def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:

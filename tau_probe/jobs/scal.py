@@ -53,6 +53,7 @@ def run_scal(
     format: str = "csv",
     report: PathLike | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     device: str = "auto",
     precision: str = "auto",
     cache: CacheChoice = False,
@@ -75,6 +76,7 @@ def run_scal(
         format: Also write each batch for this labelling tool.
         report: An HTML file to write.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         device: Where to train.
         precision: `auto`, `fp32` or `bf16`.
         cache: True or a folder keeps a frozen backbone's features between calls.
@@ -105,12 +107,12 @@ def run_scal(
         leads = distributed.rank() == 0
         trainer = Trainer(recipe_of(planned[0].recipe), Runtime(str(place), precision), cache=cache)
         require(trainer.kind.supervised, "scal learns from labels: use supcon or cross-entropy.")
-        trainer.adapt_to(Source(pool, labelled=False, root=root))
-        assessment = Assessment(trainer, test, ood, shift, root)
-        held = None if calibration is None else load_images(calibration, trainer, root, False)
+        trainer.adapt_to(Source(pool, labelled=False, root=root, fps=fps))
+        assessment = Assessment(trainer, test, ood, shift, root, fps)
+        held = None if calibration is None else load_images(calibration, trainer, root, fps, False)
         for run in planned:
             images = Pool(
-                pool, root, oracle=oracle, imbalance=trainer.recipe.imbalance, seed=run.seed
+                pool, root, fps, oracle=oracle, imbalance=trainer.recipe.imbalance, seed=run.seed
             )
             with locked(run.folder) if leads else nullcontext():
                 distributed.from_leader(lambda: write_run(run))  # noqa: B023

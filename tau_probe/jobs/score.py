@@ -77,6 +77,7 @@ def score_pool(
     words: PathLike | None = None,
     strict: bool = False,
     root: PathLike | None = None,
+    fps: float | None = None,
     ray: str | None = None,
     probabilities: bool = False,
 ) -> PoolSummary:
@@ -92,6 +93,7 @@ def score_pool(
         words: With a CLIP backbone, a file of words, one a line, to name flagged groups from.
         strict: Fail at the first unreadable image.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         ray: A cluster's address. `out` is then a folder of Parquet parts.
         probabilities: Add a column with every class's probability.
 
@@ -112,7 +114,7 @@ def score_pool(
     if ray is not None:
         _check_suits_ray(maps=maps, words=words, fdr=fdr, report=report)
         job = ScoreJob(probe, expanded(root).absolute() if root else None, probabilities)
-        parts, passed_over = run_on_ray(job, pool, out, ray, root, strict)
+        parts, passed_over = run_on_ray(job, pool, out, ray, root, fps, strict)
         return summarise_parts(parts, passed_over, probe)
     if fdr is not None and not (0 < fdr < 1 and calibration.size):
         raise TauProbeError(
@@ -129,7 +131,7 @@ def score_pool(
     check_report_output(report)
     check_apart(out, report)
     map_writer = None if maps is None else MapWriter(maps, detector, pool)
-    reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
+    reader = Reader(pool, labelled=False, root=root, fps=fps, strict=strict).require_images()
     vocabulary = None if words is None else _vocabulary(probe, words)
     if fdr is None:
         warn_of(calibration.flag_diagnostics() + calibration.source_diagnostics())

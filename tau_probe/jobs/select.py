@@ -72,6 +72,7 @@ def select(
     suggest: bool = False,
     report: PathLike | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     strict: bool = False,
     **options: Unpack[EncoderOptions],
 ) -> Selection:
@@ -93,6 +94,7 @@ def select(
         suggest: Fill in labels even where the tool cannot tell them from a person's.
         report: An HTML file to write.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         strict: Fail at the first unreadable image.
         **options: The backbone for a cold start; a probe brings its own.
 
@@ -125,7 +127,7 @@ def select(
     query = Query(wanted, model) if model else Query(wanted, None, settings.torch_device())
     if query.strategy is not wanted:
         warn(f"{strategy} needs a probe with labels, so this batch is random. `auto` needs none.")
-    reader = Reader(pool, labelled=False, root=root, strict=strict).require_images()
+    reader = Reader(pool, labelled=False, root=root, fps=fps, strict=strict).require_images()
     exclusions = Exclusions.read(exclude, root)
     if labels is not None:
         require(expanded(labels).is_file(), f"{labels} does not exist.")

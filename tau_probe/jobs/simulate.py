@@ -53,6 +53,7 @@ def simulate(
     out: PathLike | None = None,
     report: PathLike | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     **options: Unpack[EncoderOptions],
 ) -> list[dict[str, Any]]:
     """Compare strategies with random picks, on images whose labels answer the queries.
@@ -68,6 +69,7 @@ def simulate(
         out: A table to write.
         report: An HTML file to write.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         **options: The backbone, and how to run it.
 
     Returns:
@@ -94,7 +96,9 @@ def simulate(
         check_not_an_input(out, [data, test])
     check_report_output(report)
     check_apart(out, report)
-    readers = [Reader(each, labelled=True, root=root).require_images() for each in (data, test)]
+    readers = [
+        Reader(each, labelled=True, root=root, fps=fps).require_images() for each in (data, test)
+    ]
     settings = EncoderSettings(**options)
     encoder, device = choose_encoder(readers[0], settings), settings.torch_device()
     pool, held = (reader.read(encoder, fitting_request(Detector(seed=seed))) for reader in readers)

@@ -33,6 +33,7 @@ def train(
     alpha: float = 0.05,
     report: PathLike | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     strict: bool = False,
     seed: int = 0,
     device: str = "auto",
@@ -52,6 +53,7 @@ def train(
         alpha: The share of known images to flag.
         report: An HTML file to write.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         strict: Fail at the first unreadable image.
         seed: The source of every random choice.
         device: Where to train.
@@ -72,14 +74,14 @@ def train(
     check_report_output(report)
     with distributed.joined(Runtime(device, precision).torch_device()) as place:
         trainer = Trainer(resolved, Runtime(str(place), precision), cache=cache)
-        images = load_images(data, trainer, root, strict, sets_window=True)
+        images = load_images(data, trainer, root, fps, strict, sets_window=True)
         if calibration is None:
             grouped = replace(images, about=with_clips_as_groups(images))
             held = withhold(grouped.about, resolved.withhold, seed)
             withheld = grouped[np.flatnonzero(held)] if held.any() else None
             images = images[np.flatnonzero(~held)]
         else:
-            withheld = load_images(calibration, trainer, root, strict)
+            withheld = load_images(calibration, trainer, root, fps, strict)
             check_calibration(images, withheld)
         key = trainer.key(images, seed)
         storage.check_weights_kept(out, training=key)
@@ -109,11 +111,12 @@ def load_images(
     data: Images,
     trainer: Trainer,
     root: PathLike | None,
+    fps: float | None,
     strict: bool,
     *,
     sets_window: bool = False,
 ) -> AnySet:
-    source = Source(data, labelled=trainer.kind.supervised, root=root)
+    source = Source(data, labelled=trainer.kind.supervised, root=root, fps=fps)
     if sets_window:
         trainer.adapt_to(source)
     images = trainer.load(list(source), strict=strict)

@@ -49,6 +49,7 @@ def merge_labels(
     out: PathLike = "labels.csv",
     *,
     root: PathLike | None = None,
+    fps: float | None = None,
     overwrite: bool = False,
 ) -> Merge:
     """Add the labels in a tool's export to a label table, with each image's path in the pool.
@@ -60,6 +61,7 @@ def merge_labels(
         pool: The images that the export is about.
         out: The label table. It is made if it is missing.
         root: The folder that the tables' paths start from, if not their own.
+        fps: Frames to take from each second of a video; 2 by default.
         overwrite: Let the export correct an earlier label.
 
     Returns:
@@ -74,7 +76,7 @@ def merge_labels(
     annotations = read_export(export, root)
     if not annotations:
         raise TauProbeError(f"{export} names no images.")
-    source = Source(pool, labelled=False, root=root)
+    source = Source(pool, labelled=False, root=root, fps=fps)
     matches = match(annotations, source)
     if not any(found.images for found in matches):
         names = some([_why_unmatched(found) for found in matches])

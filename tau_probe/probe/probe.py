@@ -89,6 +89,7 @@ class Probe:
         inspect: bool = False,
         pooled_only: bool = False,
         root: PathLike | None = None,
+        fps: float | None = None,
         strict: bool = False,
         **options: Unpack[FitOptions],
     ) -> "Probe":
@@ -108,6 +109,7 @@ class Probe:
                 comes first, in place of `auto`.
             pooled_only: Use the pooled features alone, so that `score_features` takes an array.
             root: What paths in tables are relative to, if not their own folder.
+            fps: Frames to take from each second of a video; 2 by default.
             strict: Fail at the first unreadable image, instead of leaving it out.
             **options: How to fit the detector, which backbone to use, and how to run it. With no
                 data, `classes` are names to fit from, with a CLIP backbone.
@@ -122,7 +124,7 @@ class Probe:
         )
         detector = Detector(with_inspection(scorer) if inspect else scorer, alpha, **for_detector)
         detector.to(for_encoder.torch_device())
-        read = partial(Reader, root=root, strict=strict)
+        read = partial(Reader, root=root, fps=fps, strict=strict)
         held = None if calibration is None else read(calibration, labelled=True)
         if names is not None:
             require(
@@ -266,6 +268,7 @@ class Probe:
         labels: Labels | None = None,
         *,
         root: PathLike | None = None,
+        fps: float | None = None,
         strict: bool = False,
     ) -> Self:
         """Set the thresholds on known images that were not fitted on. Nothing is refitted.
@@ -277,7 +280,7 @@ class Probe:
             >>> Probe.fit("train/", backbone=model).calibrate("test/").info()["calibration"]
             'separate'
         """
-        self.detector.calibrate(self._read(data, labels, root, strict, views=False))
+        self.detector.calibrate(self._read(data, labels, root, fps, strict, views=False))
         return self
 
     def update(
@@ -286,6 +289,7 @@ class Probe:
         labels: Labels | None = None,
         *,
         root: PathLike | None = None,
+        fps: float | None = None,
         strict: bool = False,
     ) -> Self:
         """Add images, classes or `_junk`, without the files that it was fitted on.
@@ -297,7 +301,7 @@ class Probe:
             >>> Probe.fit("train/", backbone=model).update("novel/").classes
             ['blue', 'green', 'noise', 'red']
         """
-        new, model = self._read(data, labels, root, strict, views=True), self.detector.model
+        new, model = self._read(data, labels, root, fps, strict, views=True), self.detector.model
         kept = model.fitted_images
         if PATCHES in model.widths:
             model.check_inputs(new.outputs)
@@ -313,11 +317,14 @@ class Probe:
         data: Images,
         labels: Labels | None,
         root: PathLike | None,
+        fps: float | None,
         strict: bool,
         *,
         views: bool,
     ) -> Embeddings:
-        reader = Reader(data, labelled=labels is None, root=root, strict=strict).require_images()
+        reader = Reader(
+            data, labelled=labels is None, root=root, fps=fps, strict=strict
+        ).require_images()
         request, model = fitting_request(self.detector), self.detector.model
         kept = {*model.fitted_images.sample.extras, *model.widths}
         return reader.read(
@@ -343,18 +350,25 @@ class Probe:
         """A description in plain values, as `tau-probe info --json` prints it."""
         return describe(self.encoder, self.detector)
 
-    def embed(self, images: Images, *, root: PathLike | None = None) -> Embeddings:
+    def embed(
+        self, images: Images, *, root: PathLike | None = None, fps: float | None = None
+    ) -> Embeddings:
         """What `score_features` needs for these images. An unreadable one is an error.
 
         Examples:
             >>> len(probe.score_features(probe.embed("test/")))
             30
         """
-        reader = Reader(images, labelled=False, root=root, strict=True, warm_up=False)
+        reader = Reader(images, labelled=False, root=root, fps=fps, strict=True, warm_up=False)
         return reader.read(self.encoder, scoring_request(self.detector))
 
     def score(
-        self, images: Images, *, strict: bool = False, root: PathLike | None = None
+        self,
+        images: Images,
+        *,
+        strict: bool = False,
+        root: PathLike | None = None,
+        fps: float | None = None,
     ) -> Scores:
         """Say how unfamiliar images are.
 
@@ -362,11 +376,12 @@ class Probe:
             images: Paths, folders, tables, bytes, PIL images, uint8 arrays or tensors; one or many.
             strict: Fail at the first unreadable image, instead of giving its `error`.
             root: What paths in tables are relative to, if not their own folder.
+            fps: Frames to take from each second of a video; 2 by default.
 
         Returns:
             One entry for each image.
         """
-        reader = Reader(images, labelled=False, root=root, strict=strict, warm_up=False)
+        reader = Reader(images, labelled=False, root=root, fps=fps, strict=strict, warm_up=False)
         parts = [scores for _, scores in scored_chunks(self, reader)]
         found = Scores.concatenate(parts or [self.detector.score(Embeddings.concatenate([]))])
         if self.encoder and not reader.stored():

@@ -274,7 +274,7 @@ def test_each_frame_of_an_enhanced_dicom_has_its_own_settings():
         SharedFunctionalGroupsSequence=[holding(FrameVOILUTSequence=[window])],
     )
     for frame in (0, 1):
-        assert np.array_equal(shown(Page(Stack(content), frame, ""))[..., 0], GREY)
+        assert np.array_equal(shown(Page(Stack(content), frame, "", ""))[..., 0], GREY)
 
 
 @pytest.mark.parametrize(

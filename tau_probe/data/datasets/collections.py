@@ -16,6 +16,7 @@ from tau_probe.core.files import PathLike
 from tau_probe.core.rows import metadata_in
 from tau_probe.data.decode.raster import pixel_scale
 from tau_probe.data.file_list import FileList
+from tau_probe.data.frames import with_frames
 from tau_probe.data.hub_columns import LabelColumn, class_name
 from tau_probe.data.items import Item
 from tau_probe.data.stacks import with_pages
@@ -36,9 +37,9 @@ def is_collection(data: Any) -> bool:
     )
 
 
-def held_collection(data: Any, *, labelled: bool, root: PathLike | None) -> HeldImages:
+def held_collection(data: Any, *, labelled: bool, root: PathLike | None, fps: float) -> HeldImages:
     if _is_a(data, "pandas", "DataFrame"):
-        return _of_frame(data, labelled, root or "")
+        return _of_frame(data, labelled, root or "", fps)
     if _is_a(data, "datasets", "Dataset", "IterableDataset"):
         return _of_hub_dataset(data, labelled, root or "")
     return _of_torch(data, labelled, root or "")
@@ -49,7 +50,7 @@ def _is_a(data: Any, module: str, *names: str) -> bool:
     return any(isinstance(data, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
-def _of_frame(frame: Any, labelled: bool, root: PathLike) -> HeldImages:
+def _of_frame(frame: Any, labelled: bool, root: PathLike, fps: float) -> HeldImages:
     headings = {str(name).strip().lower(): str(name).strip() for name in frame.columns}
     if len(headings) < len(frame.columns):
         raise TauProbeError("Two columns of the DataFrame have the same name. Rename one.")
@@ -72,7 +73,9 @@ def _of_frame(frame: Any, labelled: bool, root: PathLike) -> HeldImages:
         for number, record in enumerate(records):
             yield number, cells_as_text(f"The DataFrame, row {number}", record.items())
 
-    return _listed(row_items("The DataFrame", rows, headings, root, labelled, "row"))
+    return _listed(
+        with_frames(row_items("The DataFrame", rows, headings, root, labelled, "row"), fps)
+    )
 
 
 def _listed(items: Iterable[Item]) -> HeldImages:

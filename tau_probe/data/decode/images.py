@@ -3,15 +3,17 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import IO, TypeVar
+from typing import IO, Protocol, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from tau_probe.core.errors import ImageError, brief
-from . import array, camera_raw, dicom, pillow, tiff
+from tau_probe.core.image_ref import Box
+from . import array, camera_raw, crops, dicom, pillow, tiff
+from .orientation import Size, upright
 from .raster import (
     MAX_PAGES,
     MAX_PIXELS,
@@ -32,18 +34,15 @@ SUFFIX = re.compile(
     re.I,
 )
 _HEAD_BYTES = 132  # DICOM's signature ends here, and every other format's sooner.
-_UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # Larger images are decoded one at a time, so that peak memory does not grow with the threads.
 _HUGE_PIXELS = 30_000_000
 _one_huge_image = threading.Lock()
+
+
+class Paged(Protocol):
+    """A `Stack` or a video."""
+
+    def page(self, number: int, side: int | None) -> Undecoded: ...
 
 
 class Stack:
@@ -54,7 +53,7 @@ class Stack:
         self._pages: Pages | None = None
         self._lock = threading.Lock()
 
-    def page(self, number: int) -> Undecoded:
+    def page(self, number: int, side: int | None) -> Undecoded:
         with self._lock:
             if self._pages is None:
                 self._pages = _pages(self.data, None)
@@ -67,14 +66,43 @@ class Stack:
 
 @dataclass(frozen=True)
 class Page:
-    """One image of a stack. `hash` covers the file's content and the page's number."""
+    """One image of a stack or a video. `hash` covers the file's content and the page's number."""
 
-    stack: Stack
+    stack: Paged
     number: int
+    file_hash: str
     hash: str
 
 
-Content = bytes | Image.Image | Page
+class SharedImage:
+    """An image that is decoded once for all its boxes."""
+
+    def __init__(self, content: bytes | Page, file_hash: str) -> None:
+        self.content, self.file_hash = content, file_hash
+        self.size_in_memory = len(content) if isinstance(content, bytes) else 0
+        self._decoded: tuple[object, Image.Image] | None = None
+        self._lock = threading.Lock()
+
+    def picture(self, window: Window | None, bands: Bands | None) -> Image.Image:
+        with self._lock:
+            if self._decoded is None or self._decoded[0] != (window, bands):
+                picture = decode(self.content, lambda image: image, window=window, bands=bands)
+                self._decoded = (window, bands), picture
+                self.size_in_memory += 4 * picture.width * picture.height
+            return self._decoded[1]
+
+
+@dataclass(frozen=True)
+class Crop:
+    """A box of an upright image. `hash` covers the file's content, any page, and the box."""
+
+    image: SharedImage
+    box: Box
+    hash: str
+    in_surroundings: bool = False  # as a person sees it, and not as the network does
+
+
+Content = bytes | Image.Image | Page | Crop
 Result = TypeVar("Result")
 
 
@@ -93,6 +121,9 @@ def decode(
     `Preprocessing.decode` calls this with a probe's own window and bands. A whole stack is an
     error, as its first page must not answer for the rest.
     """
+    if isinstance(content, Crop):
+        cut = crops.in_surroundings if content.in_surroundings else crops.cropped
+        return shrink(cut(content.image.picture(window, bands), content.box))
     with _loaded(content, side, alone=True) as image:
         if bands and isinstance(image, Image.Image):
             image = _as_raster(image)
@@ -101,9 +132,21 @@ def decode(
             image = to_picture(image, window, bands, trim)
         else:
             orientation = pillow.orientation_of(image)
-        if orientation in _UPRIGHT:
-            image = image.transpose(_UPRIGHT[orientation])
-        return shrink(_to_rgb(image))
+        return shrink(_to_rgb(upright(image, orientation)))
+
+
+def stored_size(file: IO[bytes]) -> tuple[Size, int]:
+    """The size of the pixels as they are stored, and their EXIF orientation."""
+    with suppress(Exception):  # Most files tell in their header. Decoding says what is wrong.
+        image = Image.open(file, formats=["JPEG", "PNG", "WEBP", "BMP"])
+        # Pillow would decode a PNG to look for metadata after its pixels.
+        has_exif = image.format != "PNG" or pillow.has_png_exif(file)
+        return image.size, pillow.orientation_of(image) if has_exif else 1
+    file.seek(0)
+    with _loaded(file.read(), None) as loaded:
+        if isinstance(loaded, Raster):
+            return (loaded.values.shape[1], loaded.values.shape[0]), loaded.orientation
+        return loaded.size, pillow.orientation_of(loaded)
 
 
 def may_be_deep(content: Content) -> bool:
@@ -176,8 +219,10 @@ def _loaded(
 
 def _undecoded(content: Content, side: int | None, *, alone: bool = False) -> Undecoded:
     """Of a whole stack, this is the first page, or with `alone` an error."""
+    if isinstance(content, Crop):
+        content = content.image.content
     if isinstance(content, Page):
-        return content.stack.page(content.number)
+        return content.stack.page(content.number, side)
     if isinstance(content, Image.Image):
         return pillow.of_image(content)
     pages = _pages(content, side)

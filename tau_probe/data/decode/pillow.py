@@ -117,6 +117,12 @@ def orientation_of(image: Image.Image) -> int:
         return 1
 
 
+def has_png_exif(file: IO[bytes]) -> bool:
+    file.seek(0)
+    data = file.read()
+    return b"eXIf" in data or b"Raw profile type exif" in data
+
+
 def _deep_colour_png(data: bytes, image: Image.Image) -> Raster:
     """Pillow keeps only the high byte of 16-bit colour, which would lose 12-bit data."""
     import imagecodecs

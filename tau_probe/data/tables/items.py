@@ -2,7 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tau_probe.core.arguments import argument
@@ -11,8 +14,10 @@ from tau_probe.core.files import PathLike
 from tau_probe.core.image_ref import ImageRef
 from tau_probe.core.rows import COLUMNS, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
+from tau_probe.data.boxes import NO_BOX
 from tau_probe.data.hub_columns import image_column
 from tau_probe.data.items import Item
+from .box_columns import BoxColumns
 from .paths import PathFinder
 from .reader import TABLE_SUFFIXES, NoHeaderError, TableRow, read_table
 from .writer import holds_findings, holds_predictions
@@ -40,7 +45,13 @@ def is_table(path: str) -> bool:
         return True  # The table reader says what is wrong with it.
 
 
-def table_items(table: PathLike, *, labelled: bool, root: PathLike | None = None) -> Iterator[Item]:
+def table_items(
+    table: PathLike,
+    *,
+    labelled: bool,
+    root: PathLike | None = None,
+    passed_over: Counter[str] | None = None,
+) -> Iterator[Item]:
     headings: dict[str, str] = {}
     keys: tuple[str, ...] = ("path",)
     try:
@@ -52,7 +63,8 @@ def table_items(table: PathLike, *, labelled: bool, root: PathLike | None = None
         except NoHeaderError:
             raise no_path from None
     folder = Path(table).parent if root is None else root
-    return row_items(str(table), lambda: read_table(table, keys), headings, folder, labelled)
+    rows = partial(read_table, table, keys)
+    return row_items(str(table), rows, headings, folder, labelled, passed_over=passed_over)
 
 
 def row_items(
@@ -62,6 +74,7 @@ def row_items(
     folder: PathLike,
     labelled: bool,
     unit: str = "line",
+    passed_over: Counter[str] | None = None,
 ) -> Iterator[Item]:
     """`headings` gives each lower-case column name its own spelling."""
     column = next((name for name in PATH_COLUMNS if name in headings), "path")
@@ -71,7 +84,10 @@ def row_items(
             "images may be unfamiliar. Choose images with `tau-probe select`, label them, and use "
             "that table. If you have checked every row, keep only `path` and `label`."
         )
-    classes = _one_hot_columns(table, rows, headings) if labelled else []
+    boxes = BoxColumns.find(table, rows, headings)
+    label_column = boxes.label if boxes else "label"
+    has_labels = label_column in headings
+    classes = _one_hot_columns(table, rows, headings) if labelled and not has_labels else []
     spell, find = Spellings(), PathFinder(folder)
     labelled_at: dict[str, tuple[str, int]] = {}
     for line, row in rows():
@@ -79,15 +95,23 @@ def row_items(
         if not row.get(column, "").strip():
             raise TauProbeError(f"{where}: the path is empty.")
         ref = find(row[column], where)
-        path, metadata = str(ref), table_metadata(row, headings, column)
+        path, metadata = str(ref), table_metadata(row, headings, column, boxes.own if boxes else ())
         if not all(map(is_text, metadata.values())) or not (is_text(path) or _exists(ref)):
             raise TauProbeError(f"{where} {SAVE_AS_UTF8}.")
+        item = Item.at(ref, **metadata)
+        if boxes and ref.box is None:
+            if boxes.is_blank(row):
+                if passed_over is not None:
+                    passed_over[NO_BOX] += 1
+                continue
+            item = boxes.item(item, row, line)
+            path = item.path
         if not labelled:
-            yield Item.at(ref, **metadata)
+            yield item
             continue
-        given = _marked_class(row, classes, headings, where) if classes else row.get("label")
+        given = _marked_class(row, classes, headings, where) if classes else row.get(label_column)
         content_hash = ""
-        if label := spell(given, where):
+        if (label := spell(given, where)) and not item.error:
             first, first_line = labelled_at.setdefault(path, (label, line))
             if first != label:
                 raise TauProbeError(
@@ -104,16 +128,19 @@ def row_items(
         picked = row.get("picked", "").strip()
         if not (label or picked) and row.get("reviewed", "").strip():
             picked = "review"  # Its label was taken off, so it must not count as known.
-        yield Item.at(ref, label=label, picked=picked, hash=content_hash, **metadata)
+        yield replace(item, label=label, picked=picked, hash=content_hash)
 
 
 def table_metadata(
-    row: Mapping[str, str], headings: Mapping[str, str], path_column: str = "path"
+    row: Mapping[str, str],
+    headings: Mapping[str, str],
+    path_column: str = "path",
+    also_ours: Collection[str] = (),
 ) -> dict[str, str]:
     """A row's group and the user's own columns, without those that one of our commands added."""
     if holds_predictions(row):  # There, even `group` is ours: it numbers the flagged clusters.
         return {}
-    own = {path_column, "reviewed"}
+    own = {path_column, "reviewed", *also_ours}
     if holds_findings(row):
         own |= row.keys()
     elif row.keys() >= _BATCH_COLUMNS:
@@ -137,7 +164,7 @@ def _one_hot_columns(
 ) -> list[str]:
     """The classes of a table that has no `label`, but a column of 0 and 1 for each."""
     others = [name for name in headings if name not in _NOT_LABEL_COLUMNS]
-    if "label" in headings or not others:
+    if not others:
         return []
     binary = others
     for _, row in rows():

@@ -40,6 +40,7 @@ def run_on_ray(
     out: PathLike,
     address: str,
     root: PathLike | None,
+    fps: float | None,
     strict: bool,
 ) -> tuple[list[Path], dict[str, int]]:
     """Return every part in pool order, and the files that the listing passed over, by reason."""
@@ -48,7 +49,7 @@ def run_on_ray(
     if not all(is_path(path) and open_stored(path) is None for path in paths):
         raise TauProbeError(f"{argument('ray')} takes image files, tables, archives and URLs.")
     shards.check_folder(folder, key)
-    source = Source(pool, labelled=job.labelled, root=root)
+    source = Source(pool, labelled=job.labelled, root=root, fps=fps)
     planned = list(shards.shards(source, shards.IMAGES_A_SHARD))
     if not planned:
         raise TauProbeError(f"There are no readable images in {', '.join(map(str, paths))}.")

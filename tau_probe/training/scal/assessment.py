@@ -25,11 +25,19 @@ class Assessment:
     """Holds the test, OOD and shifted images, which nothing is ever fitted or chosen by."""
 
     def __init__(
-        self, trainer: Trainer, test: Any, ood: Any, shift: Any, root: PathLike | None
+        self,
+        trainer: Trainer,
+        test: Any,
+        ood: Any,
+        shift: Any,
+        root: PathLike | None,
+        fps: float | None,
     ) -> None:
         def loaded(data: Any, role: str) -> AnySet:
             labelled = role != "ood"
-            items = [i for i in Source(data, labelled=labelled, root=root) if i.label != JUNK]
+            items = [
+                i for i in Source(data, labelled=labelled, root=root, fps=fps) if i.label != JUNK
+            ]
             if labelled and not all(item.label for item in items):
                 raise TauProbeError(f"Every image in {argument(role)} needs a label.")
             if not len(images := trainer.load(items)):

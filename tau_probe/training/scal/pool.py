@@ -20,7 +20,14 @@ class Pool:
     """With `oracle`, it knows its own labels, and gives them only through `answer`."""
 
     def __init__(
-        self, data: Any, root: PathLike | None, *, oracle: bool, imbalance: float, seed: int
+        self,
+        data: Any,
+        root: PathLike | None,
+        fps: float | None,
+        *,
+        oracle: bool,
+        imbalance: float,
+        seed: int,
     ) -> None:
         if imbalance > 1 and not oracle:
             raise TauProbeError(
@@ -29,7 +36,7 @@ class Pool:
             )
         items = [
             replace(item, path=absolute(item.path), content=None)
-            for item in Source(data, labelled=oracle, root=root)
+            for item in Source(data, labelled=oracle, root=root, fps=fps)
         ]
         if not items or not all(item.path for item in items):
             raise TauProbeError("The pool must be image files, and there must be some.")

@@ -1,0 +1,1 @@
+"""Detection sets: COCO, YOLO and Pascal VOC."""
