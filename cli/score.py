@@ -23,6 +23,10 @@ def score(
     maps: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each image's heat map here.")
     ] = None,
+    events: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A table of the stretches of video that are flagged."),
+    ] = None,
     alpha: Annotated[
         float | None, typer.Option(callback=o.fraction, help="Flag at this alpha, not the probe's.")
     ] = None,
@@ -57,6 +61,7 @@ def score(
         fdr=fdr,
         report=report,
         maps=maps,
+        events=events,
         words=words,
         strict=strict,
         root=root,
@@ -76,6 +81,9 @@ def score(
             f"{summary.flagged:,} ({summary.flagged / scored:.1%}) are flagged as unfamiliar "
             f"at {rule}."
         )
+    if events is not None:
+        count = len(summary.events)
+        say(f"Wrote {count:,} {'event' if count == 1 else 'events'} to {events}.")
     say_counts("Flagged groups", summary.named_groups)
     if summary.fdr_floor is not None:
         say(

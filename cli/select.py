@@ -54,6 +54,9 @@ def select(
             show_default="what a threshold for this pool needs",
         ),
     ] = None,
+    whole_images: Annotated[
+        bool, typer.Option("--whole-images", help="In a pool of boxes, choose images, not boxes.")
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(help="A table, or a folder.", show_default="selected.csv or selected"),
@@ -82,6 +85,7 @@ def select(
         labels=labels,
         explore=explore,
         random_share=random_share,
+        whole_images=whole_images,
         out=out,
         format=format,
         suggest=suggest,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike
+from tau_probe.core.image_ref import SEPARATOR, ImageRef
 from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
@@ -29,13 +30,13 @@ class Exclusions:
     unidentified: set[str] = field(default_factory=set)  # paths whose content is unknown
 
     @classmethod
-    def read(cls, listed: Images | None, root: PathLike | None) -> "Exclusions":
+    def read(cls, listed: Images | None, root: PathLike | None, fps: float | None) -> "Exclusions":
         found = cls()
         for entry in entries([] if listed is None else listed):
             if isinstance(entry, str) and os.path.isfile(entry) and is_table(entry):
                 found.add(_rows(entry, os.path.dirname(entry) if root is None else root))
             else:
-                for item in Source(entry, labelled=False, root=root):
+                for item in Source(entry, labelled=False, root=root, fps=fps):
                     found._exclude(absolute(item.path), hash_or_empty(item), None)
         return found
 
@@ -60,7 +61,16 @@ class Exclusions:
         if not hashed:
             keys.append((self.hashed_paths, path))
         labels = [table[key] for table, key in keys if key and key in table]
-        return bool(labels), JUNK if JUNK in labels else None
+        return bool(labels) or self._holds(path), JUNK if JUNK in labels else None
+
+    def _holds(self, path: str) -> bool:
+        """Whether it is a box of an excluded image, or a frame of an excluded video."""
+        if SEPARATOR not in path:
+            return False
+        ref = ImageRef.parse(path)
+        wholes = {str(ref.without_box()), str(ref.without_region())} - {path}
+        self.unidentified -= wholes
+        return any(whole in self.paths or whole in self.hashed_paths for whole in wholes)
 
     def warn_of_unmatched(self) -> None:
         if self.unidentified:

@@ -11,6 +11,7 @@ from tau_probe.core.devices import CPU, on_device
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import TauProbeError, require
 from tau_probe.core.neighbours import nearest_distance
+from tau_probe.core.rows import Rows
 from tau_probe.detect.classifier import AnyClassifier, Classifier, with_logits
 from tau_probe.detect.cross_fit import cross_fit
 from tau_probe.detect.fit_data import FitData
@@ -21,6 +22,7 @@ from tau_probe.labels.records import Selected
 from .strategies import STRATEGIES, Random, StrategyChoice
 from .strategies.base import Candidates, Pick
 from .strategies.filters import COPY_WITHIN, TRAINED_COPY_WITHIN, like_junk, without_copies
+from .strategies.moments import moments_of, near_any
 
 SIGNAL = "signal"  # the name, among a pool's extras, of the values that the strategy ranks by
 _LOGITS = "class_logits"  # likewise, of the model's classifier
@@ -99,11 +101,22 @@ class Query:
         *,
         random: int = 0,
         excluded: Embeddings | None = None,
+        seen: Rows | None = None,
+        whole_images: bool = False,
     ) -> ChosenBatch:
-        """`pool` comes from `assess`. `random` of the picks are drawn first, to calibrate."""
+        """`pool` comes from `assess`. `random` of the picks are drawn first, to calibrate.
+
+        No pick shows the moment of another, or of a row of `seen`, which by default is `excluded`.
+        With `whole_images`, all the boxes of an image are of one moment.
+        """
         known, junk = self._covered(pool, excluded)
         everything = self._candidates(pool, torch.cat([known, junk]))
         everything = replace(everything, known=self._covered(pool, None)[0], junk=junk)
+        seen = seen or (excluded.rows if excluded else Rows.of([]))
+        rows = torch.arange(len(pool))
+        if (moments := moments_of(Rows.concatenate([pool.rows, seen]), whole_images)) is not None:
+            rows = rows[~near_any(moments[: len(pool)], moments[len(pool) :])]
+            everything = replace(everything, moment=moments[: len(pool)])[rows]
         random = budget if self.name == "random" else random
         chosen, drawn, unwanted = on_device(
             lambda device: self._pick(everything.to(device), known, budget, random, generator),
@@ -111,6 +124,7 @@ class Query:
             [self.strategy],
         )
         picks = [(pick, self.name) for pick in chosen] + [(pick, "random") for pick in drawn]
+        picks = [(Pick(int(rows[row]), reason), picked) for (row, reason), picked in picks]
         guesses = self._predicted(pool, [pick.row for pick, _ in picks])
         selected: list[Selected] = []
         for (pick, picked), (predicted, confidence) in zip(picks, guesses, strict=True):
@@ -145,6 +159,8 @@ class Query:
         unwanted = like_junk(features, everything.junk, known.to(features.device))
         open_rows = ~unwanted
         open_rows[taken] = False
+        if everything.moment is not None:
+            open_rows &= ~near_any(everything.moment, everything.moment[taken])
         rows = open_rows.nonzero()[:, 0]
         rest = (everything if open_rows.all() else everything[rows]).covering(features[taken])
         found = without_copies(self.strategy.choose, rest, budget - len(drawn), generator, within)

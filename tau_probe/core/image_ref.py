@@ -85,6 +85,9 @@ class ImageRef:
         """The file, or the archive's member, that holds the frame or box."""
         return ImageRef(self.file, self.member, url=self.url)
 
+    def without_box(self) -> "ImageRef":
+        return replace(self, box=None)
+
     def hash_within(self, whole: str) -> str:
         """The SHA-256 that identifies this frame or box of content whose own is `whole`."""
         return hashlib.sha256((whole + self.region).encode()).hexdigest() if self.region else whole

@@ -27,6 +27,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # A table that held one could not b
 TIME = "time"  # a frame's seconds since the start of its video
 ANNOTATION = "annotation"  # a box's id in its annotation file
 PLACE_COLUMNS: dict[str, type] = {TIME: float, ANNOTATION: str}
+Place = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +57,11 @@ class Row:
         cells = {name: cell for name, cell in self.user_cells().items() if name.lower() != heading}
         return replace(self, user_columns=json.dumps(cells | {heading: text}))
 
-    def place(self) -> dict[str, Any]:
+    def place(self) -> Place:
         """Its `PLACE_COLUMNS`: a frame's time and a box's id. A whole image has neither."""
         if not self.user_columns or SEPARATOR not in self.path:
             return {}
-        ref, cells, place = ImageRef.parse(self.path), self.user_cells(), dict[str, Any]()
+        ref, cells, place = ImageRef.parse(self.path), self.user_cells(), Place()
         if ref.frame is not None and _SECONDS.fullmatch(cells.get(TIME, "")):
             place[TIME] = float(cells[TIME])
         if ref.box is not None and cells.get(ANNOTATION):
@@ -168,7 +169,7 @@ class Rows:
         """A key that two copies of one image share. A row with no hash is a copy of no other."""
         return [known or f"row {row}" for row, known in enumerate(self.hashes)]
 
-    def places(self) -> list[dict[str, Any]]:
+    def places(self) -> list[Place]:
         """Each row's `place`."""
         pairs = zip(self.paths, self.columns[USER_COLUMNS], strict=True)
         return [Row(path, user_columns=cells).place() if cells else {} for path, cells in pairs]

@@ -69,7 +69,7 @@ def hash_or_empty(item: Item) -> str:
 def _content(item: Item, ref: ImageRef) -> Content:
     if ref.box is None:
         return item.content if isinstance(item.content, Image.Image) else _image(item, ref)
-    whole = replace(ref, box=None)
+    whole = ref.without_box()
 
     def opened() -> SharedImage:
         image = _image(item, whole)

@@ -45,8 +45,8 @@ def with_frames(items: Iterable[Item], fps: float) -> Iterator[Item]:
             yield replace(item, error=str(error))
             continue
         if ref.region:
-            is_there = ref.frame is not None and ref.frame < len(index)
-            yield _timed(item, index.times[ref.frame]) if is_there else item
+            frame = len(index) if ref.frame is None else ref.frame
+            yield _timed(item, index.times[frame]) if frame < len(index) else item
             continue
         for number in index.sampled(fps):
             yield _timed(part_of(item, replace(ref, frame=number)), index.times[number])

@@ -2,13 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
+from tau_probe.core.image_ref import ImageRef
+from tau_probe.core.rows import TIME, Place
 from .calibration import Calibration
 from .conformal.drift import watched_ranks
 
 _FALSE_ALARM = 0.01  # the chance that a pool of known images is said to have drifted
+_DEPENDENT_SECONDS = 60  # This much of a video counts as one image.
 _LARGELY = 3  # times alpha; a threshold that is merely a little off flags fewer
 _TOO_MANY = 2  # times alpha
 _SKEWED = 0.65  # of the p-values above one half that would be there if they were uniform
@@ -19,9 +23,17 @@ class PoolTally:
         self._calibration = calibration
         self._size = min([calibration.size, *calibration.source_sizes])
         self._counts: Counter[float] = Counter()
+        self._units: Counter[int] = Counter()  # how many rows each image or stretch of video has
 
-    def add(self, p_values: np.ndarray) -> None:
-        self._counts.update(p_values[~np.isnan(p_values)].tolist())
+    def add(
+        self, p_values: np.ndarray, paths: Sequence[str] = (), places: Sequence[Place] = ()
+    ) -> None:
+        """With `paths` and `places`, boxes and frames count as the dependent rows that they are."""
+        is_scored = ~np.isnan(p_values)
+        self._counts.update(p_values[is_scored].tolist())
+        for path, place, counts in zip(paths, places, is_scored, strict=False):
+            if counts and (unit := _unit(path, place)):
+                self._units[hash(unit)] += 1
 
     def flagged(self, alpha: float | None = None) -> int | None:
         values, counts = self._sorted()
@@ -44,10 +56,10 @@ class PoolTally:
         if not self._calibration.can_flag:
             return None
         # If the calibration images came in clips or groups, so does the pool, and both count as
-        # that many fewer.
+        # that many fewer. The pool's own frames or boxes may make it count as fewer still.
         units = round(self._calibration.effective_units)
         values, counts = self._sorted()
-        counts = counts * units / self._size
+        counts = counts * min(units / self._size, self._independent_share())
         total, ranks = round(counts.sum()), watched_ranks(units)
         limit = _FALSE_ALARM / max(len(ranks), 1)
         if all(chance_of_as_many(total, total, rank, units) > limit for rank in ranks):
@@ -78,8 +90,22 @@ class PoolTally:
     def flagged_share(self) -> float:
         return (self.flagged() or 0) / max(self._counts.total(), 1)
 
+    def _independent_share(self) -> float:
+        """Kish's effective count of the pool, as a share of its rows."""
+        total, sizes = self._counts.total(), self._units.values()
+        squares = total - sum(sizes) + sum(size**2 for size in sizes)
+        return total / squares if squares else 1.0
+
     def _sorted(self) -> np.ndarray:
         return np.array(sorted(self._counts.items())).reshape(-1, 2).T
+
+
+def _unit(path: str, place: Place) -> object:
+    """What a row shares with the rows that it depends on, or None."""
+    ref = ImageRef.parse(path)
+    if TIME in place:
+        return ref.without_region(), place[TIME] // _DEPENDENT_SECONDS
+    return None if ref.box is None else ref.without_box()
 
 
 def chance_of_as_many(count: int, pool: int, rank: int, calibration: int) -> float:

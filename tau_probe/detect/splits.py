@@ -21,6 +21,7 @@ from tau_probe.core.patches import PATCHES
 from tau_probe.core.rows import Rows
 from .batches import FittingSet
 from .clips import MIN_UNITS, find_clips
+from .time_blocks import frame_times, in_blocks
 
 _RANDOM_PICKS = ("", "random")
 
@@ -77,7 +78,9 @@ def find_groups(known: FittingSet, about: Rows) -> Groups:
     leaders[unnamed] = unnamed[torch.where(in_clip, first_frame, first_frame[first_duplicate])]
     distinct = torch.ones(len(known), dtype=torch.bool)  # The images of a named group all count.
     distinct[unnamed] = unnamed[first_duplicate] == unnamed
-    return Groups(leaders, distinct, oversized, torch.isin(rows, unnamed[in_clip]))
+    times = frame_times(about)
+    is_frame = torch.isin(rows, unnamed[in_clip]) | ~times.isnan()
+    return Groups(in_blocks(leaders, times, known.targets), distinct, oversized, is_frame)
 
 
 def folds(known: FittingSet, is_random: Tensor, groups: Groups, count: int = 0) -> Iterator[Split]:

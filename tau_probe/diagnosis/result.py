@@ -8,6 +8,7 @@ import numpy as np
 
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import some
+from tau_probe.core.rows import PLACE_COLUMNS, Place, place_columns
 
 if TYPE_CHECKING:
     import pandas
@@ -84,6 +85,7 @@ class Diagnosis:
     fitted: int = 0  # how many of the images the probe was fitted or calibrated on
     notes: list[str] = field(default_factory=list)  # what limits this diagnosis
     passed_over: dict[str, int] = field(default_factory=dict)
+    places: dict[int, Place] = field(default_factory=dict)  # of the rows that are frames or boxes
 
     def __len__(self) -> int:
         return len(self.path)
@@ -93,14 +95,15 @@ class Diagnosis:
 
     @property
     def columns(self) -> dict[str, type]:
-        return COLUMNS | ({"error": str} if any(self.error) else {})
+        errors = {"error": str} if any(self.error) else {}
+        return COLUMNS | errors | place_columns(self.places.values())
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The rows of `diagnosis.csv`. What is missing is None."""
-        names = list(self.columns)
+        names = [name for name in self.columns if name not in PLACE_COLUMNS]
         lists = [getattr(self, name) for name in names]
-        for values in zip(*lists, strict=True):
-            yield dict(zip(names, map(_plain, values), strict=True))
+        for row, values in enumerate(zip(*lists, strict=True)):
+            yield dict(zip(names, map(_plain, values), strict=True)) | self.places.get(row, {})
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The same rows as a table."""

@@ -14,7 +14,7 @@ from tau_probe.core.embeddings import SCRAMBLED as SCRAMBLED_PREFIX
 from tau_probe.core.embeddings import VIEWS, Embeddings
 from tau_probe.core.errors import ImageError
 from tau_probe.core.patches import PATCHES, Patches, Size
-from tau_probe.core.rows import Rows
+from tau_probe.core.rows import Place, Row, Rows
 from tau_probe.data.decode.images import DECODER_VERSION, Content
 from tau_probe.data.fetch import content_hash, read_content
 from tau_probe.data.items import Item
@@ -52,10 +52,16 @@ class Chunk:
     paths: list[str]
     errors: list[str]
     embeddings: Embeddings
+    unread: list[Row] = field(default_factory=list)  # the other rows, where more is known of them
 
     @classmethod
     def of(cls, embeddings: Embeddings) -> "Chunk":
         return cls(embeddings.paths, [""] * len(embeddings), embeddings)
+
+    def places(self) -> list[Place]:
+        """Each row's `Row.place`."""
+        read, unread = iter(self.embeddings.rows.places()), iter(self.unread)
+        return [next(unread, Row()).place() if error else next(read) for error in self.errors]
 
 
 @dataclass
@@ -231,4 +237,4 @@ class Pipeline:
         about = Rows.of([row.item for row in good])
         embeddings = Embeddings.of(features, about, outputs, self._description)
         paths, errors = [row.item.path for row in rows], [row.error for row in rows]
-        return Chunk(paths, errors, embeddings)
+        return Chunk(paths, errors, embeddings, [row.item for row in rows if row.error])

@@ -198,7 +198,7 @@ def open_stored(entry: Any) -> StoredEmbeddings | None:
 
 
 def _one_for_each_row(labels: list[str | None], paths: list[str]) -> list[str | None]:
-    """There is a label for each row already, or one for each file, which its pages or frames share."""
+    """There is a label for each row already, or one for each file, which its parts then share."""
     if len(labels) == len(paths):
         return labels
     refs = [ImageRef.parse(path) for path in paths]

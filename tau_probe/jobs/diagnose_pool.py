@@ -7,6 +7,7 @@ import torch
 
 from tau_probe.active.reservoir import Reservoir
 from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.rows import Place
 from tau_probe.detect.batches import Batch
 from tau_probe.diagnosis.known_images import KnownImages
 from tau_probe.encode.reader import Reader
@@ -34,6 +35,7 @@ class ScoredPool:
         self.path: list[str] = []
         self.error: list[str] = []
         self.label: list[str | None] = []
+        self.places: dict[int, Place] = {}  # of the rows that are frames or boxes
         reservoir, numbers = Reservoir(_SAMPLE, model.seed), []
         for chunk, scores in scored_chunks(probe, reader):
             is_read = np.array([not error for error in scores.error], bool)
@@ -49,6 +51,7 @@ class ScoredPool:
                 reservoir.add(images, [key for key in keys if key not in fitted], rows)
                 spool.add([], rows, torch.cat(list(images.outputs.values()), 1))
             numbers.append(np.stack([scores.score, scores.p_value, scores.confidence, is_fitted]))
+            self.places |= {n: at for n, at in enumerate(chunk.places(), len(self.path)) if at}
             self.path += scores.path
             self.error += scores.error
             self.label += scores.label

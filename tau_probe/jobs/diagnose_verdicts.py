@@ -38,6 +38,7 @@ def diagnosis_of(
         label=list(pool.label),
         confidence=pool.confidence.copy(),
         error=pool.error,
+        places=pool.places,
         alpha=detector.alpha,
         shifted=judge.shifted,
         causes=judge.causes,

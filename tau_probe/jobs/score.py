@@ -16,9 +16,11 @@ from tau_probe.core.files import (
     check_report_output,
     expanded,
 )
+from tau_probe.core.rows import TIME, place_columns
 from tau_probe.data.input_types import Images
 from tau_probe.data.tables.writer import Record, check_table_output, write_table
 from tau_probe.detect.diagnostics import warn_of
+from tau_probe.detect.events import Event, FrameLog
 from tau_probe.detect.pool_tally import PoolTally
 from tau_probe.detect.scorers.words import Vocabulary
 from tau_probe.encode.reader import Reader
@@ -26,6 +28,7 @@ from tau_probe.probe.probe import Probe, scored_chunks
 from tau_probe.report.digest import PoolDigest, flagged_groups
 from .ray_cluster.driver import run_on_ray
 from .ray_cluster.tasks import ScoreJob
+from .score_events import check_events_output, write_events
 from .score_maps import MapWriter
 from .score_rows import ScoreRows
 from .score_spool import spooled
@@ -45,6 +48,7 @@ class PoolSummary:
     fdr_floor: int | None = None
     passed_over: dict[str, int] = field(default_factory=dict)
     named_groups: dict[str, int] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
 
 
 def summarise_parts(
@@ -61,7 +65,10 @@ def summarise_parts(
         warn_of(probe.detector.calibration.flag_diagnostics())
         tally = PoolTally(probe.detector.calibration)
         for part in parts:
-            tally.add(pq.read_table(part, columns=["p_value"])["p_value"].to_numpy())
+            table = pq.read_table(part)
+            times = table[TIME].to_pylist() if TIME in table.column_names else [None] * len(table)
+            places = [{} if time is None else {TIME: time} for time in times]
+            tally.add(table["p_value"].to_numpy(), table["path"].to_pylist(), places)
         summary.flagged, summary.drifted = tally.flagged(), tally.has_drifted()
     return summary
 
@@ -74,6 +81,7 @@ def score_pool(
     fdr: float | None = None,
     report: PathLike | None = None,
     maps: PathLike | None = None,
+    events: PathLike | None = None,
     words: PathLike | None = None,
     strict: bool = False,
     root: PathLike | None = None,
@@ -90,6 +98,7 @@ def score_pool(
         fdr: Flag by Benjamini-Hochberg at this rate, instead of at the probe's alpha.
         report: An HTML file to write.
         maps: A folder for each image's heat map, as a grey PNG. It needs `inspect=True`.
+        events: A table to write, with a row for each stretch of a video whose frames are flagged.
         words: With a CLIP backbone, a file of words, one a line, to name flagged groups from.
         strict: Fail at the first unreadable image.
         root: What paths in tables are relative to.
@@ -98,8 +107,8 @@ def score_pool(
         probabilities: Add a column with every class's probability.
 
     Returns:
-        `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor`, `passed_over`, and the sizes of
-            `named_groups`.
+        `images`, `unreadable`, `flagged`, `drifted`, `fdr_floor`, `passed_over`, the sizes of
+            `named_groups`, and `events`, each with the columns of that table.
 
     Examples:
         >>> summary = score_pool(probe, "novel/", "scores.csv")
@@ -112,7 +121,7 @@ def score_pool(
         f"{argument('probabilities')} needs a probe with classes.",
     )
     if ray is not None:
-        _check_suits_ray(maps=maps, words=words, fdr=fdr, report=report)
+        _check_suits_ray(maps=maps, words=words, fdr=fdr, report=report, events=events)
         job = ScoreJob(probe, expanded(root).absolute() if root else None, probabilities)
         parts, passed_over = run_on_ray(job, pool, out, ray, root, fps, strict)
         return summarise_parts(parts, passed_over, probe)
@@ -130,15 +139,21 @@ def score_pool(
     check_not_an_input(out, [pool])
     check_report_output(report)
     check_apart(out, report)
+    if events is not None:
+        check_events_output(events, calibration, [pool, out, report])
     map_writer = None if maps is None else MapWriter(maps, detector, pool)
     reader = Reader(pool, labelled=False, root=root, fps=fps, strict=strict).require_images()
     vocabulary = None if words is None else _vocabulary(probe, words)
     if fdr is None:
         warn_of(calibration.flag_diagnostics() + calibration.source_diagnostics())
     summary, tally, digest = PoolSummary(), PoolTally(calibration), PoolDigest()
+    frames, placed = FrameLog(), dict[str, type]()
     with spooled(out) as spool:
         for chunk, scores in scored_chunks(probe, reader):
-            tally.add(scores.p_value)
+            places = chunk.places()
+            placed |= place_columns(places)
+            tally.add(scores.p_value, scores.path, places)
+            frames.add(scores, places)
             digest.add(scores, chunk)
             if map_writer is not None:
                 map_writer.write(scores)
@@ -169,18 +184,22 @@ def score_pool(
                             named[names[group]] += 1
                 yield from records
 
-        columns = rows.columns | ({"group_name": str} if vocabulary else {})
+        columns = rows.columns | placed | ({"group_name": str} if vocabulary else {})
         write_table(out, columns, finished(), root)
     summary.images, summary.unreadable = digest.images, digest.unreadable.count
     summary.flagged, summary.drifted = tally.flagged(alpha), tally.has_drifted()
     summary.fdr_floor = None if fdr is None else tally.fewest_discoveries(fdr)
     summary.passed_over, summary.named_groups = reader.left_out(), dict(named.most_common())
+    timelines = list(frames.timelines(calibration, alpha))
+    summary.events = [event for timeline in timelines for event in timeline.events()]
+    if events is not None:
+        write_events(events, summary.events, root, has_video=bool(timelines))
     if report is not None:
         from tau_probe.report.score import write_pool_report
 
         alpha = detector.alpha if alpha is None else alpha
         rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
-        write_pool_report(report, probe, digest, alpha, summary.flagged, rule)
+        write_pool_report(report, probe, digest, alpha, summary.flagged, rule, timelines=timelines)
     return summary
 
 

@@ -36,7 +36,8 @@ class ScoreRows:
 
     def __call__(self, chunk: Chunk, scores: Scores) -> Iterator[dict[str, Any]]:
         nearest = iter(self.nearest(chunk.embeddings.features))
-        for row, record in enumerate(scores.records()):
+        for row, (record, place) in enumerate(zip(scores.records(), chunk.places(), strict=True)):
+            record |= place
             most_alike = "" if chunk.errors[row] else next(nearest)
             record["abstain"] = bool(scores.abstain[row])
             if record["error"]:

@@ -1,6 +1,7 @@
 """`select`: the images to label next, from a pool of any size."""
 
 import copy
+import json
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -25,8 +26,12 @@ from tau_probe.core.files import (
     check_report_output,
     expanded,
 )
+from tau_probe.core.image_ref import ImageRef
+from tau_probe.core.rows import ANNOTATION, Row, Rows
 from tau_probe.core.seeds import seeded
+from tau_probe.data.fetch import hash_or_empty
 from tau_probe.data.input_types import Images
+from tau_probe.data.items import Item
 from tau_probe.detect.model import Model
 from tau_probe.detect.scores import NOT_FINITE
 from tau_probe.encode.encoder import Encoder
@@ -66,6 +71,7 @@ def select(
     labels: PathLike | None = None,
     explore: float | None = None,
     random_share: float | None = None,
+    whole_images: bool = False,
     seed: int = 0,
     out: PathLike | None = None,
     format: str = "csv",
@@ -88,6 +94,7 @@ def select(
         explore: `auto`'s share for unfamiliar clusters; 0.05 by default.
         random_share: The share drawn at random, to calibrate on. By default, what a threshold for
             this pool still needs.
+        whole_images: In a pool of boxes, spend the budget on images, each picked for one box.
         seed: The source of every random choice.
         out: A table or, with a tool's `format`, a folder.
         format: `csv`, `folder`, `label-studio`, `cvat`, `fiftyone` or `imagefolder`.
@@ -128,7 +135,7 @@ def select(
     if query.strategy is not wanted:
         warn(f"{strategy} needs a probe with labels, so this batch is random. `auto` needs none.")
     reader = Reader(pool, labelled=False, root=root, fps=fps, strict=strict).require_images()
-    exclusions = Exclusions.read(exclude, root)
+    exclusions = Exclusions.read(exclude, root, fps)
     if labels is not None:
         require(expanded(labels).is_file(), f"{labels} does not exist.")
         exclusions.add(row for row in LabelTable(labels, root).rows() if row.label)
@@ -152,8 +159,12 @@ def select(
         torch.Generator().manual_seed(seed),
         random=needed.count(budget) if random_share is None else round(random_share * budget),
         excluded=scan.excluded.result()[0],
+        seen=Rows.of(scan.seen),
+        whole_images=whole_images,
     )
     picks = [replace(pick, index=int(places[pick.index])) for pick in batch.picks]
+    if whole_images:
+        picks = list(map(_whole_image, picks))
     if len(picks) < budget:
         warn(f"The budget is {budget:,}, but the pool has only {len(picks):,} images to offer.")
     classes = probe.classes if probe else []
@@ -169,6 +180,23 @@ def select(
     counts = {"copy of another image": scan.candidates.copies, "like junk": batch.like_junk}
     left_out = scan.left_out + Counter(counts) + Counter(reader.left_out())
     return Selection(picks, scan.images, len(candidates), dict(left_out))
+
+
+def _whole_image(pick: Selected) -> Selected:
+    ref = ImageRef.parse(pick.path)
+    if ref.box is None:
+        return pick
+    path, box = str(ref.without_box()), ",".join(map(str, ref.box))
+    cells = {name: text for name, text in pick.user_cells().items() if name != ANNOTATION}
+    return replace(
+        pick,
+        path=path,
+        hash=hash_or_empty(Item(path)),
+        user_columns=json.dumps(cells) if cells else "",
+        reason=f"for its box at {box}: {pick.reason}",
+        predicted=None,
+        confidence=None,
+    )
 
 
 class _PoolScan:
@@ -188,6 +216,7 @@ class _PoolScan:
         self._fitted = model.fitted_images.identities() if model else set()
         self.excluded = Reservoir(_MAX_EXCLUDED, seed)
         self.candidates = Reservoir(0, seed)
+        self.seen: list[Row] = []  # the frames and boxes that are fitted on or excluded
         self.images = 0
         self.left_out: Counter[str] = Counter()
 
@@ -226,6 +255,8 @@ class _PoolScan:
         offered, excluded, labels = [], [], []
         for row, (path, identity) in enumerate(zip(part.paths, identities, strict=True)):
             listed, label = self._exclusions.match(path, identity, hashed=bool(part.hashes[row]))
+            if (listed or identity in self._fitted) and ImageRef.parse(path).region:
+                self.seen.append(part.rows.row(row))
             if identity in self._fitted:
                 self.left_out["fitted on"] += 1
             elif listed:

@@ -19,6 +19,7 @@ from tau_probe.data.decode.pillow import open_image
 from tau_probe.data.fetch import content_hash, read_content, with_members
 from tau_probe.data.folders import has_image_suffix
 from tau_probe.data.items import Item
+from tau_probe.data.pictures import as_shown
 from tau_probe.data.tables.writer import check_table_output, write_table
 from .records import Copy, Selected, ToolBatch
 from .tools import cvat, fiftyone, imagefolder, label_studio
@@ -111,7 +112,7 @@ def _copy(picks: list[Selected], folder: Path, preprocessing: Preprocessing | No
     for pick, item in zip(picks, with_members(Item(pick.path) for pick in picks), strict=True):
         try:
             content = read_content(item)
-            shown, kind, size = _viewable(content, preprocessing)
+            shown, kind, size = _viewable(as_shown(content), preprocessing)
         except ImageError as error:
             raise TauProbeError(f"Cannot copy {pick.path or 'an image'}: {error}.") from error
         is_named = shown is content and has_image_suffix(pick.path)

@@ -23,6 +23,7 @@ class TableEdit:
 
     changed: dict[int, Cells | None]
     added: list[Cells]
+    keys: tuple[str, ...] = ("path",)  # The header is the first row with one of these.
 
     def columns(self) -> dict[str, str]:
         """The heading of each column that is written, by its lower-case name."""
@@ -42,7 +43,7 @@ def _lines(table: Path) -> list[str]:
 
 def _text(table: Path, edit: TableEdit, out: Path) -> None:
     lines = _lines(table)
-    above, delimiter = find_header(lines, ("path",))
+    above, delimiter = find_header(lines, edit.keys)
     ending = "\r\n" if lines[above].endswith("\r\n") else "\n"
     lines[-1] += "" if lines[-1].endswith(("\n", "\r")) else ending
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True)

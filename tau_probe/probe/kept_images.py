@@ -1,5 +1,6 @@
 """The images that a probe keeps, as tensors and JSON, and back."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.labels import StoredName
-from tau_probe.core.rows import PLURALS, USER_COLUMNS, Rows
+from tau_probe.core.rows import PLURALS, TIME, USER_COLUMNS, Rows
 from tau_probe.data.tables.paths import PathWriter, locate_all
 from tau_probe.detect.fitted_images import FittedImages
 
@@ -19,9 +20,14 @@ def stored(images: FittedImages, folder: Path) -> tuple[dict[str, Tensor], dict[
     texts: dict[str, Any] = {}
     for role, each in (("fitted", images.sample), ("withheld", images.calibration)):
         tensors |= {f"{role}.{name}": value for name, value in each.outputs.items()}
-        rows = each.rows.replace(path=map(relative, each.paths))
+        # A probe is shared, so of the user's columns it keeps only what its splits need.
+        times = [
+            json.dumps({TIME: str(at[TIME])}) if TIME in at else "" for at in each.rows.places()
+        ]
+        rows = each.rows.replace(path=map(relative, each.paths), user_columns=times)
         texts[role] = {PLURALS[name]: column for name, column in rows.columns.items()}
-        del texts[role][USER_COLUMNS]  # A probe is shared, and has no use for them.
+        if not any(times):
+            del texts[role][USER_COLUMNS]
     return tensors, texts
 
 

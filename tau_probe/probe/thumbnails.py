@@ -6,6 +6,7 @@ from itertools import islice
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
 from tau_probe.data.fetch import read_content
+from tau_probe.data.pictures import as_shown
 from tau_probe.data.thumbnails import SIDE, data_url, thumbnail
 from tau_probe.encode.reader import Reader
 
@@ -16,6 +17,6 @@ def thumbnails(reader: Reader, preprocessing: Preprocessing, rows: list[int]) ->
     for row, item in enumerate(islice(reader.items(), max(rows, default=-1) + 1)):
         if row in found:
             with suppress(ImageError):
-                picture = preprocessing.decode(read_content(item), thumbnail, SIDE)
+                picture = preprocessing.decode(as_shown(read_content(item)), thumbnail, SIDE)
                 found[row] = data_url("jpeg", picture)
     return list(found.values())

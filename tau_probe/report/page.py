@@ -10,7 +10,7 @@ from typing import Any
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import ImageError
 from tau_probe.core.files import PathLike, write_text
-from tau_probe.data.pictures import contents, may_read
+from tau_probe.data.pictures import as_shown, contents, may_read
 from tau_probe.data.thumbnails import SIDE, data_url, thumbnail
 from tau_probe.detect.patches.maps import Heat
 from .overlays import overlaid
@@ -99,5 +99,6 @@ def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
         card = readable[row]
         with suppress(ImageError):  # The card shows that its picture is unavailable.
             draw = partial(overlaid, heat=card.heat) if card.heat else None
+            shown = content if card.heat else as_shown(content)  # A map covers the box alone.
             shrink = partial(thumbnail, side=card.side, draw=draw)
-            card.source = _data_url("jpeg", preprocessing.decode(content, shrink, card.side))
+            card.source = _data_url("jpeg", preprocessing.decode(shown, shrink, card.side))

@@ -15,6 +15,7 @@ from tau_probe.core import metrics
 
 _MAP_POINTS = 1500  # a bound on the time that t-SNE takes
 _LEGEND_ENTRIES = 12  # More would cover the plot.
+_MARKED_FRAMES = 200  # With more, their dots would hide the line.
 _MARK = "#d62728"
 
 
@@ -54,6 +55,23 @@ def histogram(scores: Mapping[str, np.ndarray], threshold: float | None) -> byte
             axes.axvline(threshold, color=_MARK, linestyle="--", label="threshold")
 
     return _plot("Scores", draw, "score (higher is more unfamiliar)", "density")
+
+
+def timeline(
+    times: np.ndarray,
+    scores: np.ndarray,
+    events: Sequence[tuple[float, float]],
+    threshold: float | None,
+) -> bytes:
+    def draw(axes: Any) -> None:
+        axes.plot(times, scores, linewidth=1, marker="." if len(times) < _MARKED_FRAMES else "")
+        spans = [(start, end - start) for start, end in events]
+        across = axes.get_xaxis_transform()
+        axes.broken_barh(spans, (0, 1), transform=across, color=_MARK, alpha=0.15, linewidth=2)
+        if threshold is not None:
+            axes.axhline(threshold, color=_MARK, linestyle="--", label="threshold")
+
+    return _plot("Scores over time, with events shaded", draw, "seconds", "score")
 
 
 def roc_curves(known: np.ndarray, others: Mapping[str, np.ndarray], scorer: str) -> bytes:

@@ -1,5 +1,7 @@
 """The report on a scored pool."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -7,10 +9,12 @@ from torch.nn import functional as F
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.files import PathLike
 from tau_probe.core.neighbours import nearest
+from tau_probe.detect.events import Timeline
 from tau_probe.probe.probe import Probe
 from . import plots
 from .digest import PoolDigest, TopRows, flagged_groups
 from .page import Block, Card, Page
+from .timeline import timeline_blocks
 
 # How much a report shows: round numbers that keep it small.
 _SHOWN = 24
@@ -25,7 +29,13 @@ _GROUPS = (
 
 
 def write_pool_report(
-    path: PathLike, probe: Probe, digest: PoolDigest, alpha: float, flagged: int | None, rule: str
+    path: PathLike,
+    probe: Probe,
+    digest: PoolDigest,
+    alpha: float,
+    flagged: int | None,
+    rule: str,
+    timelines: Sequence[Timeline] = (),
 ) -> None:
     figures = {
         "images": f"{digest.images:,}",
@@ -41,6 +51,7 @@ def write_pool_report(
         threshold = probe.detector.calibration.threshold(alpha)
         charts = [plots.histogram(scores, threshold), pool_map(probe, digest, alpha)]
         blocks = [Block("The pool at a glance", plots=charts), *galleries(probe, digest, alpha)]
+        blocks = timeline_blocks(probe, timelines, threshold) + blocks
     page_on(probe, "Unfamiliar images", figures, blocks + unreadable(digest)).write(path)
 
 

@@ -49,8 +49,8 @@ def test_a_frame_or_box_is_never_read_as_the_whole_file(probe, data):
         scores = probe.score(pool)
         assert list(scores.path) == paths
         first, box, second, whole = scores.error
-        assert (first, whole) == ("", "")
-        assert "only whole images" in box
+        assert (first, box, whole) == ("", "", "")
+        assert scores.score[1] != scores.score[3]
         assert "no page 1" in second
 
 

@@ -19,13 +19,14 @@ class Candidates:
     unseen: float = 0.0  # the estimated share of the pool whose classes have no label yet
     known: Tensor = field(default_factory=lambda: torch.empty(0))  # [_, D]: fitted on, as a class
     junk: Tensor = field(default_factory=lambda: torch.empty(0))  # [_, D]: labelled as junk
+    moment: Tensor | None = None  # [N], from `moments_of`: no two picks may show the same one
 
     def __len__(self) -> int:
         return len(self.features)
 
     def __getitem__(self, rows: Tensor) -> "Candidates":
         per_row: dict[str, Any] = {}
-        for name in ("features", "probabilities", "signal", "unfamiliar"):
+        for name in ("features", "probabilities", "signal", "unfamiliar", "moment"):
             value = getattr(self, name)
             if value is not None:
                 per_row[name] = value[rows]

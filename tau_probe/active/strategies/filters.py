@@ -9,6 +9,7 @@ from tau_probe.core.duplicates import DuplicateFinder
 from tau_probe.core.linear_algebra import centred_on
 from tau_probe.core.neighbours import best_similarity
 from .base import Candidates, Pick
+from .moments import near_an_earlier, near_any
 
 # Near-duplicate thresholds, as shares of the mean squared distance between candidates. They are
 # far tighter than a fit's, because an image that is dropped here is never offered for labelling.
@@ -44,7 +45,8 @@ def without_copies(
 ) -> list[Pick]:
     """Choose, and choose again for each pick that is a near-duplicate of an earlier image.
 
-    Content hashes catch copies of a file. This catches the same picture saved another way.
+    Content hashes catch copies of a file. This catches the same picture saved another way, and
+    two frames of one moment.
     """
     if not len(candidates) or not budget:
         return []
@@ -62,13 +64,20 @@ def without_copies(
             candidates = candidates.covering(features[~repeats])
             verdicts.append(repeats)
         is_duplicate = torch.cat(verdicts).cpu()
-        for pick, rejected in zip(offered, is_duplicate.tolist(), strict=True):
+        is_out = is_duplicate
+        if candidates.moment is not None:
+            is_out = is_duplicate | near_an_earlier(candidates.moment[offered_rows], is_duplicate)
+        for pick, rejected in zip(offered, is_out.tolist(), strict=True):
             if not rejected:
                 picks.append(Pick(int(rows[pick.row]), pick.reason))
-        if is_duplicate.any():
+        if is_out.any():
             # Drop all their duplicates now, or a long burst would cost one round for each frame.
             duplicates = candidates.features[offered_rows[is_duplicate]]
             dropped = finder.found_in(candidates.features, duplicates).cpu()
             dropped[offered_rows] = True
+            if candidates.moment is not None:
+                seen = near_any(candidates.moment, candidates.moment[offered_rows[~is_out]])
+                candidates = candidates.covering(candidates.features[seen])
+                dropped |= seen
             rows, candidates = rows[~dropped], candidates[~dropped]
     return picks

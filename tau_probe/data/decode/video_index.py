@@ -75,15 +75,16 @@ class VideoIndex:
         with closing(open_video(path)) as container:
             stream = picture_stream(container)
             packets = _Packets(container, stream)
-            codec, stamps = stream.codec_context, np.sort(packets.shown)
+            codec = stream.codec_context
             damage = packets.damage or (_CUT_OFF if _ends_early(container, stream, packets) else "")
             if _orders_its_frames(container, stream, packets):
+                stamps = np.sort(packets.shown)
                 if damage:  # A frame that is lost may be shown before the last ones that came.
                     stamps = stamps[stamps <= packets.last_decoded]
                 times = (stamps - stamps[:1]) * float(stream.time_base)
                 keys = np.searchsorted(stamps, np.sort(packets.keys))
             else:
-                times = np.arange(len(stamps)) / float(stream.guessed_rate or 25)
+                times = np.arange(len(packets.shown)) / float(stream.guessed_rate or 25)
                 stamps, keys = None, np.zeros(1, np.int64)
             if not len(times) or codec.format is None:
                 raise ImageError("damaged or cut off: the video has no frames")

@@ -12,7 +12,7 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike
 from tau_probe.core.image_ref import ImageRef
-from tau_probe.core.rows import COLUMNS, metadata_in
+from tau_probe.core.rows import COLUMNS, PLACE_COLUMNS, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.boxes import NO_BOX
 from tau_probe.data.hub_columns import image_column
@@ -52,6 +52,13 @@ def table_items(
     root: PathLike | None = None,
     passed_over: Counter[str] | None = None,
 ) -> Iterator[Item]:
+    rows, headings = open_table(table)
+    folder = Path(table).parent if root is None else root
+    return row_items(str(table), rows, headings, folder, labelled, passed_over=passed_over)
+
+
+def open_table(table: PathLike) -> tuple[Callable[[], Iterable[TableRow]], dict[str, str]]:
+    """A function that reads its rows, and the spelling of each lower-case heading."""
     headings: dict[str, str] = {}
     keys: tuple[str, ...] = ("path",)
     try:
@@ -62,9 +69,7 @@ def table_items(
             next(read_table(table, keys, headings), None)
         except NoHeaderError:
             raise no_path from None
-    folder = Path(table).parent if root is None else root
-    rows = partial(read_table, table, keys)
-    return row_items(str(table), rows, headings, folder, labelled, passed_over=passed_over)
+    return partial(read_table, table, keys), headings
 
 
 def row_items(
@@ -77,7 +82,7 @@ def row_items(
     passed_over: Counter[str] | None = None,
 ) -> Iterator[Item]:
     """`headings` gives each lower-case column name its own spelling."""
-    column = next((name for name in PATH_COLUMNS if name in headings), "path")
+    column = path_column(headings)
     if labelled and holds_predictions(headings):
         raise TauProbeError(
             f"{table} is a table of scores, so its labels are only a probe's predictions, and its "
@@ -131,18 +136,23 @@ def row_items(
         yield replace(item, label=label, picked=picked, hash=content_hash)
 
 
+def path_column(headings: Collection[str]) -> str:
+    return next((name for name in PATH_COLUMNS if name in headings), "path")
+
+
 def table_metadata(
     row: Mapping[str, str],
     headings: Mapping[str, str],
-    path_column: str = "path",
+    column: str = "path",
     also_ours: Collection[str] = (),
 ) -> dict[str, str]:
     """A row's group and the user's own columns, without those that one of our commands added."""
     if holds_predictions(row):  # There, even `group` is ours: it numbers the flagged clusters.
-        return {}
-    own = {path_column, "reviewed", *also_ours}
+        placed = {name: row[name] for name in PLACE_COLUMNS if row.get(name)}
+        return metadata_in(placed) if placed else {}
+    own = {column, "reviewed", *also_ours}
     if holds_findings(row):
-        own |= row.keys()
+        own |= row.keys() - PLACE_COLUMNS.keys()
     elif row.keys() >= _BATCH_COLUMNS:
         own |= {*_BATCH_COLUMNS, "index"}
     return metadata_in(row, headings, own)

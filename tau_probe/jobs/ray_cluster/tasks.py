@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tau_probe.core.files import PathLike
+from tau_probe.core.rows import place_columns
 from tau_probe.data.tables.writer import write_table
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Chunk, Pipeline, Request
@@ -46,8 +47,8 @@ class ScoreJob:
         if self.probe.encoder is not None:
             self.probe.detector.to(self.probe.encoder.runtime.torch_device())
         rows = ScoreRows(self.probe.detector, self.root or part.parent, self.probabilities)
-        records = (row for pair in scored_chunks(self.probe, reader) for row in rows(*pair))
-        write_table(part, rows.columns, records, self.root)
+        records = [row for pair in scored_chunks(self.probe, reader) for row in rows(*pair)]
+        write_table(part, rows.columns | place_columns(records), records, self.root)
 
 
 @dataclass
