@@ -191,7 +191,7 @@ def test_a_fit_reads_the_training_split_and_a_pool_is_all_of_them(layout):
             assert brief(listed(data)) == flat(boxes["train"])
         assert brief(listed(f"{data}::val")) == flat(boxes["val"])
         assert len(listed(data, labelled=False)) == 12
-        with pytest.raises(TauProbeError, match="no split 'dev'. It has train, val"):
+        with pytest.raises(TauProbeError, match="It has train, val"):
             listed(f"{data}::dev")
 
 

@@ -123,7 +123,7 @@ def test_a_phone_s_rotation_is_honoured(rotation, turn):
 def test_a_cut_off_file_gives_its_good_frames_and_then_an_error(path):
     noise = np.random.default_rng(0).integers(0, 40, (100, 48, 128, 3))
     frames = [np.abs(numbered(n) - noise[n]).astype(np.uint8) for n in range(100)]
-    options = {"codec": "mpeg4", "options": {"g": "12"}} if path == "a.avi" else {}
+    options = {"codec": "mpeg4", "options": {"qmax": "3"}} if path == "a.avi" else {}
     write_video(path, frames, **options, movflags="faststart")
     assert not any(item.error for item in listed(path, ALL))
     whole = Path(path).read_bytes()
