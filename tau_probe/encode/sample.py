@@ -48,6 +48,12 @@ class ImageSample:
     def window(self, bands: Bands | None) -> Window | None:
         return learn_window(self.deep, bands)
 
+    def usual_box_side(self) -> float | None:
+        """The median side of a square with a box's area. None unless all the rows are boxes."""
+        boxes = [item.ref.box for item in self.items() if not item.error]
+        sides = [(box[2] * box[3]) ** 0.5 for box in boxes if box is not None]
+        return median(sides) if sides and len(sides) == len(boxes) else None
+
     def usual_side(self, preprocessing: Preprocessing) -> float | None:
         """The median side of a square with an image's area. None if no image can be read."""
         sides = []

@@ -1,6 +1,7 @@
 """`choose_encoder`: the one place where settings and a sample of the data become an Encoder."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,9 @@ from .encoder_options import PICTURE_OPTIONS, EncoderSettings
 # size divides these, and small images are enlarged so that a defect covers a patch.
 _PATCH_SIDES = ((160, 224), (1100, 448))
 _LARGEST_PATCH_SIDE = 672
+# Small boxes need no more than this many of the network's cells a side. With four, as a CNN has at
+# 112 pixels, new objects were found less well.
+_CELLS_FOR_BOXES = 8
 
 
 def choose_encoder(
@@ -166,6 +170,9 @@ def _new(
 ) -> Encoder:
     _with_picture_options(Preprocessing(), settings)  # Find a mistake in them before a download.
     backbone = _load(settings)
+    if not has_stored and (side := _side_for_boxes(backbone, settings, sample)):
+        with suppress(TauProbeError):  # Some networks take one size alone.
+            backbone = _load(replace(settings, image_size=side))
     preprocessing = backbone.spec.preprocessing
     # Features with no description are the user's own, made with the library's usual transform.
     keeps_framing = settings.preprocessing is not None or (has_stored and of_stored is None)
@@ -187,6 +194,20 @@ def _new(
     if settings.precision == "int8":
         return quantised_encoder(backbone, sample.items(), settings.runtime, settings.cache)
     return Encoder(backbone.spec, settings.runtime, settings.cache, backbone=backbone)
+
+
+def _side_for_boxes(
+    backbone: Backbone, settings: EncoderSettings, sample: ImageSample
+) -> int | None:
+    """A smaller input than the backbone's own, where the data is boxes that fit in it."""
+    is_as_published = backbone.spec.name and not settings.checkpoint  # Yours has its own size.
+    if settings.image_size or not is_as_published or (usual := sample.usual_box_side()) is None:
+        return None
+    with suppress(TauProbeError):
+        side = _CELLS_FOR_BOXES * backbone.patch_multiple
+        if usual <= side < min(backbone.spec.preprocessing.size):
+            return side
+    return None
 
 
 def _load(settings: EncoderSettings) -> Backbone:

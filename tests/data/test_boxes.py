@@ -63,11 +63,11 @@ def test_every_format_gives_the_same_rows():
     assert ids == [["109", "110"], ["2", "3"]]
 
 
-def test_a_box_is_cut_with_a_margin_and_shown_with_more():
+def test_a_box_is_cut_exactly_and_shown_in_its_surroundings():
     pixels = np.random.default_rng(0).integers(0, 255, (300, 400, 3), np.uint8)
     Image.fromarray(pixels).save("a.png")
-    assert np.array_equal(seen(Item("a.png::xywh=100,120,40,20")), pixels[118:142, 96:144])
-    assert np.array_equal(seen(Item("a.png::xywh=0,290,40,12")), pixels[289:, :44])
+    assert np.array_equal(seen(Item("a.png::xywh=100,120,40,20")), pixels[120:140, 100:140])
+    assert np.array_equal(seen(Item("a.png::xywh=0,290,40,12")), pixels[290:, :40])
     shown = images.decode(as_shown(read_content(Item("a.png::xywh=150,130,100,40"))), np.asarray)
     assert np.array_equal(shown[105:145, 75:175], pixels[130:170, 150:250])
     assert np.array_equal(shown[:50], pixels[25:75, 75:325])

@@ -99,7 +99,7 @@ def test_a_table_names_whole_videos_or_single_frames():
         assert times(items) == [0.7, 0, 0.5]
     with pytest.raises(ImageError, match="no frame 60: the video has 60"):
         seen(Item("a.mp4::60"))
-    assert seen(Item("a.mp4::7::xywh=20,20,10,20")).size == (12, 24)
+    assert seen(Item("a.mp4::7::xywh=20,20,10,20")).size == (10, 20)
 
 
 @pytest.mark.parametrize(

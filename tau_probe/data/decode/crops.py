@@ -6,7 +6,6 @@ from tau_probe.core.errors import ImageError
 from tau_probe.core.image_ref import Box
 from .orientation import Corners, Size
 
-_MARGIN = 0.1  # of the box's width and height, on each side: boxes are often drawn too tight
 _LEAST_INSIDE = 0.5  # A box may overhang, as that of an object at the edge does.
 _SURROUNDINGS = 0.75  # of the box's longer side, on each side
 _LEAST_SHOWN = 224  # pixels. A smaller view is enlarged, so that the outline hides little.
@@ -26,7 +25,8 @@ def box_problem(corners: Corners, size: Size | None) -> str:
 
 
 def cropped(picture: Image.Image, box: Box) -> Image.Image:
-    return picture.crop(_grown(picture, box, _MARGIN * box[2], _MARGIN * box[3]))
+    """With no margin, which would let the neighbours in, and found new objects less well."""
+    return picture.crop(_grown(picture, box, 0, 0))
 
 
 def in_surroundings(picture: Image.Image, box: Box) -> Image.Image:
