@@ -25,6 +25,8 @@ nav:
       - commands.md
       - python.md
       - inputs.md
+      - boxes.md
+      - video.md
       - backbones.md
       - detection.md
       - diagnosis.md
@@ -45,6 +47,7 @@ nav:
       - benchmarks/thresholds.md
       - benchmarks/diagnosis.md
       - benchmarks/inspection.md
+      - benchmarks/boxes-and-video.md
       - benchmarks/selection.md
       - benchmarks/audit.md
       - benchmarks/training.md

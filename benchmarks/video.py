@@ -99,7 +99,7 @@ def walkway(arguments):
 
 
 def one_clip(arguments):
-    """Some clips' normal frames are joined into one file. The others' are scored, a clip at a time."""
+    """Some clips' normal frames are joined into one file. Each other clip's are scored."""
     folder = arguments.data / "video/walkway"
     clips = [clip for clip in unusual_frames(folder) if normal_frames(folder, [clip])]
     normal = {clip: normal_frames(folder, [clip], ALL) for clip in clips}
@@ -121,7 +121,7 @@ def one_clip(arguments):
 
 
 def speed(arguments):
-    """Whole `score` commands, the best of two each, on a video and on its sampled frames as JPEG."""
+    """Whole `score` commands, the best of two, on a video and on its sampled frames as JPEG."""
     folder = arguments.data / "video/walkway"
     Probe.fit(arguments.data / "flowers/test", backbone=arguments.backbone, cache=True).save(
         "probe"
