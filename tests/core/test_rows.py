@@ -115,7 +115,7 @@ def test_select_and_labels(expected, backbone):
 
 
 def test_the_tables_of_a_run(expected):
-    pool = Pool("t.csv", None, oracle=True, imbalance=1, seed=0)
+    pool = Pool("t.csv", None, None, oracle=True, imbalance=1, seed=0)
     subset = pool.subset(len(expected), [], seed=0)
     assert not any(item.label for item in subset)
     about = ImageSet.load(subset, Preprocessing()).about

@@ -68,10 +68,10 @@ def test_a_box_is_cut_exactly_and_shown_in_its_surroundings():
     Image.fromarray(pixels).save("a.png")
     assert np.array_equal(seen(Item("a.png::xywh=100,120,40,20")), pixels[120:140, 100:140])
     assert np.array_equal(seen(Item("a.png::xywh=0,290,40,12")), pixels[290:, :40])
-    shown = images.decode(as_shown(read_content(Item("a.png::xywh=150,130,100,40"))), np.asarray)
-    assert np.array_equal(shown[105:145, 75:175], pixels[130:170, 150:250])
-    assert np.array_equal(shown[:50], pixels[25:75, 75:325])
-    assert shown[104, 100].tolist() == [0, 230, 255]
+    shown = images.decode(as_shown(read_content(Item("a.png::xywh=140,130,120,40"))), np.asarray)
+    assert np.array_equal(shown[100:140, 60:180], pixels[130:170, 140:260])
+    assert np.array_equal(shown[:50], pixels[30:80, 80:320])
+    assert shown[99, 100].tolist() == [0, 230, 255]
 
 
 def test_an_image_is_decoded_once_for_all_its_boxes(probe):

@@ -6,10 +6,20 @@ import pytest
 import torch
 from detection_sets import coco_of, write_every_format, write_json, write_photos, write_yolo
 from expected import own_weights, some_strays, too_few_to_calibrate, uneven_flags
+from PIL import Image
 from samples import picture, rows, write_rows
 from videos import write_video
 
-from tau_probe import Detector, Embeddings, Probe, TauProbeError, diagnose, score_pool, select
+from tau_probe import (
+    Detector,
+    Embeddings,
+    Probe,
+    TauProbeError,
+    diagnose,
+    embed,
+    score_pool,
+    select,
+)
 from tau_probe.core.rows import Row, Rows
 from tau_probe.data.sources import Source
 from tau_probe.detect.events import Timeline
@@ -200,3 +210,21 @@ def test_a_corrected_file_differs_in_its_changed_lines_alone():
         lines = zip(*(Path(each).read_bytes().split(b"\n") for each in (old, new)), strict=True)
         assert sum(a != b for a, b in lines) == 1
     assert json.loads(Path("coco.corrected.json").read_text())["extra"] == [1.5, None]
+
+
+def test_small_boxes_get_eight_patches_a_side_and_whole_images_the_backbone_s_own_size(tmp_path):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    model = timm.create_model("test_vit")
+    save_for_hf(model, str(tmp_path / "vit"), safe_serialization=True)
+    write_every_format(write_photos("images", 2))
+    Image.new("RGB", (400, 400)).save("large.png")
+
+    def side(data, **options):
+        found = embed(data, backbone=f"local-dir:{tmp_path / 'vit'}", **options)
+        return found.backbone["preprocessing"]["size"][0]
+
+    assert side("coco.json") == 8 * 16
+    assert side("coco.json", image_size=64) == 64
+    assert side("images") == side("large.png::xywh=0,0,300,300") == 160

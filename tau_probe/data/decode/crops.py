@@ -7,7 +7,7 @@ from tau_probe.core.image_ref import Box
 from .orientation import Corners, Size
 
 _LEAST_INSIDE = 0.5  # A box may overhang, as that of an object at the edge does.
-_SURROUNDINGS = 0.75  # of the box's longer side, on each side
+_SURROUNDINGS = 0.5  # of the box's longer side, on each side
 _LEAST_SHOWN = 224  # pixels. A smaller view is enlarged, so that the outline hides little.
 _OUTLINE = (0, 230, 255)  # cyan, which few objects are
 
