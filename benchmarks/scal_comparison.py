@@ -74,7 +74,7 @@ class WithScaling(Assessment):
 
     def __init__(self, trainer, test, ood, scaling):
         super().__init__(trainer, test, ood, "generated", None)
-        self.scaling = load_images(scaling, trainer, None, True)
+        self.scaling = load_images(scaling, trainer, None, None, True)
 
     def record(self, probe, query, query_encoder):
         record = super().record(probe, query, query_encoder)
@@ -113,7 +113,7 @@ def run_all(arguments):
     @functools.cache
     def pool_of(name, seed):
         imbalance = TASKS[name].settings.get("imbalance", 1)
-        return Pool(prepared(name)[0], None, oracle=True, imbalance=imbalance, seed=seed)
+        return Pool(prepared(name)[0], None, None, oracle=True, imbalance=imbalance, seed=seed)
 
     for seed in range(arguments.seeds):  # outermost, so that a stopped run still has every cell
         for name in arguments.tasks:

@@ -64,7 +64,7 @@ def default_run(arguments):
 
 def throughput(arguments):
     trainer = Trainer(resolve(arguments.recipe, {"epochs": 3}), Runtime())
-    images = load_images(arguments.data / "cifar/train", trainer, None, True)
+    images = load_images(arguments.data / "cifar/train", trainer, None, None, True)
     trainer.train(images[::4], seed=0)
     views = 2 * 3 * (len(images) - len(images) % trainer.recipe.batch_size)
     ours = views / seconds(lambda: trainer.train(images, seed=0))

@@ -21,7 +21,7 @@ from tau_probe.core.patches import PATCHES
 from tau_probe.core.rows import Rows
 from .batches import FittingSet
 from .clips import MIN_UNITS, find_clips
-from .time_blocks import frame_times, in_blocks
+from .file_groups import frame_times, in_blocks, with_clips_of_boxes
 
 _RANDOM_PICKS = ("", "random")
 
@@ -78,7 +78,7 @@ def find_groups(known: FittingSet, about: Rows) -> Groups:
     leaders[unnamed] = unnamed[torch.where(in_clip, first_frame, first_frame[first_duplicate])]
     distinct = torch.ones(len(known), dtype=torch.bool)  # The images of a named group all count.
     distinct[unnamed] = unnamed[first_duplicate] == unnamed
-    times = frame_times(about)
+    leaders, times = with_clips_of_boxes(leaders, known.features, about), frame_times(about)
     is_frame = torch.isin(rows, unnamed[in_clip]) | ~times.isnan()
     return Groups(in_blocks(leaders, times, known.targets), distinct, oversized, is_frame)
 

@@ -121,6 +121,21 @@ def test_one_long_clip_is_held_out_by_blocks_of_time_and_several_are_held_out_wh
     assert sizes(three).tolist() == [41] * 3
 
 
+def test_the_boxes_of_numbered_frames_are_held_out_by_clip():
+    random = np.random.default_rng(0)
+    # Four clips of 15 frames, in each of which two objects change slowly.
+    steps = random.normal(0, 0.05, (4, 15, 2, 64)).cumsum(1)
+    features = torch.tensor(random.normal(size=(4, 1, 2, 64)) + steps).float().reshape(-1, 64)
+
+    def units(names):
+        listed = [Row(f"{n}.jpg::xywh={x},0,9,9", group=f"/{n}.jpg") for n in names for x in (0, 9)]
+        order = torch.tensor(names).repeat_interleave(2).argsort(stable=True)
+        return len(groups_of(Embeddings.of(features, Rows.of(listed))[order]).leaders.unique())
+
+    assert units(list(range(60))) == 4
+    assert units(random.permutation(60).tolist()) == 60
+
+
 def test_a_saved_probe_still_knows_its_blocks_and_no_other_column():
     listed = [row.with_cell("patient", "P1") for row in frame_rows("a.mp4", range(60))]
     Probe.fit_features(with_features(listed)).save("probe")
