@@ -42,8 +42,9 @@ def picture(item):
 def write_video(path, pictures, rate=RATE):
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", rate, options={"crf": "18", "preset": "veryfast"})
-        for each in pictures:
-            stream.width, stream.height = each.size
+        for number, each in enumerate(pictures):
+            if not number:
+                stream.width, stream.height = each.size
             container.mux(stream.encode(av.VideoFrame.from_image(each)))
         container.mux(stream.encode())
     return path
@@ -96,6 +97,9 @@ def walkway(arguments):
         len(events),
         sum(not overlaps(each) for each in events),
     )
+    every = Probe.load("probe").score(normal_frames(folder, others, ALL))
+    row("every normal frame", "AUROC against the sampled unusual ones", "% flagged")
+    row(len(every), auroc(every.score, score[is_new]), 100 * every.is_ood.mean())
 
 
 def one_clip(arguments):
