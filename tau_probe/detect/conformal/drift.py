@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tau_probe.core.errors import TauProbeError, require
 
@@ -28,9 +29,14 @@ class DriftMonitor:
     goes to a bet that the rate is above that bound from some point on, which Ville's inequality
     keeps from growing past its inverse by chance.
 
+    With a `window`, a bet is dropped once it is that many images old, so the alarm clears within
+    one window of ordinary images. `false_alarm` is then the chance of an alarm during any one
+    stretch of `window` images.
+
     Args:
         calibration_images: How many the probe has. `probe.monitor()` fills this in.
         false_alarm: The chance of ever raising a false alarm.
+        window: How many of the latest images to judge. By default it is all of them.
 
     Attributes:
         alarm_at: How many images had been `seen` when the alarm was raised, or None.
@@ -43,10 +49,13 @@ class DriftMonitor:
         True
     """
 
-    def __init__(self, calibration_images: int, false_alarm: float = 0.01) -> None:
+    def __init__(
+        self, calibration_images: int, false_alarm: float = 0.01, window: int | None = None
+    ) -> None:
         from scipy.special import betaincinv
 
         require(0 < false_alarm < 1, f"false_alarm must be between 0 and 1, not {false_alarm}.")
+        require(window is None or window > 0, f"window must be at least 1, not {window}.")
         slots, ranks = calibration_images + 1, np.array(watched_ranks(calibration_images))
         require(len(ranks), "A drift monitor needs a probe with calibration images.")
         # The true share of scores above the k-th highest of n follows Beta(k, n + 1 - k).
@@ -56,12 +65,13 @@ class DriftMonitor:
         self._log_hit = np.log(drifted / bounds)
         self._log_miss = np.log1p(-np.array(_SHARES))
         self._log_limit = math.log(2 / false_alarm * drifted.size)
-        self.false_alarm = false_alarm
+        self.false_alarm, self.window = false_alarm, window
         self.reset()
 
     def reset(self) -> None:
         """Start afresh after an alarm. Each start has its own false-alarm risk."""
-        self._log_wealth = np.full(self._log_hit.shape, -np.inf)
+        # What each open bet is worth, oldest first. With no window, only their sum matters.
+        self._log_wealth = np.full((self.window or 1, *self._log_hit.shape), -np.inf)
         self.seen = 0
         self.alarm_at: int | None = None
 
@@ -80,15 +90,32 @@ class DriftMonitor:
         return self.alarm
 
     def _bet(self, values: np.ndarray) -> None:
-        times = self.seen + 1.0 + np.arange(len(values))
-        # Each moment stakes a share on the drift starting then. The shares sum to 1 over all time.
-        stakes = math.log(2) * np.log1p(1 / (times + 1)) / (np.log(times + 1) * np.log(times + 2))
+        """Each image opens a bet that the drift starts with it, and settles all the open ones."""
         steps = np.where(values[:, None, None] <= self._cutoffs, self._log_hit, self._log_miss)
         growth = steps.cumsum(0)
-        entering = np.log(stakes)[:, None, None] - (growth - steps)
-        wealth = growth + np.logaddexp(self._log_wealth, np.logaddexp.accumulate(entering))
-        crossed = np.logaddexp.reduce(wealth.reshape(len(values), -1), axis=1) >= self._log_limit
+        # Each bet is valued as of the first of these images, so that one `growth` serves all.
+        entering = np.log(self._stakes(len(values)))[:, None, None] - (growth - steps)
+        bets = np.concatenate([self._log_wealth, entering])
+        if self.window is None:
+            bets = np.logaddexp.accumulate(bets)
+            totals = bets[1:]
+        else:
+            totals = np.logaddexp.reduce(sliding_window_view(bets[1:], self.window, axis=0), -1)
+        wealth = (totals + growth).reshape(len(values), -1)
+        self._set_alarm(np.logaddexp.reduce(wealth, axis=1) >= self._log_limit)
+        self._log_wealth = bets[len(values) :] + growth[-1]
+        self.seen += len(values)
+
+    def _stakes(self, count: int) -> np.ndarray:
+        """They sum to 1 over all time, or over the bets that are open during one window."""
+        if self.window is not None:
+            return np.full(count, 1 / (2 * self.window))
+        times = self.seen + 1.0 + np.arange(count)
+        return math.log(2) * np.log1p(1 / (times + 1)) / (np.log(times + 1) * np.log(times + 2))
+
+    def _set_alarm(self, crossed: np.ndarray) -> None:
+        if self.window is not None and not crossed.all():
+            self.alarm_at = None
+            crossed[: np.flatnonzero(~crossed)[-1]] = False  # Those alarms have cleared.
         if self.alarm_at is None and crossed.any():
             self.alarm_at = self.seen + 1 + int(crossed.argmax())
-        self._log_wealth = wealth[-1]
-        self.seen += len(values)
