@@ -398,9 +398,9 @@ class Probe:
         )
         return Attached(self.encoder, self.detector, model)
 
-    def monitor(self, false_alarm: float = 0.01) -> DriftMonitor:
+    def monitor(self, false_alarm: float = 0.01, window: int | None = None) -> DriftMonitor:
         """A drift monitor for this probe's p-values. Give each thread or stream its own."""
-        return DriftMonitor(round(self.detector.calibration.effective_units), false_alarm)
+        return DriftMonitor(round(self.detector.calibration.effective_units), false_alarm, window)
 
     def __repr__(self) -> str:
         backbone = self.encoder.spec.title if self.encoder else "features"
