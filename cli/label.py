@@ -58,6 +58,7 @@ def label(
     from tau_probe.serve.label import server, session, startup
     from tau_probe.serve.label.group_review import GroupReview
     from tau_probe.serve.label.questions import Questions
+    from tau_probe.serve.listener import listening
 
     def ready(address: str) -> None:
         say(f"Answers are saved in {out} as you go. Press Ctrl+C to stop. The page is at:")
@@ -65,7 +66,7 @@ def label(
         if open_browser:  # A text browser would hold this thread, which must start the server.
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
-    with server.listening(port) as listener:
+    with listening(port) as listener:
         table, loaded = LabelTable(out, options["root"]), load_probe_if_any(probe, options)
         questions: Questions
         if review is None:

@@ -16,9 +16,10 @@ from samples import COMMAND, files, rows, write_rows
 from tau_probe import Probe, TauProbeError, embed_pool
 from tau_probe.core.labels import StoredName
 from tau_probe.labels.table import LabelTable
-from tau_probe.serve.label.server import application, listening
+from tau_probe.serve.label.server import application
 from tau_probe.serve.label.session import Session
 from tau_probe.serve.label.startup import open_loop, open_review
+from tau_probe.serve.listener import listening
 
 BY_INITIAL = {"b": "blue", "g": "green", "r": "red"}
 

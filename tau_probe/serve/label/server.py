@@ -10,8 +10,7 @@ import uvicorn
 from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError, brief
+from tau_probe.core.errors import TauProbeError
 from .session import Session, State
 
 _HOSTS = ("127.0.0.1", "localhost")
@@ -23,15 +22,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-
-
-def listening(port: int) -> socket.socket:
-    try:
-        return socket.create_server((_HOSTS[0], port))
-    except OSError as error:
-        raise TauProbeError(
-            f"Cannot use port {port}: {brief(error)}. Try another {argument('port')}."
-        ) from error
 
 
 def serve(session: Session, listener: socket.socket, ready: Callable[[str], None]) -> None:
