@@ -71,6 +71,7 @@ class Undecoded:
     height: int
     load: Callable[[], Image.Image | Raster]
     may_be_deep: bool = True
+    unpacked_bytes: int = 0  # given where the sides do not bound it, as with a TIFF's many bands
 
 
 @dataclass(frozen=True)

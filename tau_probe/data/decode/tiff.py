@@ -54,21 +54,23 @@ def _pages(file: Any) -> Pages:
         if number == len(images):
             raise ImageError("damaged image: the file is cut short, and later pages are lost")
         image, header = images[number], images[number].header
-        _check_size(image)
+        size = _checked_size(image)
         return Undecoded(
-            header.imagewidth, header.imagelength, partial(load, image), is_deep(header)
+            header.imagewidth, header.imagelength, partial(load, image), is_deep(header), size
         )
 
     return Pages(len(images) + lacks_later_pages(file), page)
 
 
-def _check_size(image: TiffImage) -> None:
+def _checked_size(image: TiffImage) -> int:
     header = image.header
     if header.dtype is None:
         raise ImageError("a TIFF whose type of sample is not supported")
     # A tile is unpacked whole, even if it is declared to be far larger than the image.
-    if max(image.size, math.prod(header.chunks)) * header.dtype.itemsize > _MAX_UNPACKED_BYTES:
+    size = max(image.size, math.prod(header.chunks)) * header.dtype.itemsize
+    if size > _MAX_UNPACKED_BYTES:
         raise ImageError(f"unpacks to over the limit of {_MAX_UNPACKED_BYTES >> 30} GiB an image")
+    return size
 
 
 def _open(file: IO[bytes]) -> Any:
