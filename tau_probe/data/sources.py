@@ -12,6 +12,7 @@ from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import TauProbeError, some
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.image_ref import ImageRef, is_url
+from tau_probe.core.kept_name import picked_of
 from tau_probe.core.spellings import Spellings
 from .containers.registry import count_images, new_container
 from .datasets import public_sets
@@ -144,6 +145,8 @@ class Source:
             )
         for part in parts:
             for item in self._with_archives_read(part, members):
+                if (picked := picked_of(item.path, item.picked)) != item.picked:
+                    item = replace(item, picked=picked)
                 yield item if self._labelled or item.label is None else replace(item, label=None)
 
     def _with_archives_read(self, files: Iterable[Item], members: MemberReader) -> Iterator[Item]:

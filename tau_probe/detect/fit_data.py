@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import require
+from tau_probe.core.kept_name import FLAGGED, SAMPLED
 from .batches import FittingSet
 from .classifier import Classifier
 from .fitted_images import FittedImages, digests_of, rows_to_keep
@@ -36,6 +37,8 @@ class FitData:
         classes = sorted({label for label in labels if label and label != JUNK})
         junk = [row for row in distinct if labels[row] == JUNK]
         rows = [row for row in distinct if labels[row] != JUNK]
+        # What a service kept may be anything, so it is never known without a label.
+        rows = [row for row in rows if labels[row] or given.picked[row] not in (FLAGGED, SAMPLED)]
         if classes:
             # An unlabelled image counts as known, but for a pick: nobody has vouched for it yet.
             rows = [row for row in rows if labels[row] or not given.picked[row]]

@@ -17,12 +17,13 @@ from torch import Tensor
 
 from tau_probe.core.duplicates import near_duplicate_groups
 from tau_probe.core.embeddings import JUNK, VIEWS
+from tau_probe.core.kept_name import SAMPLED
 from tau_probe.core.patches import PATCHES
 from tau_probe.core.rows import Rows
 from .batches import FittingSet
 from .clips import MIN_UNITS, find_clips
 
-_RANDOM_PICKS = ("", "random")
+_RANDOM_PICKS = ("", "random", SAMPLED)
 
 # Above this many images, several fits take minutes, and one large hold-out is as good.
 _MANY_IMAGES = 20_000
