@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import Embeddings
+from tau_probe.core.kept_name import served_per_image
 from tau_probe.detect.batches import Batch, FittingSet
 from tau_probe.detect.detector import Detector
 from tau_probe.detect.pool_tally import chance_of_as_many
@@ -52,6 +53,8 @@ class Judge:
         causes: What a shift consists of, as in `Diagnosis`.
         suspected: The same for the flagged images, where no shift could be shown.
         independent: The share of the sample that counts as independent units.
+        stands_for: How many images each one stands for. It is above 1 in a service's kept folder,
+            which holds every false alarm of a much larger pool.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class Judge:
         self.causes: list[str] | None = None
         self.suspected: list[str] = []
         self.independent = 1.0
+        self.stands_for = served_per_image(sample.paths)
         if not len(sample):
             return
         images = FittingSet(sample.outputs, torch.zeros(len(sample), dtype=torch.long), 0)
@@ -140,7 +144,7 @@ class Judge:
         ]
         if rivals is not None and self.uses_pool:
             tests.append((len(p_values), rivals + 1))
-        share = self.independent
+        share, pool = self.independent, round(pool * self.stands_for)
         return any(
             chance_of_as_many(round(count * share), round(pool * share), rank, units) < _BY_CHANCE
             for count, rank in tests
@@ -160,7 +164,7 @@ class Judge:
         known, flagged = self._known, sample[is_flagged]
         if not self._folds or len(flagged) < _MIN_SHIFTED:
             return None
-        by_chance = self._calibration.alpha * len(sample)
+        by_chance = self._calibration.alpha * len(sample) * self.stands_for
         displacement = Displacement(known, self._folds[0], Batch(flagged.outputs), by_chance)
         match, otherwise = displacement.match(), False if self._knows_classes else None
         usual = separation(self._folds)

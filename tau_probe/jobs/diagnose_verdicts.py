@@ -122,9 +122,17 @@ def _add_rates(
     found.needs_labels = judge.exceeds_chance(torch.from_numpy(found.p_value[is_flagged]), judged)
     rows = ((verdicts == KNOWN) | (verdicts == SHIFTED)) & ~pool.is_fitted
     if found.shifted:
-        found.false_alarms = float(calibration.flags(pool.p_value[rows]).sum() / max(rows.sum(), 1))
+        total = rows.sum() + judged * (judge.stands_for - 1)  # A service keeps every flagged image.
+        found.false_alarms = float(calibration.flags(pool.p_value[rows]).sum() / max(total, 1))
     if found.shifted or not calibration.rate_diagnostics():
         found.rates_hold = not found.shifted
+    if judge.stands_for > 1:
+        found.notes.append(
+            f"A service kept these out of about {judged * judge.stands_for:,.0f} images, mostly "
+            "because it flagged them. Groups and shifts are judged against that number, and "
+            "accuracy is not estimated."
+        )
+        return
     # Half of the known images' p-values lie above one half, and few of the new ones'.
     missed = 1 - 2 * (1 - found.alpha) * (found.p_value[rows] > 0.5).sum() / max(rows.sum(), 1)
     if found.needs_labels and not found.shifted and missed > _MANY_MISSED and rows.sum() >= _ENOUGH:
