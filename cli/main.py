@@ -29,6 +29,7 @@ from .labels import labels
 from .scal import scal
 from .score import score
 from .select import select
+from .serve import serve
 from .simulate import simulate
 from .terminal import say, show_progress, write_any_character
 from .train import train
@@ -53,6 +54,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "scal": scal,
     "compare": compare,
+    "serve": serve,
     "export": export,
     "info": info,
     "zoo": zoo,

@@ -25,3 +25,4 @@ from .jobs.simulate import simulate as simulate
 from .jobs.train import train as train
 from .labels.merge import merge_labels as merge_labels
 from .probe.probe import Probe as Probe
+from .serve.service.factory import create_app as create_app

@@ -1,1 +1,1 @@
-"""What runs as a web server."""
+"""What runs as a web server: the scoring service, and the labelling page."""

@@ -11,9 +11,7 @@ import numpy as np
 import pytest
 import torch
 from expected import own_weights
-from fastapi.testclient import TestClient
 from samples import files
-from service import create_app
 
 import tau_probe
 from tau_probe import Probe, TauProbeError
@@ -95,16 +93,3 @@ def test_attaching_costs_no_second_pass(probe, timm_model, data):
 def test_a_probe_can_be_sent_to_a_worker(probe, data):
     expected = probe.score(data.test).score
     assert np.array_equal(pickle.loads(pickle.dumps(probe)).score(data.test).score, expected)
-
-
-def test_the_example_service(probe_folder, data):
-    client = TestClient(create_app(str(probe_folder)))
-
-    def post(content):
-        return client.post("/score", content=content, headers={"content-type": "image/png"})
-
-    known = post(files(data.test)[0].read_bytes()).json()
-    assert (known["label"], known["drift"]) == ("blue", False)
-    assert post(b"text").status_code == 422
-    last = [post(path.read_bytes()).json() for path in files(data.novel)][-1]
-    assert (last["is_ood"], last["drift"]) == (True, True)

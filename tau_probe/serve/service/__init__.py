@@ -1,0 +1,1 @@
+"""The scoring service: `tau-probe serve`, and the app that `create_app` makes."""
