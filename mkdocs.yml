@@ -34,6 +34,7 @@ nav:
       - labelling.md
       - cleaning.md
       - training.md
+      - serving.md
       - production.md
       - scale.md
       - formats.md
@@ -49,5 +50,6 @@ nav:
       - benchmarks/audit.md
       - benchmarks/training.md
       - benchmarks/speed.md
+      - benchmarks/service.md
       - benchmarks/scale.md
   - development.md
