@@ -36,6 +36,7 @@ nav:
       - labelling.md
       - cleaning.md
       - training.md
+      - serving.md
       - production.md
       - scale.md
       - formats.md
@@ -52,5 +53,6 @@ nav:
       - benchmarks/audit.md
       - benchmarks/training.md
       - benchmarks/speed.md
+      - benchmarks/service.md
       - benchmarks/scale.md
   - development.md

@@ -53,7 +53,7 @@ class Stack:
         self._pages: Pages | None = None
         self._lock = threading.Lock()
 
-    def page(self, number: int, side: int | None) -> Undecoded:
+    def page(self, number: int, side: int | None = None) -> Undecoded:
         with self._lock:
             if self._pages is None:
                 self._pages = _pages(self.data, None)
