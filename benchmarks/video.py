@@ -103,25 +103,20 @@ def walkway(arguments):
 
 
 def one_clip(arguments):
-    """Some clips' normal frames are joined into one file. Each other clip's are scored."""
+    """Each clip's normal frames are scored by a fit on one file that joins the other clips'."""
     folder = arguments.data / "video/walkway"
     clips = [clip for clip in unusual_frames(folder) if normal_frames(folder, [clip])]
     normal = {clip: normal_frames(folder, [clip], ALL) for clip in clips}
     # Every frame is encoded alike, or the codec alone would tell the fitted ones.
     files = {clip: write_video(clip, map(picture, frames)) for clip, frames in normal.items()}
-    row("seconds", "blocks", "% normal flagged", "clips called drift")
-    for seed in range(4):
-        order = np.random.default_rng(seed).permutation(clips).tolist()
-        frames = [item for clip in order[:-3] for item in normal[clip]]
-        probe = Probe.fit(
-            write_video("long.mp4", map(picture, frames)), backbone=arguments.backbone, cache=True
-        )
-        found = [score_pool(probe, files[clip], "scores.csv") for clip in order[-3:]]
-        flagged = "no threshold"
-        if probe.detector.calibration.can_flag:
-            flagged = 100 * sum(s.flagged for s in found) / sum(s.images for s in found)
-        drift = sum(bool(summary.drifted) for summary in found)
-        row(len(frames) // RATE, probe.detector.calibration.units, flagged, f"{drift} of 3")
+    row("scored", "seconds fitted on", "blocks", "frames", "flagged", "drift")
+    for held in clips:
+        frames = [item for clip in clips if clip != held for item in normal[clip]]
+        video = write_video("long.mp4", map(picture, frames))
+        probe = Probe.fit(video, backbone=arguments.backbone, cache=True)
+        found = score_pool(probe, files[held], "scores.csv", fps=ALL)
+        blocks = probe.detector.calibration.units
+        row(held, len(frames) // RATE, blocks, found.images, found.flagged, found.drifted)
 
 
 def speed(arguments):
