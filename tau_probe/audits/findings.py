@@ -91,7 +91,7 @@ def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
     rows = [row for row in first_with.values() if labels[row] != JUNK]
     wrong, suggested, audit.overlaps = _wrong_labels(inputs, rows, generator)
     corrected = [suggested[row] if wrong.get(row, 0) > LIKELY else labels[row] for row in rows]
-    strays = _strays(inputs, rows, corrected, generator)
+    strays = _strays(inputs, rows, corrected)
     for row, judged in enumerate(representatives):
         name, label = names[row], labels[row]
         if strays.get(judged, 0) >= _STRAY_SEVERITY:
@@ -201,14 +201,12 @@ def _overlaps(given: list[str], predicted: list[str]) -> list[Overlap]:
     return sorted(overlaps, key=lambda each: -each.share)
 
 
-def _strays(
-    inputs: AuditInputs, rows: list[int], labels: list[str | None], generator: torch.Generator
-) -> dict[int, float]:
+def _strays(inputs: AuditInputs, rows: list[int], labels: list[str | None]) -> dict[int, float]:
     if len(rows) < MIN_IMAGES:
         warn(f"Strays were not looked for, as that needs at least {MIN_IMAGES} distinct images.")
         return {}
     targets = None
     if None not in labels:
         targets = torch.from_numpy(np.unique(np.array(labels), return_inverse=True)[1])
-    severity = stray_severity(inputs.features, torch.tensor(rows), targets, generator)
+    severity = stray_severity(inputs.features, torch.tensor(rows), targets)
     return dict(zip(rows, severity.tolist(), strict=True))

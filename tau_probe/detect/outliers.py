@@ -1,25 +1,18 @@
 """Outliers among images that should all be known. The commands call them strays.
 
 A few outliers of one kind are each other's nearest neighbours, so a detector that was fitted on
-some of them passes the rest. Both searches here therefore measure an image against the bulk of the
-data, skipping its nearest neighbours, and also ask a detector. They differ in what a mistake costs:
+some of them passes the rest. This search therefore measures an image against the bulk of its class,
+skipping its nearest neighbours, and then asks the fit's own scorer.
 
-- `suspects` serves a fit, which drops what it names without asking. It names few images, and uses
-  the fit's own scorer.
-- `outlier_severity` serves an audit, where a person reviews a ranked list. It grades every image,
-  and lists more.
-
-The cut-offs in both are empirical. docs/cleaning.md compares the two.
+A fit drops what it names without asking, so it names few images. `audits/outliers.py` lists more,
+for a person to review. The cut-offs in both are empirical, and docs/cleaning.md compares the two.
 """
 
 import copy
-import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tau_probe.core.clusters import connected_components
 from tau_probe.core.embeddings import VIEWS
@@ -35,7 +28,6 @@ from .scorers import Scorer
 _MAX_CLUSTER_SHARE = 0.04
 _MAX_REFERENCES = 2000  # images to search or fit on: a bound on time
 
-# For `suspects`.
 _MIN_IMAGES = 100  # With fewer, too few are held out to estimate a high quantile.
 _MIN_CLASS_SIZE = 12  # A smaller class has no bulk to compare with.
 _CANDIDATE_SHARE = 0.06  # by each of two statistics; a margin above _MAX_CLUSTER_SHARE
@@ -49,14 +41,6 @@ _ENOUGH_HELD_OUT = 1000
 _HIGH_QUANTILE = 0.97  # of the scores of ordinary images
 _EXTREME_MARGIN = 1.5  # above that quantile, in multiples of its distance from the median
 _ROWS_AT_ONCE = 1024  # a bound on memory
-
-# For `outlier_severity`. Its cut-offs are in robust standard deviations above the median.
-_SCORE_CUTOFF = 1.9
-_DISTANCE_CUTOFF = 2.8
-_BULK_END_SHARE = 0.06  # The bulk is the neighbours ranked from _MAX_CLUSTER_SHARE to this share.
-
-# Fits a detector on some rows, given their classes or None, and returns its scores of other rows.
-FitAndScore = Callable[[Tensor, Tensor | None, Tensor], Tensor]
 
 
 def suspects(
@@ -207,66 +191,3 @@ def _trial_scores(
         for part in candidates.split(_ROWS_AT_ONCE)
     ]
     return scorer.combine(found["trial", ""]).cpu(), scorer.combine(torch.cat(of_candidates)).cpu()
-
-
-def outlier_severity(
-    features: Tensor,
-    rows: Tensor,
-    targets: Tensor | None,
-    fit_and_score: FitAndScore,
-    generator: torch.Generator,
-) -> Tensor:
-    """For each of `rows`, a value from 0 to 1 that is 0.5 or more for an outlier.
-
-    It follows the higher of two statistics, as each catches outliers that the other misses: the
-    score from a detector fitted on the other half of the rows, and the distance to their bulk.
-    `targets` are the classes of `rows`.
-    """
-    by_detector = _two_fold_deviations(rows, targets, fit_and_score, generator) / _SCORE_CUTOFF
-    by_distance = _deviations(_distance_to_bulk(features, rows, generator)) / _DISTANCE_CUTOFF
-    if targets is not None:
-        # A rare class is itself a small cluster, far from the bulk.
-        in_rare_class = targets.bincount()[targets] < _BULK_END_SHARE * len(rows)
-        by_distance[in_rare_class] = 0
-    ratio = by_detector.maximum(by_distance)
-    return ratio / (1 + ratio)
-
-
-def _two_fold_deviations(
-    rows: Tensor, targets: Tensor | None, fit_and_score: FitAndScore, generator: torch.Generator
-) -> Tensor:
-    """Split each class in two, and score each half by a detector that is fitted on the other."""
-    shuffled = torch.randperm(len(rows), generator=generator)
-    classes = torch.zeros_like(shuffled) if targets is None else targets
-    ranks, order = rank_within(classes[shuffled]).sort(stable=True)
-    interleaved = shuffled[order]  # one of each class in turn, so that any prefix is balanced
-    deviations = torch.zeros(len(rows))
-    for half in (0, 1):
-        fitted = interleaved[ranks % 2 == half][:_MAX_REFERENCES]
-        scored = interleaved[ranks % 2 != half]
-        if len(fitted) < 2 or not len(scored):
-            continue
-        labels = None if targets is None else targets[fitted]
-        found = _deviations(fit_and_score(rows[fitted], labels, rows[scored]))
-        # A class of one image is missing from the other half, which does not make it an outlier.
-        class_was_fitted = torch.isin(classes[scored], classes[fitted])
-        deviations[scored] = torch.where(class_was_fitted, found, 0)
-    return deviations
-
-
-def _distance_to_bulk(features: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
-    def vectors(part: Tensor) -> Tensor:
-        return F.normalize(features[part].float())
-
-    bank = vectors(rows[torch.randperm(len(rows), generator=generator)[:_MAX_REFERENCES]])
-    first = math.ceil(_MAX_CLUSTER_SHARE * len(bank))
-    last = math.ceil(_BULK_END_SHARE * len(bank))
-    cosines = mean_similarity(rows, bank, range(first, last + 1), vectors)
-    return (1 - cosines).clamp(min=0).sqrt()
-
-
-def _deviations(values: Tensor) -> Tensor:
-    """How far each value is above the median, in robust standard deviations; 0 if it is below."""
-    # A normal distribution's 84th percentile is one standard deviation above its median.
-    median, upper = values.quantile(torch.tensor([0.5, 0.84]))
-    return ((values - median) / (upper - median).clamp(min=1e-9)).clamp(min=0)
