@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import tarfile
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,7 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from common import COMMAND, features, process, row, run_parts
-from PIL import Image
+from PIL import Image, ImageDraw, ImageEnhance
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import cross_val_predict
@@ -19,7 +20,9 @@ from sklearn.preprocessing import normalize
 from tau_probe import Embeddings, Probe, audit, embed, embed_pool
 
 SETS = {"cifar": "cifar/train", "blood_cells": "classes/blood_cells", "trash": "classes/trash"}
-SETS |= {"flowers": "flowers/train"}
+SETS |= {"flowers": "flowers/train", "chess": "boxes/chess"}
+SETS |= {name: f"shift/office/{name}" for name in ("catalogue", "web", "webcam")}
+KINDS_OF_COPY = 5
 
 
 def without_strays(data, seed=0):
@@ -86,6 +89,28 @@ def wrong_labels(arguments):
             row(backbone, name, kind, *np.mean(results, 0))
 
 
+def small_sets(arguments):
+    """Ten draws a seed. Of clean sets, the labels called likely wrong: the mean, and the worst
+    draw. Then with a twentieth of the labels flipped, the share of those that are called so.
+    """
+    row("images", "classes", "called wrong, %", "worst", "flips found, %")
+    sets = [images for _, _, images in each_set(arguments)]
+    for count, classes in ((10, 2), (20, 2), (30, 6), (50, 3), (100, 2), (100, 6)):
+        random, clean, caught = np.random.default_rng(0), [], []
+        for images, _ in itertools.product(sets, range(10 * arguments.seeds)):
+            labels = np.unique(images.labels, return_inverse=True)[1]
+            chosen = random.permutation(labels.max() + 1)[:classes]
+            members = [random.permutation(np.flatnonzero(labels == k)) for k in chosen]
+            rows = np.concatenate([each[: count // len(chosen)] for each in members])
+            x, truth = images.features[rows], np.unique(labels[rows], return_inverse=True)[1]
+            given = flipped(normalize(x), truth, 0.05, False, random)
+            found = [without_strays(Embeddings(x, labels=each)) for each in (truth, given)]
+            before, after = (severities(each, "wrong_label", len(x)) > 0.5 for each in found)
+            clean.append(100 * before.mean())
+            caught += list(100 * after[given != truth])
+        row(count, classes, np.mean(clean), max(clean), np.mean(caught) if caught else "")
+
+
 def with_strays(images, others, seed, share=0.03):
     """Add a share of `others` under random labels. Give features, labels and the added rows."""
     random, count = np.random.default_rng(seed), round(share * len(images))
@@ -110,6 +135,23 @@ def strays(arguments):
             row(backbone, name, kind, *100 * np.mean(results, 0))
 
 
+def rubbish(arguments):
+    """Four photos of rubbish among 244 flowers, in ten draws a seed. Each is audited twice."""
+    row("backbone", "listed, %", "others listed, %", "lists that change with the seed, %")
+    for backbone in arguments.backbones.split(","):
+        flowers, trash = (
+            features(arguments.data / SETS[n], backbone) for n in ("flowers", "trash")
+        )
+        random, results = np.random.default_rng(100), []
+        for _ in range(10 * arguments.seeds):
+            kept = flowers[random.permutation(len(flowers))[:244]]
+            x = torch.cat([kept.features, trash[random.permutation(len(trash))[:4]].features])
+            data = Embeddings(x, labels=[*kept.labels, *map(str, random.choice(kept.labels, 4))])
+            listed, again = (severities(audit(data, seed=s), "stray", len(x)) > 0 for s in (0, 1))
+            results.append([listed[244:].mean(), listed[:244].mean(), (listed != again).any()])
+        row(backbone, *100 * np.mean(results, 0))
+
+
 def strays_of_a_fit(arguments):
     """The planted strays and the other images that `audit` lists, and that `fit` leaves out."""
     row("backbone", "set", "strays", "audit: recall", "others, %", "fit: recall", "others, %")
@@ -128,17 +170,29 @@ def strays_of_a_fit(arguments):
 
 
 def near_copy(path, kind, random):
-    """Resized, saved as a JPEG, cropped by up to 8% a side, or all three."""
+    """Resized, saved as a JPEG, cropped by up to 8% a side, all three, or brightened."""
     image = Image.open(path).convert("RGB")
-    if kind >= 2:
+    if kind in (2, 3):
         left, top, right, bottom = np.round(random.uniform(0, 0.08, 4) * (image.size * 2))
         image = image.crop((left, top, image.width - right, image.height - bottom))
     if kind in (0, 3):
         scale = random.choice([0.5, 0.75, 1.5] if image.width > 64 else [0.75, 1.5, 2])
         image = image.resize([round(side * scale) for side in image.size], Image.LANCZOS)
+    if kind == 4:
+        image = ImageEnhance.Brightness(image).enhance(random.choice([0.8, 1.1, 1.2, 1.3]))
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG" if kind % 2 else "PNG", quality=int(random.integers(50, 90)))
+    image.save(buffer, "PNG" if kind in (0, 2) else "JPEG", quality=int(random.integers(50, 90)))
     return buffer.getvalue()
+
+
+def with_copies(images, count, backbone, random):
+    """The images and then copies of some, with no labels; and the image that each row shows."""
+    sources, paths = random.permutation(len(images))[:count], []
+    for number, source in enumerate(sources):
+        paths.append(Path(f"{number}.png").absolute())
+        paths[-1].write_bytes(near_copy(images.paths[source], number % KINDS_OF_COPY, random))
+    both = Embeddings.concatenate([images, embed(paths, backbone=backbone, cache=True)])
+    return both.labelled([None] * len(both)), [*range(len(images)), *sources]
 
 
 def copies(arguments):
@@ -149,12 +203,7 @@ def copies(arguments):
         results, before = [], []
         for seed in range(arguments.seeds):
             random = np.random.default_rng(seed)
-            sources, paths = random.permutation(len(images))[:100], []
-            for number, source in enumerate(sources):
-                paths.append(Path(f"{number}.png").absolute())
-                paths[-1].write_bytes(near_copy(images.paths[source], number % 4, random))
-            both = Embeddings.concatenate([images, embed(paths, backbone=backbone, cache=True)])
-            both, origin = both.labelled([None] * len(both)), [*range(len(images)), *sources]
+            both, origin = with_copies(images, 100, backbone, random)
             place = {p: n for n, p in enumerate(both.paths)} | {f"row {n}": n for n in range(2000)}
             sets = datalab(normalize(both.features), [0, 1] * (len(both) // 2), "near_duplicate")
             sets = sets.get_issues("near_duplicate")["near_duplicate_sets"]
@@ -169,6 +218,74 @@ def copies(arguments):
             before.append(sum(max(pair) < len(images) for pair in pairs[0]))
         means = np.mean(results, 0).reshape(3, 2)
         row(backbone, name, np.mean(before), *(f"{a:.1f}, {b:.1f}" for a, b in means))
+
+
+def chess_photos(data):
+    """Each photo's pieces: their classes, and the centres of their boxes."""
+    pieces = {}
+    for file in sorted((data / SETS["chess"]).glob("*/_annotations.coco.json")):
+        coco = json.loads(file.read_text())
+        for image in coco["images"]:
+            own = [each for each in coco["annotations"] if each["image_id"] == image["id"]]
+            pieces[str(file.parent / image["file_name"])] = [
+                (each["category_id"], np.add(each["bbox"][:2], np.divide(each["bbox"][2:], 2)))
+                for each in own
+            ]
+    return pieces
+
+
+def same_pieces(first, second):
+    """Each has a piece of its class within 15 pixels, which is a quarter of a square."""
+    return len(first) == len(second) and all(
+        any(kind == other and np.linalg.norm(at - place) < 15 for other, place in second)
+        for kind, at in first
+    )
+
+
+def objects_on_white(data, random):
+    """60 round cuts of different flower photos, a tenth as wide as the white picture."""
+    photos, paths = sorted((data / "flowers/test").glob("*/*")), []
+    mask = Image.new("L", (48, 48))
+    ImageDraw.Draw(mask).ellipse((0, 0, 47, 47), 255)
+    for number, photo in enumerate(random.choice(photos, 60, replace=False)):
+        picture = Image.new("RGB", (480, 360), "white")
+        picture.paste(Image.open(photo).resize(mask.size), (216, 156), mask)
+        paths.append(str(Path(f"object{number}.jpg").absolute()))
+        picture.save(paths[-1], quality=90)
+    return paths
+
+
+def look_alikes(arguments):
+    """Different images that share most pixels. A third of them stand for a test set, for leaks.
+
+    The percentage that is called a copy, or a leak, of a different one; and the recall of 50
+    planted copies. Chess photos with the same pieces may be called either.
+    """
+    row("backbone", "set", "called copies", "called leaks", "recall")
+    pieces = chess_photos(arguments.data)
+
+    def differ(path, other):
+        return path != other and not (path in pieces and same_pieces(pieces[path], pieces[other]))
+
+    for backbone, name in itertools.product(arguments.backbones.split(","), ("chess", "on white")):
+        random = np.random.default_rng(0)
+        paths = list(pieces) if name == "chess" else objects_on_white(arguments.data, random)
+        images, cut = embed(paths, backbone=backbone, cache=True), 2 * len(paths) // 3
+        alone = without_strays(images).findings
+        across = audit(images[:cut], against=images[cut:]).findings
+        mistaken = [
+            100 * sum(f.issue == issue and differ(f.path, f.related) for f in found) / count
+            for issue, found, count in (("copy", alone, len(paths)), ("leak", across, cut))
+        ]
+        recalls = []
+        for seed in range(arguments.seeds):
+            both, origin = with_copies(images, 50, backbone, np.random.default_rng(seed))
+            shows = {path: paths[source] for path, source in zip(both.paths, origin, strict=True)}
+            found = without_strays(both).findings
+            right = [f for f in found if not differ(shows[f.path], shows[f.related])]
+            paired = {path for f in right for path in (f.path, f.related)}
+            recalls.append(100 * np.isin(both.paths[len(paths) :], list(paired)).mean())
+        row(backbone, name, *mistaken, np.mean(recalls))
 
 
 def scale(arguments):
@@ -210,5 +327,6 @@ def tar_embeddings(arguments):
 
 if __name__ == "__main__":
     options = {"seeds": 3, "backbones": "dinov2-small", "sets": "cifar,blood_cells,trash"}
-    parts = (wrong_labels, strays, strays_of_a_fit, copies, scale, tar_embeddings)
+    parts = (wrong_labels, small_sets, strays, rubbish, strays_of_a_fit, copies, look_alikes)
+    parts += (scale, tar_embeddings)
     run_parts(__doc__, *parts, rows="25000,100000", members="500,1000,2500,5000", **options)

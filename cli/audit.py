@@ -31,21 +31,12 @@ def audit(
     **options: Any,
 ) -> None:
     """Find wrong labels, strays, copies, and copies across two sets."""
-    from tau_probe.audits.findings import LIKELY
+    from tau_probe.report.audit import summary_lines
 
     report = report or out.with_suffix(".html")
     found = tau_probe.audit(data, against=against, out=out, report=report, strict=strict, **options)
-    counts = found.counts()
-    likely = sum(each.issue == "wrong_label" and each.severity > LIKELY for each in found.findings)
-    totals = [
-        _counted(likely, "likely wrong label", "likely wrong labels")
-        + f" (and {counts['wrong_label'] - likely:,} less likely)",
-        _counted(counts["stray"], "stray", "strays"),
-        _counted(counts["copy"], "copy", "copies"),
-    ]
-    if against:
-        totals.append(_counted(counts["leak"], "leak", "leaks"))
-    say(f"Of {found.images:,} images: {', '.join(totals)}.")
+    for line in summary_lines(found):
+        say(line)
     say_counts("Left out", found.left_out)
     if found.overlaps:
         worst = found.overlaps[:_OVERLAPS_SHOWN]
@@ -55,7 +46,3 @@ def audit(
     if found.findings:
         command = shlex.join(["tau-probe", "label", *data, "--review", str(out)])
         say(f"To go through them: {command}")
-
-
-def _counted(count: int, singular: str, plural: str) -> str:
-    return f"{count:,} {singular if count == 1 else plural}"

@@ -1,4 +1,5 @@
-"""The audit's near-duplicates. Features propose pairs, and pixels decide where they can be read.
+"""The audit's near-duplicates. Features propose pairs, and pixels decide where they can be read:
+first those of miniatures, and then those of close-ups.
 
 The thresholds were chosen on the image sets of docs/benchmarks/audit.md.
 """
@@ -11,6 +12,10 @@ from torch import Tensor
 
 from tau_probe.core import progress
 from tau_probe.core.duplicates import NeighbourGraph
+from tau_probe.core.ranks import rank_within
+from .backgrounds import foreground_candidates
+from .close_ups import agree
+from .image_files import ImageFiles, Miniatures
 from .pictures import coarse_layouts, mismatch
 
 _CANDIDATES = 3  # for each image, by its features and again by its coarse layout
@@ -20,15 +25,17 @@ _TYPICAL_RANKS = [6, 10, 14]
 
 # Without pixels, a pair must be within this share of the distance to a typical neighbour.
 _FEATURE_THRESHOLD = 0.3
-# With pixels, their mismatch must be small, and within this share of that of typical neighbours.
-_MAX_MISMATCH = 0.03
+_MAX_MISMATCH = 0.2  # of miniatures whose close-ups are worth comparing
+_CLOSE_UPS = 3  # for each image, of its best matches: a bound on time
+# A tiny image has no more to show in a close-up. Its mismatch must be small, and within this share
+# of that of typical neighbours.
+_MAX_TINY_MISMATCH = 0.03
 _PIXEL_THRESHOLD = 0.25
-_MAX_CHROMA_DIFFERENCE = 8  # of 255
 # In a long burst the typical neighbours are duplicates too, so no pair stands out. These cosine
 # distances between features then decide.
 _CLOSE_WITHOUT_PIXELS = 0.02
 _CLOSE_IF_PIXELS_MATCH = 0.1
-_IDENTICAL = 1e-4  # whatever the pixels say: blank images have no detail to match
+_IDENTICAL = 1e-4  # whatever the miniatures say: blank images have no detail to match
 
 _PAIRS_AT_ONCE = 256  # a bound on memory
 
@@ -38,9 +45,8 @@ class Descriptors:
     """What is compared of N images."""
 
     projected: Tensor  # [N, D]: unit features on their principal axes, the strongest first
-    pictures: Tensor  # uint8 [N, SIDE, SIDE], in grey
-    chroma: Tensor  # [N, 2]: each picture's mean Cb and Cr
-    readable: Tensor  # [N]: which pictures are filled in
+    miniatures: Miniatures
+    files: ImageFiles
 
 
 def duplicate_pairs(
@@ -49,73 +55,96 @@ def duplicate_pairs(
     """The pairs [P, 2] of one of `rows` and one of `among` that show the same picture, and each
     pair's similarity, which is at most 1.
     """
+    count, miniatures = len(images.projected), images.miniatures
     graph = NeighbourGraph(images.projected, rows, among, _TYPICAL_RANKS[-1] + 1, generator)
     by_features = graph.candidates(_CANDIDATES)
-    by_layout = _layout_candidates(images, rows, among, generator)
-    pairs = _distinct(torch.cat([by_features, by_layout]), len(images.projected))
+    by_layout = _layout_candidates(miniatures, rows, among, generator)
+    pairs = torch.cat([by_features, by_layout])
+    pairs = pairs[_distinct(pairs, count)]
 
-    distance = graph.distances(pairs)
-    limit = graph.limits(pairs, _FEATURE_THRESHOLD, _TYPICAL_RANKS[0])
-    is_duplicate = distance < limit.clamp(min=_CLOSE_WITHOUT_PIXELS)
-    similarity = 1 - distance
+    unread = pairs[~miniatures.readable[pairs].all(1)]
+    distance = graph.distances(unread)
+    limit = graph.limits(unread, _FEATURE_THRESHOLD, _TYPICAL_RANKS[0])
+    is_close = distance < limit.clamp(min=_CLOSE_WITHOUT_PIXELS)
 
-    readable = images.readable[pairs].all(1)
-    mismatches = _mismatches(images, pairs[readable])
-    similarity[readable] = 1 - mismatches.clamp(0, 1)
-    is_duplicate[readable] = _pixel_check(
-        images, graph, pairs[readable], mismatches, distance[readable]
-    )
-    return pairs[is_duplicate], similarity[is_duplicate]
+    pairs = pairs[miniatures.readable[pairs].all(1)]
+    mismatches, warps = _mismatches(miniatures, pairs)
+    chosen = _worth_a_close_up(miniatures, graph, pairs, mismatches)
+
+    alike = pairs[(mismatches < _MAX_MISMATCH) & miniatures.detailed[pairs].all(1)]
+    by_foreground = foreground_candidates(miniatures.grey, alike, rows, among, generator)
+    more_mismatches, more_warps = _mismatches(miniatures, by_foreground)
+    chosen = torch.cat([chosen, len(pairs) + (more_mismatches < _MAX_MISMATCH).nonzero()[:, 0]])
+    pairs, warps = torch.cat([pairs, by_foreground]), torch.cat([warps, more_warps])
+    mismatches = torch.cat([mismatches, more_mismatches])
+    chosen = chosen[_distinct(pairs[chosen], count)]
+    chosen = chosen[_close_ups_agree(images.files, pairs[chosen], warps[chosen])]
+    similarity = torch.cat([1 - distance[is_close], 1 - mismatches[chosen].clamp(0, 1)])
+    return torch.cat([unread[is_close], pairs[chosen]]), similarity
 
 
 def _layout_candidates(
-    images: Descriptors, rows: Tensor, among: Tensor, generator: torch.Generator
+    miniatures: Miniatures, rows: Tensor, among: Tensor, generator: torch.Generator
 ) -> Tensor:
-    rows, among = rows[images.readable[rows]], among[images.readable[among]]
+    rows, among = rows[miniatures.readable[rows]], among[miniatures.readable[among]]
     if not (len(rows) and len(among)):
         return torch.empty(0, 2, dtype=torch.long)
-    layouts = coarse_layouts(images.pictures)
+    layouts = coarse_layouts(miniatures.grey)
     return NeighbourGraph(layouts, rows, among, _CANDIDATES + 1, generator).candidates(_CANDIDATES)
 
 
 def _distinct(pairs: Tensor, count: int) -> Tensor:
-    """Each pair once, whichever way round it came first."""
+    """The index of each pair's first occurrence, whichever way round it came."""
     keys = pairs.amin(1) * count + pairs.amax(1)
-    return pairs[np.unique(keys.numpy(), return_index=True)[1]]
+    return torch.from_numpy(np.unique(keys.numpy(), return_index=True)[1])
 
 
-def _pixel_check(
-    images: Descriptors, graph: NeighbourGraph, pairs: Tensor, mismatches: Tensor, distance: Tensor
+def _worth_a_close_up(
+    miniatures: Miniatures, graph: NeighbourGraph, pairs: Tensor, mismatches: Tensor
 ) -> Tensor:
-    """Which pairs of readable images are duplicates."""
-    is_duplicate = distance < _IDENTICAL
-    matching = mismatches < _MAX_MISMATCH
-    first, second = pairs[matching].T
-    typical = _typical_mismatch(images, graph, first)
-    stands_out = mismatches[matching] < _PIXEL_THRESHOLD * typical
-    is_close = distance[matching] < _CLOSE_IF_PIXELS_MATCH
-    # A red part is no duplicate of the same part in green, though their detail is the same.
-    chroma_difference = (images.chroma[first] - images.chroma[second]).abs().amax(1)
-    is_duplicate[matching] = (stands_out | is_close) & (chroma_difference < _MAX_CHROMA_DIFFERENCE)
-    return is_duplicate
+    """Indices into `pairs`."""
+    distance, detailed = graph.distances(pairs), miniatures.detailed[pairs].all(1)
+    matching = detailed & (mismatches < _MAX_MISMATCH)
+    tiny = ~detailed & (mismatches < _MAX_TINY_MISMATCH)
+    typical = _typical_mismatch(miniatures, graph, pairs[tiny, 0])
+    stands_out = mismatches[tiny] < _PIXEL_THRESHOLD * typical
+    matching[tiny] = stands_out | (distance[tiny] < _CLOSE_IF_PIXELS_MATCH)
+    best_first = mismatches.argsort(stable=True)
+    best_first = best_first[(matching | (distance < _IDENTICAL))[best_first]]
+    ranks = rank_within(pairs[best_first].flatten()).view(-1, 2)
+    return best_first[ranks.amin(1) < _CLOSE_UPS]
 
 
-def _typical_mismatch(images: Descriptors, graph: NeighbourGraph, rows: Tensor) -> Tensor:
+def _close_ups_agree(files: ImageFiles, pairs: Tensor, warps: Tensor) -> Tensor:
+    agreed = torch.zeros(len(pairs), dtype=torch.bool)
+    with (
+        files.close_ups(pairs.unique().tolist()) as picture,
+        progress.task("Comparing look-alikes", len(pairs), "pairs") as advance,
+    ):
+        for place, rows in enumerate(pairs.tolist()):
+            first, second = map(picture, rows)
+            if first is not None and second is not None:
+                agreed[place] = agree(first, second, warps[place])
+            advance(1)
+    return agreed
+
+
+def _typical_mismatch(miniatures: Miniatures, graph: NeighbourGraph, rows: Tensor) -> Tensor:
     """Each row's median mismatch with its typical neighbours. A missing one counts as 1."""
     distinct, places = rows.unique(return_inverse=True)
     others = graph.neighbours[distinct][:, _TYPICAL_RANKS]
     pairs = torch.stack([distinct.repeat_interleave(len(_TYPICAL_RANKS)), others.flatten()], 1)
-    missing = (others < 0) | ~images.readable[others]
-    mismatches = _mismatches(images, pairs).view_as(others).masked_fill(missing, 1)
+    missing = (others < 0) | ~miniatures.readable[others]
+    mismatches = _mismatches(miniatures, pairs)[0].view_as(others).masked_fill(missing, 1)
     return mismatches.median(1).values[places]
 
 
-def _mismatches(images: Descriptors, pairs: Tensor) -> Tensor:
-    found = torch.empty(len(pairs))
+def _mismatches(miniatures: Miniatures, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    found, warps = torch.empty(len(pairs)), torch.empty(len(pairs), 4)
     with progress.task("Comparing pictures", len(pairs), "pairs") as advance:
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
             block = slice(start, start + _PAIRS_AT_ONCE)
             first, second = pairs[block].T
-            found[block] = mismatch(images.pictures[first], images.pictures[second])
+            found[block], warps[block] = mismatch(miniatures.grey[first], miniatures.grey[second])
             advance(len(first))
-    return found
+    return found, warps

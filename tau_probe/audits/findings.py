@@ -1,21 +1,33 @@
 """An audit's findings, which are the rows of `audit.csv`."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from tau_probe.core.arguments import argument
 from tau_probe.core.clusters import connected_components
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import some, warn
+from tau_probe.data.items import absolute
 from .duplicates import duplicate_pairs
+from .image_files import Quality
 from .inputs import AuditInputs
 from .label_errors import estimate_labels
 from .outliers import MIN_IMAGES, stray_severity
 
-ISSUES = ("wrong_label", "stray", "copy", "leak")
+# Each value of `issue`, with what one finding and several are called.
+ISSUES = {
+    "conflict": ("path with two labels", "paths with two labels"),
+    "wrong_label": ("likely wrong label", "likely wrong labels"),
+    "stray": ("stray", "strays"),
+    "copy": ("copy", "copies"),
+    "leak": ("leak", "leaks"),
+}
+_ALWAYS_COUNTED = ("wrong_label", "stray", "copy", "leak")  # The rest are named only if found.
 # Chances that a label is wrong.
 LIKELY = 0.5
 DOUBTFUL = 0.2  # The report leaves out those below this, and a review comes to them last.
@@ -31,7 +43,7 @@ _MAX_SIMILARITY = 0.9999  # 1 is kept for files with the same bytes.
 
 @dataclass(frozen=True)
 class Finding:
-    """One row of `audit.csv`. `related` is the other image of a copy or a leak."""
+    """One row of `audit.csv`. `related` is the better image of a copy, or a leak's other one."""
 
     path: str
     label: str | None
@@ -52,15 +64,33 @@ class Overlap:
 
 @dataclass
 class Audit:
-    """`findings` are in the order of `ISSUES`, and worst first within each."""
+    """`findings` are in the order of `ISSUES`, and worst first within each.
+
+    `not_checked` gives the reason for each issue that was not looked for, and `small_classes` the
+    classes whose labels were not checked although others were.
+    """
 
     images: int
     findings: list[Finding] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)
+    not_checked: dict[str, str] = field(default_factory=dict)
+    small_classes: list[str] = field(default_factory=list)
 
     def counts(self) -> dict[str, int]:
         return {issue: sum(each.issue == issue for each in self.findings) for issue in ISSUES}
+
+    def totals(self) -> dict[str, int]:
+        """The counts for a summary: only of what was looked for, and of likely wrong labels."""
+        counts = self.counts()
+        counts["wrong_label"] = sum(
+            each.issue == "wrong_label" and each.severity > LIKELY for each in self.findings
+        )
+        return {
+            issue: count
+            for issue, count in counts.items()
+            if issue not in self.not_checked and (count or issue in _ALWAYS_COUNTED)
+        }
 
 
 class _Match(NamedTuple):
@@ -71,11 +101,12 @@ class _Match(NamedTuple):
 
 
 def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
-    names, labels = inputs.names, inputs.labels
-    audit = Audit(inputs.audited)
+    listed, labels, conflicts = _each_path_once(inputs)
+    inputs, names = replace(inputs, labels=labels), inputs.names
+    audit = Audit(len(listed), conflicts)
 
-    copies, first_of_group = _copies(inputs, generator)
-    for issue, matches in (("copy", copies), ("leak", _leaks(inputs, generator))):
+    copies, first_of_group = _copies(inputs, listed, generator)
+    for issue, matches in (("copy", copies), ("leak", _leaks(inputs, listed, audit, generator))):
         for row, (other, similarity) in matches.items():
             other_label = labels[other] if labels[other] != labels[row] else None
             audit.findings.append(
@@ -84,15 +115,14 @@ def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
 
     # Copies would confirm each other's label, so one represents all of its group with that label.
     first_with: dict[tuple[int, str | None], int] = {}
-    representatives = [
-        first_with.setdefault((first_of_group[row], labels[row]), row)
-        for row in range(inputs.audited)
-    ]
+    representatives = {
+        row: first_with.setdefault((first_of_group[row], labels[row]), row) for row in listed
+    }
     rows = [row for row in first_with.values() if labels[row] != JUNK]
-    wrong, suggested, audit.overlaps = _wrong_labels(inputs, rows, generator)
+    wrong, suggested = _wrong_labels(inputs, rows, audit, generator)
     corrected = [suggested[row] if wrong.get(row, 0) > LIKELY else labels[row] for row in rows]
-    strays = _strays(inputs, rows, corrected)
-    for row, judged in enumerate(representatives):
+    strays = _strays(inputs, rows, corrected, audit)
+    for row, judged in representatives.items():
         name, label = names[row], labels[row]
         if strays.get(judged, 0) >= _STRAY_SEVERITY:
             audit.findings.append(Finding(name, label, "stray", strays[judged], JUNK))
@@ -100,43 +130,72 @@ def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
             audit.findings.append(
                 Finding(name, label, "wrong_label", wrong[judged], suggested[judged])
             )
-    audit.findings.sort(key=lambda each: (ISSUES.index(each.issue), -each.severity))
+    audit.findings.sort(key=lambda each: (list(ISSUES).index(each.issue), -each.severity))
     return audit
 
 
-def _copies(inputs: AuditInputs, generator: torch.Generator) -> tuple[dict[int, _Match], list[int]]:
-    """A match for each audited row but the first of its group, and each row's first of group."""
-    first_rows = _first_rows(inputs, range(inputs.audited))
+def _each_path_once(inputs: AuditInputs) -> tuple[list[int], list[str | None], list[Finding]]:
+    """The first audited row of each path, every row's label, and the paths with several labels.
+
+    A path that is listed again is no copy: dropping it would drop the only file.
+    """
+    labels, names = list(inputs.labels), inputs.names
+    identities = inputs.identities[: inputs.audited]
+    occurrences = Counter(identities)
+    first_rows: dict[tuple[str, str], int] = {}
+    others: dict[tuple[int, str], None] = {}  # a set that keeps its order
+    for row, identity in enumerate(identities):
+        path = absolute(names[row]) if occurrences[identity] > 1 else ""
+        first = first_rows.setdefault((identity, path), row)
+        labels[first] = labels[first] or labels[row]
+        if (label := labels[row]) and label != labels[first]:
+            others[first, label] = None
+    conflicts = [Finding(names[row], labels[row], "conflict", 1.0, other) for row, other in others]
+    return list(first_rows.values()), labels, conflicts
+
+
+def _copies(
+    inputs: AuditInputs, rows: list[int], generator: torch.Generator
+) -> tuple[dict[int, _Match], list[int]]:
+    """The best match of each row that matches a better image, and each row's first of group.
+
+    Only direct matches count, as one thumbnail can match two photos that differ.
+    """
+    first_rows = _first_rows(inputs, rows)
     pairs = _near_duplicates(inputs, first_rows, first_rows, generator)
-    for row in range(inputs.audited):
+    quality = inputs.descriptors.files.quality
+
+    def merit(row: int) -> tuple[Quality, int]:
+        """The earlier row wins a tie."""
+        return quality.get(row, Quality()), -row
+
+    both_ways = pairs + [(match.other, _Match(row, match.similarity)) for row, match in pairs]
+    to_better = [(row, match) for row, match in both_ways if merit(match.other) > merit(row)]
+    best = dict(sorted(to_better, key=lambda pair: merit(pair[1].other)))  # Each keeps its last.
+    edges = [(row, match.other) for row, match in pairs]
+    for row in rows:
         same_bytes = first_rows[inputs.identities[row]]
         if same_bytes != row:
-            pairs.append((row, _Match(same_bytes, 1.0)))
-    edges = torch.tensor([(row, match.other) for row, match in pairs], dtype=torch.long)
-    first_of_group = connected_components(inputs.audited, edges.reshape(-1, 2)).tolist()
-
-    def preference(pair: tuple[int, _Match]) -> tuple[bool, float, int]:
-        """An earlier row before a later one, then the most similar, then the earliest."""
-        row, match = pair
-        return match.other < row, match.similarity, -match.other
-
-    both_ways = []
-    for row, match in pairs:
-        both_ways += [(row, match), (match.other, _Match(row, match.similarity))]
-    best = dict(sorted(both_ways, key=preference))  # Each row keeps its last, and so its best.
-    return {row: match for row, match in best.items() if first_of_group[row] != row}, first_of_group
+            best[row] = best.get(same_bytes, _Match(same_bytes, 1.0))
+            edges.append((row, same_bytes))
+    linked = torch.tensor(edges, dtype=torch.long).reshape(-1, 2)
+    return dict(sorted(best.items())), connected_components(inputs.audited, linked).tolist()
 
 
-def _leaks(inputs: AuditInputs, generator: torch.Generator) -> dict[int, _Match]:
-    """The best match in the other set, for each audited row that has one."""
-    ours = _first_rows(inputs, range(inputs.audited))
+def _leaks(
+    inputs: AuditInputs, rows: list[int], audit: Audit, generator: torch.Generator
+) -> dict[int, _Match]:
+    """The best match in the other set, for each row that has one."""
+    ours = _first_rows(inputs, rows)
     theirs = _first_rows(inputs, range(inputs.audited, len(inputs.identities)))
     if not theirs:
+        audit.not_checked["leak"] = f"that needs another set, given with {argument('against')}"
         return {}
     pairs = _near_duplicates(inputs, ours, theirs, generator)
     best = dict(sorted(pairs, key=lambda pair: pair[1].similarity))  # Each row keeps its last.
     leaks = {}
-    for row, identity in enumerate(inputs.identities[: inputs.audited]):
+    for row in rows:
+        identity = inputs.identities[row]
         if identity in theirs:
             leaks[row] = _Match(theirs[identity], 1.0)
         elif ours[identity] in best:
@@ -144,7 +203,7 @@ def _leaks(inputs: AuditInputs, generator: torch.Generator) -> dict[int, _Match]
     return leaks
 
 
-def _first_rows(inputs: AuditInputs, rows: range) -> dict[str, int]:
+def _first_rows(inputs: AuditInputs, rows: Iterable[int]) -> dict[str, int]:
     """The first of these rows to have each identity."""
     first: dict[str, int] = {}
     for row in rows:
@@ -165,18 +224,21 @@ def _near_duplicates(
 
 
 def _wrong_labels(
-    inputs: AuditInputs, rows: list[int], generator: torch.Generator
-) -> tuple[dict[int, float], dict[int, str], list[Overlap]]:
-    """By row, the chance of a wrong label and the likeliest other class; and the overlaps."""
+    inputs: AuditInputs, rows: list[int], audit: Audit, generator: torch.Generator
+) -> tuple[dict[int, float], dict[int, str]]:
+    """By row, the chance of a wrong label and the likeliest other class. It adds the overlaps."""
     labels = {row: label for row in rows if (label := inputs.labels[row])}
     sizes = Counter(labels.values())
     classes = sorted(name for name, size in sizes.items() if size >= _MIN_CLASS_SIZE)
     if small := sorted(sizes.keys() - classes):
         warn(f"Labels are not checked in classes of under {_MIN_CLASS_SIZE} images: {some(small)}.")
     if len(classes) < 2:
+        reason = f"that needs at least two classes of {_MIN_CLASS_SIZE} distinct images"
+        audit.not_checked["wrong_label"] = reason if sizes else "the images have no labels"
         if sizes:
-            warn("Wrong labels were not looked for, as that needs at least two classes.")
-        return {}, {}, []
+            warn(f"Wrong labels were not looked for, as {reason}.")
+        return {}, {}
+    audit.small_classes = small
     number = {name: index for index, name in enumerate(classes)}
     checked = [row for row, label in labels.items() if label in number]
     targets = torch.tensor([number[labels[row]] for row in checked])
@@ -184,8 +246,8 @@ def _wrong_labels(
     wrong = dict(zip(checked, estimates.wrong.tolist(), strict=True))
     alternatives = [classes[index] for index in estimates.alternative.tolist()]
     predicted = [classes[index] for index in estimates.predicted.tolist()]
-    overlaps = _overlaps([labels[row] for row in checked], predicted)
-    return wrong, dict(zip(checked, alternatives, strict=True)), overlaps
+    audit.overlaps = _overlaps([labels[row] for row in checked], predicted)
+    return wrong, dict(zip(checked, alternatives, strict=True))
 
 
 def _overlaps(given: list[str], predicted: list[str]) -> list[Overlap]:
@@ -201,9 +263,12 @@ def _overlaps(given: list[str], predicted: list[str]) -> list[Overlap]:
     return sorted(overlaps, key=lambda each: -each.share)
 
 
-def _strays(inputs: AuditInputs, rows: list[int], labels: list[str | None]) -> dict[int, float]:
+def _strays(
+    inputs: AuditInputs, rows: list[int], labels: list[str | None], audit: Audit
+) -> dict[int, float]:
     if len(rows) < MIN_IMAGES:
-        warn(f"Strays were not looked for, as that needs at least {MIN_IMAGES} distinct images.")
+        audit.not_checked["stray"] = f"that needs at least {MIN_IMAGES} distinct images"
+        warn(f"Strays were not looked for, as {audit.not_checked['stray']}.")
         return {}
     targets = None
     if None not in labels:

@@ -1,38 +1,27 @@
 """Reading what an audit needs of each image, in little memory."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tau_probe.core import progress
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import ImageError, require, warn
+from tau_probe.core.errors import require, warn
 from tau_probe.core.linear_algebra import centred_on, principal_axes
 from tau_probe.core.spellings import Spellings
-from tau_probe.data.decode.images import decode
-from tau_probe.data.fetch import content_hash, fetched_ahead, in_reading_order, read_content
-from tau_probe.data.items import Item
-from tau_probe.data.sources import Source
 from tau_probe.detect.row_checks import check_finite
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
 from .duplicates import Descriptors
-from .pictures import SIDE, miniature
+from .image_files import ImageFiles
 
 # Bounds on memory and time. Features are projected on this many axes, found from a sample.
 _DIMENSIONS = 256
 _PCA_SAMPLE = 5000
 _ROWS_AT_ONCE = 4096
-_FILES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -68,7 +57,13 @@ def gather(
         ends.append(len(paths))
     features = _concatenated(blocks)
     projected = _projected(features, generator)
-    descriptors = Descriptors(projected, *_miniatures(readers, paths, hashes, encoder))
+    files = ImageFiles(readers, paths, hashes, encoder)
+    descriptors = Descriptors(projected, files.miniatures(), files)
+    if unread := int((~descriptors.miniatures.readable).sum()):
+        warn(
+            f"{unread:,} images have features but no file to read, so their copies are found from "
+            "features alone, which misses more."
+        )
     return AuditInputs(ends[0], names, labels, identities, features, descriptors)
 
 
@@ -104,41 +99,3 @@ def _parts(reader: Reader, encoder: Encoder | None) -> Iterator[tuple[Embeddings
     if reader.unreadable.count == start:
         raise reader.nothing_found()
     reader.unreadable.warn()
-
-
-def _miniatures(
-    readers: list[Reader], paths: list[str], hashes: list[str], encoder: Encoder | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's grey picture and mean chroma, and whether its file could be read."""
-    grey = np.zeros((len(paths), SIDE, SIDE), np.uint8)
-    chroma = np.zeros((len(paths), 2), np.float32)
-    readable = np.zeros(len(paths), bool)
-    decoding = encoder.spec.preprocessing.decode if encoder else decode
-    rows_of = defaultdict(list)
-    for row, (path, content) in enumerate(zip(paths, hashes, strict=True)):
-        rows_of[content or path].append(row)
-
-    def read(item: Item) -> None:
-        with suppress(ImageError):
-            content = read_content(item)
-            if rows := rows_of.get(content_hash(content)) or rows_of.get(item.path or "?"):
-                grey[rows], chroma[rows] = decoding(content, miniature, SIDE)
-                readable[rows] = True
-
-    # Stored features name their files, which are read once the listed images are done.
-    unread = in_reading_order(path for row, path in enumerate(paths) if path and not readable[row])
-    listed = chain.from_iterable(reader.items() for reader in readers)
-    with (
-        progress.task("Reading pictures", len(paths)) as advance,
-        ThreadPoolExecutor(torch.get_num_threads()) as threads,
-    ):
-        for items in (listed, Source(unread, labelled=False)):
-            ahead = fetched_ahead(items)
-            while part := list(islice(ahead, _FILES_AT_ONCE)):
-                advance(len(list(threads.map(read, part))))
-    if not readable.all():
-        warn(
-            f"{(~readable).sum():,} images have features but no file to read, so their copies are "
-            "found from features alone, which misses more."
-        )
-    return torch.from_numpy(grey), torch.from_numpy(chroma), torch.from_numpy(readable)

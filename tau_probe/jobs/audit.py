@@ -18,6 +18,7 @@ from tau_probe.core.files import (
     expanded,
 )
 from tau_probe.data.input_types import Images
+from tau_probe.data.tables.conflicts import allowing_conflicts
 from tau_probe.data.tables.paths import PathWriter, portable
 from tau_probe.data.tables.reader import read_table
 from tau_probe.data.tables.writer import check_table_output, write_table
@@ -61,7 +62,8 @@ def audit(
 
     Returns:
         `findings`, each with the table's columns; `overlaps` between classes, each with `first`,
-            `second` and `share`; and the counts `images` and `left_out`.
+            `second` and `share`; the counts `images` and `left_out`; and `not_checked`, the reason
+            for each issue that was not looked for.
 
     Examples:
         >>> found = audit("train/", against="train/red/r000.png", backbone=model).findings
@@ -73,7 +75,8 @@ def audit(
         check_not_an_input(out, [data, against])
     check_report_output(report)
     check_apart(out, report)
-    readers = [Reader(data, labelled=True, root=root, strict=strict).require_images()]
+    with allowing_conflicts():
+        readers = [Reader(data, labelled=True, root=root, strict=strict).require_images()]
     if against is not None:
         readers.append(Reader(against, labelled=False, root=root, strict=strict).require_images())
     total = sum(reader.total or 0 for reader in readers)
@@ -90,7 +93,7 @@ def audit(
     if report is not None:
         from tau_probe.report.audit import write_audit_report
 
-        write_audit_report(report, found, encoder.spec.preprocessing if encoder else None)
+        write_audit_report(report, found, encoder.spec.preprocessing if encoder else None, out)
     return found
 
 

@@ -5,6 +5,14 @@ from typing import Any
 Table = tuple[list[str], list[list[str]]]
 
 
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count:,} {noun(count, singular, plural)}"
+
+
+def noun(count: int, singular: str, plural: str = "") -> str:
+    return singular if count == 1 else plural or f"{singular}s"
+
+
 def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{100 * value:.1f}"
 
