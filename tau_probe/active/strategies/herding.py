@@ -76,11 +76,8 @@ def herd(candidates: Candidates, budget: int, generator: torch.Generator) -> lis
         count = min(budget - len(picks), _PICKS_PER_SAMPLE)
         chosen = rows[lazy_greedy(_kernel(unit @ unit.T), uncertainty[rows], coverage, count)]
         free[chosen] = False
-        for row, value in zip(chosen.tolist(), uncertainty[chosen].tolist(), strict=True):
-            reason = "typical of a region with few labels"
-            if candidates.probabilities is not None and value > 0.5:
-                reason += ", and between two classes"
-            picks.append(Pick(row, reason))
+        # The reason claims no doubt: the weights are not the confidence that is shown beside it.
+        picks += [Pick(row, "typical of a region with few labels") for row in chosen.tolist()]
     return picks
 
 

@@ -39,7 +39,7 @@ class Margin(Strategy):
 
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
         gaps = candidates.margin()
-        return _top(-gaps, budget, "two classes are close (margin {:.2f})", gaps)
+        return _top(-gaps, budget, "among the smallest margins ({:.2f})", gaps)
 
 
 class Entropy(Strategy):
@@ -56,7 +56,7 @@ class Entropy(Strategy):
     def choose(self, candidates: Candidates, budget: int, generator: torch.Generator) -> list[Pick]:
         assert candidates.probabilities is not None
         values = torch.special.entr(candidates.probabilities).sum(1)
-        return _top(values, budget, "uncertain prediction (entropy {:.2f})")
+        return _top(values, budget, "among the highest entropies ({:.2f})")
 
 
 class _HighestOutput(Strategy):
