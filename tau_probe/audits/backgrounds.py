@@ -1,7 +1,7 @@
 """Candidate copies among images that share a background, as under a fixed camera.
 
 There a crop changes an image's features and layout more than a change of subject does, so a cropped
-copy is no neighbour of its original. Aligning the images and taking the background away undoes that.
+copy is no neighbour of its original. It is one again once the background is aligned and taken away.
 """
 
 import torch

@@ -5,6 +5,7 @@ The thresholds were chosen on the image sets of docs/benchmarks/audit.md.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ _TYPICAL_RANKS = [6, 10, 14]
 # Without pixels, a pair must be within this share of the distance to a typical neighbour.
 _FEATURE_THRESHOLD = 0.3
 _MAX_MISMATCH = 0.2  # of miniatures whose close-ups are worth comparing
-_CLOSE_UPS = 3  # for each image, of its best matches: a bound on time
+_CLOSE_UPS = 2  # for each image, by its miniature and again by its features: a bound on time
 # A tiny image has no more to show in a close-up. Its mismatch must be small, and within this share
 # of that of typical neighbours.
 _MAX_TINY_MISMATCH = 0.03
@@ -49,38 +50,48 @@ class Descriptors:
     files: ImageFiles
 
 
+class _Compared(NamedTuple):
+    """Pairs [P, 2] of readable images, and what `pictures.mismatch` gives for them."""
+
+    pairs: Tensor
+    mismatches: Tensor
+    warps: Tensor
+
+    def where(self, chosen: Tensor) -> "_Compared":
+        return _Compared(*(column[chosen] for column in self))
+
+
 def duplicate_pairs(
     images: Descriptors, rows: Tensor, among: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """The pairs [P, 2] of one of `rows` and one of `among` that show the same picture, and each
     pair's similarity, which is at most 1.
     """
-    count, miniatures = len(images.projected), images.miniatures
+    miniatures = images.miniatures
     graph = NeighbourGraph(images.projected, rows, among, _TYPICAL_RANKS[-1] + 1, generator)
     by_features = graph.candidates(_CANDIDATES)
-    by_layout = _layout_candidates(miniatures, rows, among, generator)
-    pairs = torch.cat([by_features, by_layout])
-    pairs = pairs[_distinct(pairs, count)]
+    pairs = torch.cat([by_features, _layout_candidates(miniatures, rows, among, generator)])
+    pairs = pairs[_distinct(pairs)]
+    readable = miniatures.readable[pairs].all(1)
 
-    unread = pairs[~miniatures.readable[pairs].all(1)]
+    unread = pairs[~readable]
     distance = graph.distances(unread)
     limit = graph.limits(unread, _FEATURE_THRESHOLD, _TYPICAL_RANKS[0])
     is_close = distance < limit.clamp(min=_CLOSE_WITHOUT_PIXELS)
 
-    pairs = pairs[miniatures.readable[pairs].all(1)]
-    mismatches, warps = _mismatches(miniatures, pairs)
-    chosen = _worth_a_close_up(miniatures, graph, pairs, mismatches)
+    near = _compared(miniatures, pairs[readable])
+    alike = near.pairs[_look_alike(miniatures, near)]
+    far = _compared(
+        miniatures, foreground_candidates(miniatures.grey, alike, rows, among, generator)
+    )
+    near = near.where(_worth_a_close_up(miniatures, graph, near))
+    far = far.where(_look_alike(miniatures, far))
+    both = _Compared(*map(torch.cat, zip(near, far, strict=True)))
+    both = both.where(_distinct(both.pairs))
+    same = both.where(_close_ups_agree(images.files, both.pairs, both.warps))
 
-    alike = pairs[(mismatches < _MAX_MISMATCH) & miniatures.detailed[pairs].all(1)]
-    by_foreground = foreground_candidates(miniatures.grey, alike, rows, among, generator)
-    more_mismatches, more_warps = _mismatches(miniatures, by_foreground)
-    chosen = torch.cat([chosen, len(pairs) + (more_mismatches < _MAX_MISMATCH).nonzero()[:, 0]])
-    pairs, warps = torch.cat([pairs, by_foreground]), torch.cat([warps, more_warps])
-    mismatches = torch.cat([mismatches, more_mismatches])
-    chosen = chosen[_distinct(pairs[chosen], count)]
-    chosen = chosen[_close_ups_agree(images.files, pairs[chosen], warps[chosen])]
-    similarity = torch.cat([1 - distance[is_close], 1 - mismatches[chosen].clamp(0, 1)])
-    return torch.cat([unread[is_close], pairs[chosen]]), similarity
+    similarity = torch.cat([1 - distance[is_close], 1 - same.mismatches.clamp(0, 1)])
+    return torch.cat([unread[is_close], same.pairs]), similarity
 
 
 def _layout_candidates(
@@ -93,26 +104,32 @@ def _layout_candidates(
     return NeighbourGraph(layouts, rows, among, _CANDIDATES + 1, generator).candidates(_CANDIDATES)
 
 
-def _distinct(pairs: Tensor, count: int) -> Tensor:
+def _distinct(pairs: Tensor) -> Tensor:
     """The index of each pair's first occurrence, whichever way round it came."""
-    keys = pairs.amin(1) * count + pairs.amax(1)
+    keys = (pairs.amin(1) << 32) + pairs.amax(1)
     return torch.from_numpy(np.unique(keys.numpy(), return_index=True)[1])
 
 
-def _worth_a_close_up(
-    miniatures: Miniatures, graph: NeighbourGraph, pairs: Tensor, mismatches: Tensor
-) -> Tensor:
-    """Indices into `pairs`."""
-    distance, detailed = graph.distances(pairs), miniatures.detailed[pairs].all(1)
-    matching = detailed & (mismatches < _MAX_MISMATCH)
-    tiny = ~detailed & (mismatches < _MAX_TINY_MISMATCH)
+def _look_alike(miniatures: Miniatures, compared: _Compared) -> Tensor:
+    """Which pairs match roughly, and have more to show in a close-up."""
+    return miniatures.detailed[compared.pairs].all(1) & (compared.mismatches < _MAX_MISMATCH)
+
+
+def _worth_a_close_up(miniatures: Miniatures, graph: NeighbourGraph, compared: _Compared) -> Tensor:
+    pairs, mismatches, _ = compared
+    distance, matching = graph.distances(pairs), _look_alike(miniatures, compared)
+    tiny = ~miniatures.detailed[pairs].all(1) & (mismatches < _MAX_TINY_MISMATCH)
     typical = _typical_mismatch(miniatures, graph, pairs[tiny, 0])
     stands_out = mismatches[tiny] < _PIXEL_THRESHOLD * typical
     matching[tiny] = stands_out | (distance[tiny] < _CLOSE_IF_PIXELS_MATCH)
-    best_first = mismatches.argsort(stable=True)
-    best_first = best_first[(matching | (distance < _IDENTICAL))[best_first]]
-    ranks = rank_within(pairs[best_first].flatten()).view(-1, 2)
-    return best_first[ranks.amin(1) < _CLOSE_UPS]
+    matching |= distance < _IDENTICAL
+    is_among_best = torch.zeros_like(matching)
+    for unlikeness in (mismatches, distance):
+        best_first = unlikeness.argsort(stable=True)
+        best_first = best_first[matching[best_first]]
+        ranks = rank_within(pairs[best_first].flatten()).view(-1, 2)
+        is_among_best[best_first] |= ranks.amin(1) < _CLOSE_UPS
+    return is_among_best
 
 
 def _close_ups_agree(files: ImageFiles, pairs: Tensor, warps: Tensor) -> Tensor:
@@ -135,11 +152,11 @@ def _typical_mismatch(miniatures: Miniatures, graph: NeighbourGraph, rows: Tenso
     others = graph.neighbours[distinct][:, _TYPICAL_RANKS]
     pairs = torch.stack([distinct.repeat_interleave(len(_TYPICAL_RANKS)), others.flatten()], 1)
     missing = (others < 0) | ~miniatures.readable[others]
-    mismatches = _mismatches(miniatures, pairs)[0].view_as(others).masked_fill(missing, 1)
+    mismatches = _compared(miniatures, pairs).mismatches.view_as(others).masked_fill(missing, 1)
     return mismatches.median(1).values[places]
 
 
-def _mismatches(miniatures: Miniatures, pairs: Tensor) -> tuple[Tensor, Tensor]:
+def _compared(miniatures: Miniatures, pairs: Tensor) -> _Compared:
     found, warps = torch.empty(len(pairs)), torch.empty(len(pairs), 4)
     with progress.task("Comparing pictures", len(pairs), "pairs") as advance:
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
@@ -147,4 +164,4 @@ def _mismatches(miniatures: Miniatures, pairs: Tensor) -> tuple[Tensor, Tensor]:
             first, second = pairs[block].T
             found[block], warps[block] = mismatch(miniatures.grey[first], miniatures.grey[second])
             advance(len(first))
-    return found, warps
+    return _Compared(pairs, found, warps)

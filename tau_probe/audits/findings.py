@@ -38,6 +38,7 @@ _MIN_CLASS_SIZE = 5  # A smaller class has too few other images to predict a lab
 # Two classes overlap if this share of their images is confused, and enough to rule out a fluke.
 _OVERLAP_SHARE = 0.05
 _MIN_CONFUSED = 4
+_THUMBNAIL_SHARE = 0.6  # of another image's pixels; a light crop keeps more
 _MAX_SIMILARITY = 0.9999  # 1 is kept for files with the same bytes.
 
 
@@ -157,10 +158,7 @@ def _each_path_once(inputs: AuditInputs) -> tuple[list[int], list[str | None], l
 def _copies(
     inputs: AuditInputs, rows: list[int], generator: torch.Generator
 ) -> tuple[dict[int, _Match], list[int]]:
-    """The best match of each row that matches a better image, and each row's first of group.
-
-    Only direct matches count, as one thumbnail can match two photos that differ.
-    """
+    """A better image for each row but the best of its group, and each row's first of group."""
     first_rows = _first_rows(inputs, rows)
     pairs = _near_duplicates(inputs, first_rows, first_rows, generator)
     quality = inputs.descriptors.files.quality
@@ -170,16 +168,26 @@ def _copies(
         return quality.get(row, Quality()), -row
 
     both_ways = pairs + [(match.other, _Match(row, match.similarity)) for row, match in pairs]
-    to_better = [(row, match) for row, match in both_ways if merit(match.other) > merit(row)]
-    best = dict(sorted(to_better, key=lambda pair: merit(pair[1].other)))  # Each keeps its last.
-    edges = [(row, match.other) for row, match in pairs]
+    best = dict(sorted(both_ways, key=lambda pair: merit(pair[1].other)))  # Each keeps its last.
+    # A thumbnail can match two photos that differ, so it joins only the best of those.
+    edges = [(row, match.other) for row, match in best.items() if merit(match.other) > merit(row)]
+    for row, match in pairs:
+        fewer, more = sorted(merit(each)[0].pixels for each in (row, match.other))
+        if fewer >= _THUMBNAIL_SHARE * more:
+            edges.append((row, match.other))
+    edges += [(row, first_rows[inputs.identities[row]]) for row in rows]
+    first_of_group = connected_components(inputs.audited, torch.tensor(edges)).tolist()
+    kept = {first_of_group[row]: row for row in sorted(first_rows.values(), key=merit)}
+
+    copies: dict[int, _Match] = {}
     for row in rows:
-        same_bytes = first_rows[inputs.identities[row]]
+        same_bytes, keeper = first_rows[inputs.identities[row]], kept[first_of_group[row]]
         if same_bytes != row:
-            best[row] = best.get(same_bytes, _Match(same_bytes, 1.0))
-            edges.append((row, same_bytes))
-    linked = torch.tensor(edges, dtype=torch.long).reshape(-1, 2)
-    return dict(sorted(best.items())), connected_components(inputs.audited, linked).tolist()
+            copies[row] = copies.get(same_bytes, _Match(same_bytes, 1.0))
+        elif row != keeper:
+            is_better = merit(best[row].other) > merit(row)
+            copies[row] = best[row] if is_better else best[row]._replace(other=keeper)
+    return copies, first_of_group
 
 
 def _leaks(

@@ -37,9 +37,11 @@ _SMOOTH_SHARE = 0.35
 _WHITENED_AXES = 32  # Weaker axes are mostly noise, so whitening amplifies them no further.
 _ANCHOR_SHARE = 0.4  # T comes from each class's clearest images, as hard ones look like mistakes.
 _PRIOR_MISTAKES = 10.0  # for each class, spread evenly over the others
-# The overall rate of mistakes starts from one among this many images a class. With a flat prior,
-# "every label is wrong" explains a handful of images as well as "none is".
-_PRIOR_CLEAN = 10.0
+# With a flat prior on the overall rate of mistakes, "every label is wrong" explains a handful of
+# images as well as "none is". So each class adds this many right labels, and fewer the more anchors
+# it has, down to none at _ENOUGH_ANCHORS.
+_PRIOR_RIGHT = 12.0
+_ENOUGH_ANCHORS = 35
 _WEIGHT_PENALTY = 0.1  # keeps the kernels' weights finite where the classes are separable
 
 # Bounds on time and memory.
@@ -162,8 +164,9 @@ def _mistake_rates(probabilities: Tensor, shortlist: Tensor, classes: int) -> Te
     anchors = rank_within(predicted) < _ANCHOR_SHARE * predicted.bincount()[predicted]
     counts = (predicted * classes + given)[anchors].bincount(minlength=classes**2)
     counts = counts.reshape(classes, classes).float()
-    mistakes = counts.sum() - counts.trace()
-    overall = float((mistakes + 1) / (counts.sum() + 1 + _PRIOR_CLEAN * classes))
+    shortfall = max(1 - float(counts.sum()) / classes / _ENOUGH_ANCHORS, 0)
+    assumed_right = 1 + _PRIOR_RIGHT * shortfall * classes
+    overall = float((counts.sum() - counts.trace() + 1) / (counts.sum() + 1 + assumed_right))
     even = torch.full_like(counts, 1 / (classes - 1)).fill_diagonal_((1 - overall) / overall)
     return F.normalize(counts + _PRIOR_MISTAKES * even, p=1)
 

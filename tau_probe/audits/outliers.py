@@ -39,7 +39,7 @@ _MAX_REFERENCES = 4000  # a bound on time
 
 
 def stray_severity(features: Tensor, rows: Tensor, targets: Tensor | None) -> Tensor:
-    """For each of `rows`, a value from 0 to 1 that is 0.5 or more for a stray.
+    """For each row, a value under 1 that is 0.5 at the cut-off for a stray, and 0.6 at twice it.
 
     `targets` are the classes of `rows`, numbered with no gaps.
     """
@@ -62,7 +62,7 @@ def stray_severity(features: Tensor, rows: Tensor, targets: Tensor | None) -> Te
         kept = references[~_oddest(search.ratios(references, kept), classes[references])]
         ratio = search.ratios(everything, kept)
     ratio = _allowing_for_small_classes(ratio, classes).clamp(min=0)
-    return ratio / (1 + ratio)
+    return (ratio + 1) / (ratio + 3)
 
 
 class _Search:

@@ -6,12 +6,13 @@ import pytest
 import torch
 from expected import tolerate, tolerating
 from PIL import Image
-from samples import clusters, rows
+from samples import clusters, rows, write_rows
 from sklearn.kernel_ridge import KernelRidge
 from torch.nn import functional as F
 
 from tau_probe import Embeddings, TauProbeError, TauProbeWarning, audit
 from tau_probe.audits import label_errors
+from tau_probe.audits.outliers import stray_severity
 from tau_probe.audits.pictures import miniature, mismatch
 
 
@@ -54,7 +55,7 @@ def test_wrong_labels_strays_and_overlap():
         images.paths[row]: images.labels[row] for row in flips
     }
     assert {f.path for f in listed(found, "stray")[:2]} == set(strays.paths)
-    assert len(listed(found, "stray", 0.6)) == 2
+    assert len(listed(found, "stray", 0.7)) == 2
     assert len(listed(found, "stray")) <= 0.06 * len(images)
     assert [(each.first, each.second) for each in found.overlaps] == [("c2", "twin")]
     assert not listed(found, "copy")
@@ -72,6 +73,80 @@ def test_a_clean_set_with_a_rare_class_has_no_likely_mistakes():
         audit(images[:203])
 
 
+few_images = tolerate("Strays were not looked for")
+
+
+@no_files
+@few_images
+@pytest.mark.parametrize(("each", "classes"), [(5, 2), (5, 3), (5, 6), (12, 8)])
+def test_a_small_clean_set_keeps_its_labels(each, classes):
+    """In many dimensions, as a backbone's are, where the classes hardly show in a few images."""
+    random, targets = np.random.default_rng(0), np.repeat(range(classes), each)
+    for _ in range(5):
+        centres = 0.15 * random.normal(size=(classes, 384))
+        features = centres[targets] + random.normal(size=(len(targets), 384))
+        found = audit(Embeddings(features, labels=targets))
+        assert len(listed(found, "wrong_label", 0.5)) <= 0.05 * len(targets)
+
+
+@no_files
+@few_images
+def test_a_plain_mistake_in_a_small_set_is_found():
+    images = clusters(10, seed=0, classes=(0, 1))
+    found = audit(images.labelled(["c1", *images.labels[1:]]))
+    assert [each.path for each in listed(found, "wrong_label", 0.5)] == images.paths[:1]
+
+
+@no_files
+@pytest.mark.parametrize("labelled", [True, False])
+def test_strays_that_are_each_others_neighbours_are_found_with_any_seed_or_order(labelled):
+    random = np.random.default_rng(0)
+    targets = np.arange(248) % 3
+    features = 3 + random.normal(size=(3, 64))[targets] + random.normal(size=(248, 64))
+    features[-4:] = 3 + 1.1 * random.normal(size=64) + 0.7 * random.normal(size=(4, 64))
+    names = [f"{row}.png" for row in range(248)]
+    images = Embeddings(features, names, targets if labelled else [])
+    first, *others = (
+        {each.path for each in listed(audit(data, seed=seed), "stray")}
+        for seed, data in enumerate([images, images, images[random.permutation(248)]])
+    )
+    assert others == [first, first]
+    assert first >= set(names[-4:])
+    assert len(first) <= 0.06 * 248
+
+
+def test_a_set_of_many_small_clusters_is_not_made_of_strays():
+    random = np.random.default_rng(0)
+    features = np.repeat(random.normal(size=(50, 64)), 6, 0) + 0.5 * random.normal(size=(300, 64))
+    features[0] = random.normal(size=64)
+    severity = stray_severity(torch.tensor(features), torch.arange(300), None)
+    assert (severity > 0.6).nonzero().tolist() == [[0]]
+
+
+@no_files
+def test_featureless_images_at_the_centre_are_strays():
+    random = np.random.default_rng(0)
+    targets = np.arange(310) % 6
+    features = 2 + random.normal(size=(6, 64))[targets] + random.normal(size=(310, 64))
+    features[300:] = features.mean(0) + 0.8 * random.normal(size=(10, 64))
+    strays = {each.path for each in listed(audit(Embeddings(features, labels=targets)), "stray")}
+    assert len(strays & {f"row {row}" for row in range(300, 310)}) >= 8
+
+
+def test_a_path_under_two_labels_is_a_finding(cli, backbone):
+    for number in range(12):
+        scene(number).save(f"{number}.png")
+    table = [{"path": f"{number}.png", "label": "ab"[number % 2]} for number in range(12)]
+    write_rows("t.csv", [*table, {"path": "./0.png", "label": "b"}, table[1]])
+    said = cli(f"audit t.csv --backbone {backbone}", warns=["Strays were not looked for"]).err
+    found = [list(row.values()) for row in rows("audit.csv") if row["issue"] != "wrong_label"]
+    assert found == [["0.png", "a", "conflict", "1", "b", ""]]
+    assert "Of 12 images: 1 path with two labels, 0 likely wrong labels" in said
+    assert "Not looked for: strays, leaks." in said
+    assert "0 leaks" not in said
+    assert "Keep one" in cli(f"fit t.csv --backbone {backbone}", code=1).err
+
+
 @no_files
 def test_copies_do_not_vouch_for_a_wrong_label():
     images = clusters(30, seed=0)
@@ -85,8 +160,8 @@ def test_copies_do_not_vouch_for_a_wrong_label():
 
 def test_a_crop_is_undone_and_another_picture_is_not():
     images = [scene(0), scene(0).crop((7, 2, 93, 89)), scene(1)]
-    first, *others = (torch.tensor(miniature(image)[0]) for image in images)
-    same, other = mismatch(torch.stack([first, first]), torch.stack(others))
+    first, *others = (torch.tensor(miniature(image)) for image in images)
+    same, other = mismatch(torch.stack([first, first]), torch.stack(others))[0]
     assert same < 0.02 < 0.4 < other
 
 
@@ -120,6 +195,8 @@ def test_copies_and_leaks(cli, backbone):
         ("leak", "train/b/03.png", "test/saved.jpg"),
     ]
     assert "3 copies, 2 leaks" in said
+    assert "Not looked for: strays." in said
+    assert "0 strays" not in said
     assert "broken.png" in said
     assert Path("audit.html").read_text().count("<img") >= 10
 
