@@ -11,6 +11,7 @@ from tau_probe.diagnosis.result import NEW, SHIFTED, Diagnosis, GroupSummary
 from tau_probe.probe.probe import Probe
 from .page import MAX_TILES, Block, Card
 from .score import known_card, page_on
+from .tables import counted
 
 # Bounds on the report's size.
 _MAX_GROUPS = 40  # of each verdict
@@ -66,7 +67,7 @@ def write_diagnosis_report(
             note += f" These are the first {_MAX_GROUPS} of {len(groups):,} groups."
         own = [block(_title(g), g.group, _note(g)) for g in groups[:_MAX_GROUPS]]
         if verdict == NEW and members[None]:
-            title_of_rest = f"In no group: {len(members[None]):,} images"
+            title_of_rest = f"In no group: {counted(len(members[None]), 'image')}"
             own.append(block(title_of_rest, None, "One-offs and false alarms."))
         blocks += [Block(title, note), *own] if own else []
     failures = [pair for pair in zip(found.path, found.error, strict=True) if pair[1]]
@@ -82,7 +83,7 @@ def write_diagnosis_report(
 
 def _title(group: GroupSummary) -> str:
     kind = f"shifted {group.label or ''}".strip() if group.verdict == SHIFTED else "new"
-    return f"Group {group.group}: {kind}, {group.size:,} images"
+    return f"Group {group.group}: {kind}, {counted(group.size, 'image')}"
 
 
 def _note(group: GroupSummary) -> str:

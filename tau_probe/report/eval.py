@@ -16,8 +16,19 @@ from .eval_tables import evaluation_tables, units
 from .page import Block, Card
 
 _SHOWN = 24  # images for each kind of mistake
+_MAX_FILES = 1000  # likewise, by name: a bound on the size
+# By the first word of a table's title.
+_TERMS = {
+    "Detection": "In %. False alarms (known images flagged) and caught (unfamiliar images flagged) "
+    "are at alpha. AUROC is 50 for a guess and 100 at best.",
+    "Classification": "Accuracy, ECE and flagged are in %. ECE is the gap between confidence and "
+    "accuracy; for it, NLL and Brier, lower is better.",
+    "By": "In %, apart from the number of images.",
+    "Sets": "In %, apart from set size, which is in classes.",
+    "Risk": "The error in %, if only this share of the images is accepted.",
+}
 _MISTAKES = {
-    "wrong label": ("Wrong labels", "the most confident"),
+    "wrong label": ("Wrong predictions", "the most confident"),
     "missed": ("Unfamiliar images that passed", "the lowest scores"),
     "false alarm": ("Known images that were flagged", "the highest scores"),
 }
@@ -53,9 +64,9 @@ def write_evaluation_report(
     for index, scorer in enumerate(probe.scorers if ood else []):
         others = {name: data.scores[:, index] for name, data in ood.items()}
         charts.append(plots.roc_curves(known["id"].scores[:, index], others, scorer))
-    blocks = [Block("Figures", units(result))]
+    blocks = [Block("Figures", f"{units(result)} `id` is the known test set.")]
     blocks += [
-        Block(title, header=header, rows=rows, minor=True)
+        Block(title, _explained(title), header=header, rows=rows, minor=True)
         for title, (header, rows) in evaluation_tables(result).items()
     ]
     whose = "Those of A, from here on." if "against" in result else ""
@@ -66,13 +77,22 @@ def write_evaluation_report(
     page.write(path)
 
 
+def _explained(title: str) -> str:
+    return _TERMS.get(title.removeprefix("A: ").removeprefix("B: ").split()[0], "")
+
+
 def _mistake_blocks(mistakes: list[tuple[Row, dict[str, Any]]]) -> Iterator[Block]:
     for kind, (title, order) in _MISTAKES.items():
         found = [(row, record) for row, record in mistakes if record["mistake"] == kind]
         cards = [Card(row.path, row.hash, _captions(record)) for row, record in found[:_SHOWN]]
-        note = f"The first {_SHOWN}, from {order}." if len(found) > _SHOWN else ""
+        block = Block(f"{title}: {len(found):,}", cards=cards)
+        if len(found) > _SHOWN:
+            block.note = f"The first {_SHOWN}, from {order}."
+            block.files = [row.path for row, _ in found[:_MAX_FILES] if row.path]
+            is_all = len(found) <= _MAX_FILES
+            block.files_title = "All their files" if is_all else f"The first {_MAX_FILES:,} files"
         if cards:
-            yield Block(f"{title}: {len(found):,}", note, cards)
+            yield block
 
 
 def _captions(record: dict[str, Any]) -> list[str]:

@@ -1,6 +1,8 @@
 """Assembling a report from blocks. Jinja escapes every piece of text."""
 
+import html
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,8 +16,10 @@ from tau_probe.data.pictures import contents, may_read
 from tau_probe.data.thumbnails import SIDE, data_url, thumbnail
 from tau_probe.detect.patches.maps import Heat
 from .overlays import overlaid
+from .tables import counted
 
-_MAX_THUMBNAILS = 500  # at most 9 kB each, or 30 for 48 large ones: any report is under 10 MB
+_MAX_THUMBNAILS = 850  # a bound on time
+_MAX_PICTURE_BYTES = 8_000_000  # Any report is under 10 MB. Only pictures like noise reach this.
 MAX_TILES = 1200  # at most 4 kB each, on a page with few other pictures
 _TILE_SIDE = 72
 _MAX_TEXT = 300  # characters of any one name or message: a bound on the size
@@ -52,6 +56,7 @@ class Block:
     tiles: Sequence[Card] = ()  # a contact sheet, beside the cards
     files: Sequence[str] = ()  # a list that opens under `files_title`
     files_title: str = ""
+    more: Sequence[Card] = ()  # cards that are folded away
 
 
 @dataclass
@@ -72,12 +77,15 @@ class Page:
         loader = jinja2.PackageLoader(__package__, "")
         environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shortened)
         environment.filters |= {"name": os.path.basename, "png": partial(_data_url, "png")}
+        environment.filters |= {"with_code": _with_code, "counted": counted}
         write_text(path, environment.get_template("report.html").render(page=self))
 
     def _cards(self) -> Iterator[Card]:
         for block in self.blocks:
             for card in block.cards:
                 yield from filter(None, (card, card.beside))
+        for block in self.blocks:
+            yield from block.more
 
 
 def _shortened(value: Any) -> Any:
@@ -85,6 +93,13 @@ def _shortened(value: Any) -> Any:
     if type(value) is str and len(value) > _MAX_TEXT:
         return value[:_MAX_TEXT] + "…"
     return value
+
+
+def _with_code(text: str) -> str:
+    """The text, escaped, with what it has between backticks set as code."""
+    from markupsafe import Markup
+
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text)))
 
 
 def _data_url(kind: str, content: bytes) -> str:
@@ -95,9 +110,12 @@ def _data_url(kind: str, content: bytes) -> str:
 
 def _add_thumbnails(cards: list[Card], preprocessing: Preprocessing) -> None:
     readable = [card for card in cards if may_read(card.path, card.hash, card.from_probe)]
+    room = _MAX_PICTURE_BYTES
     for row, content in contents([card.path for card in readable], [c.hash for c in readable]):
         card = readable[row]
         with suppress(ImageError):  # The card shows that its picture is unavailable.
             draw = partial(overlaid, heat=card.heat) if card.heat else None
             shrink = partial(thumbnail, side=card.side, draw=draw)
             card.source = _data_url("jpeg", preprocessing.decode(content, shrink, card.side))
+        if (room := room - len(card.source)) < 0:
+            break

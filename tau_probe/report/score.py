@@ -11,12 +11,19 @@ from tau_probe.probe.probe import Probe
 from . import plots
 from .digest import PoolDigest, TopRows, flagged_groups
 from .page import Block, Card, Page
+from .tables import counted, noun
 
 # How much a report shows: round numbers that keep it small.
 _SHOWN = 24
-_SHOWN_PER_GROUP = 8
+_SHOWN_PER_GROUP = 10  # beside their nearest known images; the rest are folded away
 _KNOWN_ON_MAP = 600
 _MAPS = "Colour marks where the map is above the threshold, and the box is its strongest region."
+_DRIFT = {
+    True: "Drift: yes. Chance cannot explain this many unfamiliar images.",
+    False: "Drift: no. Chance can explain this many unfamiliar images.",
+    None: "Drift: unknown. The pool or the calibration set is too small to show it.",
+}
+_SCORES = "A higher score is less familiar, and p is the share of known images that score as high."
 _GROUPS = (
     "Among the flagged images with the highest scores. A score does not say why an image is "
     "unfamiliar: a known class is flagged too when the camera or the light changes. Run `tau-probe "
@@ -25,10 +32,16 @@ _GROUPS = (
 
 
 def write_pool_report(
-    path: PathLike, probe: Probe, digest: PoolDigest, alpha: float, flagged: int | None, rule: str
+    path: PathLike,
+    probe: Probe,
+    digest: PoolDigest,
+    alpha: float,
+    flagged: int | None,
+    rule: str,
+    drifted: bool | None = None,
 ) -> None:
     figures = {
-        "images": f"{digest.images:,}",
+        noun(digest.images, "image"): f"{digest.images:,}",
         f"flagged at {rule}": "no threshold" if flagged is None else f"{flagged:,}",
         "unreadable": f"{digest.unreadable.count:,}",
     }
@@ -40,8 +53,28 @@ def write_pool_report(
         }
         threshold = probe.detector.calibration.threshold(alpha)
         charts = [plots.histogram(scores, threshold), pool_map(probe, digest, alpha)]
-        blocks = [Block("The pool at a glance", plots=charts), *galleries(probe, digest, alpha)]
-    page_on(probe, "Unfamiliar images", figures, blocks + unreadable(digest)).write(path)
+        blocks = [
+            Block("The pool at a glance", _SCORES, plots=charts),
+            *galleries(probe, digest, alpha),
+        ]
+    page = page_on(probe, "Unfamiliar images", figures, blocks + unreadable(digest))
+    page.lines = _verdict(digest, flagged, drifted)
+    page.write(path)
+
+
+def _verdict(digest: PoolDigest, flagged: int | None, drifted: bool | None) -> list[str]:
+    scored = digest.images - digest.unreadable.count
+    if not scored:
+        return ["No image could be read, so drift is unknown."]
+    if flagged is None:
+        return ["Nothing could have been flagged, so drift is unknown. The scores still rank."]
+    lines = [f"{flagged / scored:.1%} of the readable images are flagged. {_DRIFT[drifted]}"]
+    if flagged > len(digest.highest.score):
+        lines.append(
+            f"The groups below hold only the {len(digest.highest.score):,} highest scores. The "
+            "score table's `group` column has all of each group."
+        )
+    return lines
 
 
 def page_on(probe: Probe, title: str, figures: dict[str, str], blocks: list[Block]) -> Page:
@@ -50,10 +83,11 @@ def page_on(probe: Probe, title: str, figures: dict[str, str], blocks: list[Bloc
 
 
 def subtitle(probe: Probe) -> str:
-    info = probe.info()
+    info, count = probe.info(), len(probe.classes)
+    classes = f"in {counted(count, 'class', 'classes')}" if count else "with no labels"
     return (
         f"Scorer {probe.scorers[0]} on {info['backbone'] or 'given features'}, fitted on "
-        f"{info.get('images', 0):,} images in {len(probe.classes)} classes."
+        f"{counted(info.get('images', 0), 'image')} {classes}."
     )
 
 
@@ -76,7 +110,9 @@ def galleries(probe: Probe, digest: PoolDigest, alpha: float) -> list[Block]:
         group_blocks.append(Block("Flagged images that look alike", _GROUPS))
     for number, rows in groups.items():
         cards = [paired(row) for row in rows[:_SHOWN_PER_GROUP]]
-        group_blocks.append(Block(f"Group {number}: {len(rows)} images", cards=cards, minor=True))
+        more = [_card(top, row) for row in rows[_SHOWN_PER_GROUP:]]
+        title = f"Group {number}: {counted(len(rows), 'image')}"
+        group_blocks.append(Block(title, cards=cards, minor=True, more=more))
 
     has_maps = bool(digest.heat)
     highest = [paired(row, large=has_maps) for row in range(min(_SHOWN, len(top.score)))]
@@ -123,10 +159,9 @@ def _known(probe: Probe) -> Embeddings:
 
 def _card(kept: TopRows, row: int) -> Card:
     p_value, label = kept.p_value[row], kept.images.labels[row]
-    figures = f"{kept.score[row]:.3g}"
+    lines = [f"score {kept.score[row]:.3g}"]
     if not np.isnan(p_value):
-        figures += f", p = {p_value:.2g}"
-    lines = [figures]
+        lines.append(f"p = {p_value:.2g}")
     if label:
         lines.append(f"predicted {label}")
     return Card(kept.images.paths[row], kept.images.hashes[row], lines)
