@@ -178,7 +178,7 @@ def score_pool(
 
         alpha = detector.alpha if alpha is None else alpha
         rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
-        write_pool_report(report, probe, digest, alpha, summary.flagged, rule)
+        write_pool_report(report, probe, digest, alpha, summary.flagged, rule, summary.drifted)
     return summary
 
 
