@@ -40,7 +40,7 @@ _PRIOR_MISTAKES = 10.0  # for each class, spread evenly over the others
 # With a flat prior on the overall rate of mistakes, "every label is wrong" explains a handful of
 # images as well as "none is". So each class adds this many right labels, and fewer the more anchors
 # it has, down to none at _ENOUGH_ANCHORS.
-_PRIOR_RIGHT = 12.0
+_PRIOR_RIGHT = 8.0
 _ENOUGH_ANCHORS = 35
 _WEIGHT_PENALTY = 0.1  # keeps the kernels' weights finite where the classes are separable
 
@@ -166,7 +166,10 @@ def _mistake_rates(probabilities: Tensor, shortlist: Tensor, classes: int) -> Te
     counts = counts.reshape(classes, classes).float()
     shortfall = max(1 - float(counts.sum()) / classes / _ENOUGH_ANCHORS, 0)
     assumed_right = 1 + _PRIOR_RIGHT * shortfall * classes
-    overall = float((counts.sum() - counts.trace() + 1) / (counts.sum() + 1 + assumed_right))
+    # Where few images teach the classes, even the anchors are sometimes predicted wrongly.
+    mispredicted = shortfall * float((1 - confidence[order][anchors]).sum())
+    mistakes = max(float(counts.sum() - counts.trace()) - mispredicted, 0)
+    overall = (mistakes + 1) / (float(counts.sum()) + 1 + assumed_right)
     even = torch.full_like(counts, 1 / (classes - 1)).fill_diagonal_((1 - overall) / overall)
     return F.normalize(counts + _PRIOR_MISTAKES * even, p=1)
 
