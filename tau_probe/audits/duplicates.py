@@ -30,7 +30,7 @@ _MAX_MISMATCH = 0.2  # of miniatures whose close-ups are worth comparing
 _CLOSE_UPS = 2  # for each image, by its miniature and again by its features: a bound on time
 # A tiny image has no more to show in a close-up. Its mismatch must be small, and within this share
 # of that of typical neighbours.
-_MAX_TINY_MISMATCH = 0.03
+_MAX_TINY_MISMATCH = 0.08
 _PIXEL_THRESHOLD = 0.25
 # In a long burst the typical neighbours are duplicates too, so no pair stands out. These cosine
 # distances between features then decide.
