@@ -199,7 +199,9 @@ def score_pool(
 
         alpha = detector.alpha if alpha is None else alpha
         rule = f"alpha {alpha:g}" if fdr is None else f"a false discovery rate of {fdr:g}"
-        write_pool_report(report, probe, digest, alpha, summary.flagged, rule, timelines=timelines)
+        write_pool_report(
+            report, probe, digest, alpha, summary.flagged, rule, summary.drifted, timelines
+        )
     return summary
 
 

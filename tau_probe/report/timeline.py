@@ -7,6 +7,7 @@ from tau_probe.detect.events import Event, Timeline
 from tau_probe.probe.probe import Probe
 from . import plots
 from .page import Block, Card
+from .tables import counted
 
 # How much a report shows: round numbers that keep it small.
 _VIDEOS = 12
@@ -29,7 +30,7 @@ def timeline_blocks(
         events = timeline.events()
         most = max(_EVENTS // len(shown), _EVENTS_A_VIDEO if len(shown) < _VIDEOS // 2 else 0)
         highest = sorted(events, key=lambda event: -event.peak_score)[:most]
-        note = f"{len(events):,} {'event' if len(events) == 1 else 'events'}"
+        note = counted(len(events), "event")
         note += f", of which the {most} highest are shown." if len(events) > most else "."
         cards = _peak_cards(probe, sorted(highest, key=lambda event: event.start))
         spans = [(event.start, event.end) for event in events]
