@@ -28,7 +28,8 @@ class Spellings:
             raise TauProbeError(f"{where}: the label {SAVE_AS_UTF8}, or rename the folder.")
         if label in _SPREADSHEET_ERRORS:
             raise TauProbeError(f"{where}: the label {label!r} is a spreadsheet error. Fix it.")
-        first, first_where = self._seen.setdefault(label.casefold(), (label, where))
+        # Not casefold, which would make one word of Masse and Maße.
+        first, first_where = self._seen.setdefault(label.lower(), (label, where))
         if first != label:
             raise TauProbeError(
                 f"The labels {first!r} ({first_where}) and {label!r} ({where}) differ only in "

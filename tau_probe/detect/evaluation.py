@@ -76,8 +76,8 @@ def in_new_class(detector: Detector, images: Embeddings) -> np.ndarray:
     A name that differs only in case is a slip, and so is a set that shares no class with the probe.
     Neither counts as new, so `score_test_set` refuses them.
     """
-    classes = {name.casefold() for name in detector.classes}
-    names = [(label or "").casefold() for label in images.labels]
+    classes = {name.lower() for name in detector.classes}
+    names = [(label or "").lower() for label in images.labels]
     shares_a_class = not classes.isdisjoint(names)
     return np.array([shares_a_class and name != "" and name not in classes for name in names])
 
