@@ -60,6 +60,7 @@ class Row:
 
 COLUMNS = tuple(column.name for column in fields(Row))
 USER_COLUMNS = "user_columns"
+TAKEN_OUT = "review"  # the `picked` of an image that a review took out of the set
 # The columns that a table holds under these names. It holds the user's under their own.
 TABLE_COLUMNS = tuple(name for name in COLUMNS if name != USER_COLUMNS)
 # The columns that the user's data supplies. They are read even where labels are not, and tables

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tau_probe.core.embeddings import JUNK, Embeddings
 from tau_probe.core.errors import require
+from tau_probe.core.rows import TAKEN_OUT
 from .batches import FittingSet
 from .classifier import Classifier
 from .fitted_images import FittedImages, digests_of, rows_to_keep
@@ -32,7 +33,10 @@ class FitData:
         check_finite(given)
         if sources is None:
             sources = torch.tensor([bool(picked) for picked in given.picked]).long()
-        labels, distinct = given.labels, distinct_rows(given.rows)
+        labels = given.labels
+        # Left out first, or a copy that was taken out would stand for the one that was kept.
+        live = [row for row, by in enumerate(given.picked) if labels[row] or by != TAKEN_OUT]
+        distinct = [live[place] for place in distinct_rows(given.rows[live])]
         classes = sorted({label for label in labels if label and label != JUNK})
         junk = [row for row in distinct if labels[row] == JUNK]
         rows = [row for row in distinct if labels[row] != JUNK]
@@ -41,8 +45,8 @@ class FitData:
             rows = [row for row in rows if labels[row] or not given.picked[row]]
         require(rows, "There are no images to fit on" + (" but junk." if junk else "."))
         left_out = {
-            "copy of another image": len(given) - len(distinct),
-            NO_LABEL: len(distinct) - len(rows) - len(junk),
+            "copy of another image": len(live) - len(distinct),
+            NO_LABEL: len(given) - len(live) + len(distinct) - len(rows) - len(junk),
             JUNK: len(junk),
         }
 

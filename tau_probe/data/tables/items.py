@@ -9,7 +9,7 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.errors import TauProbeError, warn
 from tau_probe.core.files import PathLike
 from tau_probe.core.image_ref import ImageRef
-from tau_probe.core.rows import COLUMNS, metadata_in
+from tau_probe.core.rows import COLUMNS, TAKEN_OUT, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.hub_columns import image_column
 from tau_probe.data.items import Item
@@ -102,8 +102,8 @@ def row_items(
                 )
             content_hash = recorded_hash(row.get("hash", ""))
         picked = row.get("picked", "").strip()
-        if not (label or picked) and row.get("reviewed", "").strip():
-            picked = "review"  # Its label was taken off, so it must not count as known.
+        if is_taken_out(label, row.get("reviewed", "")):
+            picked = TAKEN_OUT
         yield Item.at(ref, label=label, picked=picked, hash=content_hash, **metadata)
 
 
@@ -119,6 +119,12 @@ def table_metadata(
     elif row.keys() >= _BATCH_COLUMNS:
         own |= {*_BATCH_COLUMNS, "index"}
     return metadata_in(row, headings, own)
+
+
+def is_taken_out(label: str | None, reviewed: str) -> bool:
+    """A reviewed row with no label is, unless it was `kept` so, or belongs with its `group`."""
+    marks = set(reviewed.split())
+    return not label and "kept" not in marks and bool(marks - {"group"})
 
 
 def recorded_hash(cell: str) -> str:
