@@ -1,16 +1,19 @@
 """The label table: its rows, read and changed under a lock."""
 
+import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tau_probe.core.arguments import argument
-from tau_probe.core.errors import TauProbeError
+from tau_probe.core.errors import TauProbeError, brief
 from tau_probe.core.files import PathLike, expanded, replacing
 from tau_probe.core.rows import METADATA, TABLE_COLUMNS, Row, metadata_table
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.items import absolute
-from tau_probe.data.tables.items import recorded_hash, table_metadata
+from tau_probe.data.tables.items import is_taken_out, recorded_hash, table_metadata
 from tau_probe.data.tables.paths import PathWriter, locate
 from tau_probe.data.tables.reader import read_table
 from tau_probe.data.tables.writer import (
@@ -23,6 +26,8 @@ from .table_edits import Cells, TableEdit, editor_for
 
 # A table gains any other column only when a row has a value for it.
 _REQUIRED = tuple(name for name in TABLE_COLUMNS if name not in METADATA)
+_WAIT = 120.0  # seconds, for another writer; a merge holds the lock while it hashes the images
+_ANY_WRITE_BIT = 0o222
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,10 @@ class LabelRow(Row):
 
     reviewed: str = ""  # the kinds of audit finding that someone has settled
     line: int | None = field(default=None, repr=False)  # None until it is saved
+
+    @property
+    def is_taken_out(self) -> bool:
+        return is_taken_out(self.label, self.reviewed)
 
     def cells(self) -> Cells:
         """Those of our own columns."""
@@ -42,10 +51,33 @@ class LabelTable:
 
     def __init__(self, path: PathLike, root: PathLike | None = None) -> None:
         self.path = expanded(path)
-        self._folder = self.path.parent if root is None else expanded(root)
+        self.folder = self.path.parent if root is None else expanded(root)
 
     def check_writable(self) -> None:
         check_table_output(self.path, may_hold_labels=True)
+        self._check_not_read_only()
+
+    def beside(self, suffix: str) -> Path:
+        """A hidden file that belongs to this table."""
+        return self.path.with_name(f".{self.path.name}.{suffix}")
+
+    def stamp(self) -> tuple[int, ...]:
+        """It changes whenever the table is saved, and costs far less than reading it."""
+        with suppress(OSError):
+            found = self.path.stat()
+            return found.st_ino, found.st_mtime_ns, found.st_size
+        return ()
+
+    def reserved(self) -> AbstractContextManager[None]:
+        """For one labelling page. A second would ask about the same images."""
+        self.check_writable()
+        return self._locked(
+            "page.lock",
+            0,
+            f"Another `tau-probe label` is running on {self.path}. Use its page, or stop it. To "
+            f"label side by side, give this one another {argument('out')}, and join the two "
+            "tables with `tau-probe labels`.",
+        )
 
     def rows(self, spell: Spellings | None = None) -> list[LabelRow]:
         spell, rows = spell or Spellings(), []
@@ -62,7 +94,7 @@ class LabelTable:
             if not cells["path"].strip():
                 raise TauProbeError(f"{where}: the path is empty.")
             row = LabelRow(
-                absolute(locate(cells["path"], self._folder)),
+                absolute(locate(cells["path"], self.folder)),
                 label=spell(cells.get("label"), where),
                 picked=cells.get("picked", "").strip(),
                 hash=recorded_hash(cells.get("hash", "")),
@@ -74,17 +106,47 @@ class LabelTable:
         return rows
 
     @contextmanager
-    def editing(self, spell: Spellings | None = None) -> Iterator[list[LabelRow]]:
+    def editing(
+        self, spell: Spellings | None = None, wait: float = _WAIT
+    ) -> Iterator[list[LabelRow]]:
         """Replace, add or remove rows in the list. It is saved atomically when the block ends."""
-        from filelock import FileLock
-
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        busy = f"{self.path} is locked by another program, so nothing was saved. Try again."
         # Two writers at once would each save the table without the other's labels.
-        with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+        with self._locked("lock", wait, busy):
             rows = self.rows(spell)
             before = {row.line: row for row in rows if row.line is not None}
             yield rows
+            check = Spellings()  # A table with one class in two cases could not be read again.
+            for label in dict.fromkeys(row.label for row in rows):
+                check(label, str(self.path))
             self._save(rows, before)
+
+    @contextmanager
+    def _locked(self, suffix: str, wait: float, refusal: str) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.beside(suffix), timeout=wait)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise TauProbeError(refusal) from None
+        except OSError as error:
+            raise TauProbeError(f"Cannot write {self.path}: {brief(error)}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _check_not_read_only(self) -> None:
+        """Saving puts a new file in its place, which the old one's permissions would not stop."""
+        if self.path.exists() and not (
+            self.path.stat().st_mode & _ANY_WRITE_BIT and os.access(self.path, os.W_OK)
+        ):
+            raise TauProbeError(
+                f"{self.path} is read-only, so nothing was saved. Make it writable, or choose "
+                f"another {argument('out')}."
+            )
 
     def _exists(self) -> bool:
         return self.path.exists() and self.path.stat().st_size > 0
@@ -93,9 +155,10 @@ class LabelTable:
         """`before` holds the rows that were read, by line."""
         if not self._exists():
             if rows:
+                self._check_not_read_only()
                 self._create(rows)
             return
-        relative = PathWriter(self._folder)
+        relative = PathWriter(self.folder)
 
         def differing(row: LabelRow, earlier: LabelRow) -> Cells:
             old, new = earlier.cells() | earlier.user_cells(), row.cells() | row.user_cells()
@@ -113,15 +176,18 @@ class LabelTable:
             elif row != before[row.line] and (cells := differing(row, before[row.line])):
                 changed[row.line] = cells
         if changed or added:
+            self._check_not_read_only()
             with replacing(self.path) as scratch:
                 editor_for(self.path)(self.path, TableEdit(changed, added), scratch)
+                with suppress(OSError):  # Some file systems have no permissions.
+                    shutil.copymode(self.path, scratch)
 
     def _create(self, rows: list[LabelRow]) -> None:
         headings, cells = metadata_table(rows)
         if any(row.reviewed for row in rows):
             headings.append("reviewed")
         records = (row.cells() | own for row, own in zip(rows, cells, strict=True))
-        write_table(self.path, dict.fromkeys([*_REQUIRED, *headings], str), records, self._folder)
+        write_table(self.path, dict.fromkeys([*_REQUIRED, *headings], str), records, self.folder)
 
 
 def find_row(rows: list[LabelRow], candidates: Iterable[int], image: Row) -> int | None:
