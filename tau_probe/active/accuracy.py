@@ -21,11 +21,15 @@ from tau_probe.detect.scorers.joined_features import inner_output
 from tau_probe.detect.splits import calibration_folds, find_groups, randomly_sampled
 
 POOL, RANDOM, CHOSEN = "pool", "random", "chosen"
+EARLY, RISING, LEVEL = "early", "rising", "level"
 _FEWEST = 10  # labels; with fewer, the interval spans nearly everything
 _FEWEST_RANDOM = 15  # random picks, before they alone give the estimate
 _CURVE = (0.25, 0.5, 0.75)  # the shares of the labels at which the learning curve is drawn
 _Z = 1.96  # the normal quantile of a 95% interval
 _CLASSES_SHOWN = 10
+# A curve's shape is noise until there are this many labels, and its interval is this narrow.
+_FEWEST_FOR_TREND, _FEWEST_A_CLASS, _WIDEST_FOR_TREND = 60, 10, 0.1
+_RISE = 0.02  # the gain from half of the labels to all of them, below which the curve is level
 _OWN_WEIGHT = 0.5  # Held out, a labelled image lacks the label that a new one like it has nearby.
 
 
@@ -40,6 +44,8 @@ class Accuracy:
     basis: str
     by_class: dict[str, float]  # the share of each class that is recognised
     curve: list[tuple[int, float]] = field(default_factory=list)  # as the labels came in
+    band: list[tuple[float, float]] = field(default_factory=list)  # each point's interval
+    trend: str = ""  # what the curve says, if there is one
 
     def lines(self) -> list[str]:
         basis = {
@@ -50,13 +56,16 @@ class Accuracy:
         worst = sorted(self.by_class.items(), key=lambda pair: pair[1])
         by_class = ", ".join(f"{name} {value:.0%}" for name, value in worst[:_CLASSES_SHOWN])
         which = f", the worst {_CLASSES_SHOWN}" if len(worst) > _CLASSES_SHOWN else ""
+        if self.basis == RANDOM:  # Too few picks are random to be split by class.
+            which += ", with the hard picks counted too"
         lines = [
             f"Accuracy: about {self.value:.0%} ({self.low:.0%} to {self.high:.0%}), {basis}.",
             f"By class{which}: {by_class}.",
         ]
         if len(self.curve) > 1:
             steps = ", ".join(f"{value:.0%} at {count:,}" for count, value in self.curve)
-            lines.append(f"By number of labels: {steps}.")
+            early = " It is too early to tell whether more would help." * (self.trend == EARLY)
+            lines.append(f"By number of labels: {steps}.{early}")
         return lines
 
 
@@ -77,8 +86,22 @@ def estimate_accuracy(
     if now is None or not curve:
         return now
     earlier = (images[: round(share * len(images))] for share in _CURVE)
-    points = [*(_estimate(each, pool, seed, now.basis) for each in earlier), now]
-    return replace(now, curve=[(each.labels, each.value) for each in points if each])
+    points = [*filter(None, (_estimate(each, pool, seed, now.basis) for each in earlier)), now]
+    return replace(
+        now,
+        curve=[(each.labels, each.value) for each in points],
+        band=[(each.low, each.high) for each in points],
+        trend=_trend(points, len(set(images.labels))),
+    )
+
+
+def _trend(points: list[Accuracy], classes: int) -> str:
+    now = points[-1]
+    needed = max(_FEWEST_FOR_TREND, _FEWEST_A_CLASS * classes)
+    if now.labels < needed or now.high - now.low > _WIDEST_FOR_TREND or len(points) < len(_CURVE):
+        return EARLY
+    at_half = points[-3]
+    return RISING if now.value - at_half.value >= _RISE else LEVEL
 
 
 def _estimate(
@@ -100,9 +123,9 @@ def _estimate(
     right = (logits.argmax(1) == targets).double()
     if not basis:
         by_labels = RANDOM if is_random.sum() >= min(_FEWEST_RANDOM, len(is_random)) else CHOSEN
-        basis = POOL if pool is not None and len(pool) >= _FEWEST else by_labels
-    if basis == POOL:
-        assert pool is not None
+        basis = by_labels if pool is None else POOL
+    # Once nearly all of a pool is labelled, the labelled images are the pool.
+    if pool is not None and len(pool) >= _FEWEST:
         of_pool = classifier.fit(known).label_logits(classifier.batch(pool.outputs))
         value, low, high, hits, sizes = _over_pool(of_pool, logits, targets, right)
     else:
