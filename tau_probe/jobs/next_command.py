@@ -1,4 +1,4 @@
-"""The commands that follow a diagnosis, spelled so that they run as printed."""
+"""The commands that follow a diagnosis or an audit, spelled so that they run as printed."""
 
 import os
 import shlex
@@ -36,8 +36,19 @@ def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
     return f"Next: {_command(['update', _as_argument(labels)], probe, root)}"
 
 
-def _command(words: list[str], probe: Probe, root: PathLike | None, **options: PathLike) -> str:
-    if probe.revision is not None and probe.revision.folder != Path("probe").resolve():
+def review_command(data: list[str], audit: PathLike, root: PathLike | None, **shown: str) -> str:
+    """`shown` holds the options that decide how a picture looks."""
+    return _command(["label", *map(_as_argument, data)], None, root, review=audit, **shown)
+
+
+def fit_advice(labels: PathLike, root: PathLike | None) -> str:
+    return f"Next: {_command(['fit', _as_argument(labels)], None, root)}"
+
+
+def _command(
+    words: list[str], probe: Probe | None, root: PathLike | None, **options: PathLike
+) -> str:
+    if probe and probe.revision is not None and probe.revision.folder != Path("probe").resolve():
         folder, here = probe.revision.folder, Path.cwd()
         options["probe"] = folder.relative_to(here) if here in folder.parents else folder
     if root is not None:
