@@ -13,6 +13,7 @@ from tau_probe.core.rows import COLUMNS, TAKEN_OUT, metadata_in
 from tau_probe.core.spellings import SAVE_AS_UTF8, Spellings, is_text
 from tau_probe.data.hub_columns import image_column
 from tau_probe.data.items import Item
+from .conflicts import are_conflicts_allowed
 from .paths import PathFinder
 from .reader import TABLE_SUFFIXES, NoHeaderError, TableRow, read_table
 from .writer import holds_findings, holds_predictions
@@ -89,7 +90,7 @@ def row_items(
         content_hash = ""
         if label := spell(given, where):
             first, first_line = labelled_at.setdefault(path, (label, line))
-            if first != label:
+            if first != label and not are_conflicts_allowed():
                 raise TauProbeError(
                     f"{table}: {path} is labelled {first!r} on {unit} {first_line} and "
                     f"{label!r} on {unit} {line}. Keep one."
