@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,11 @@ from tau_probe.core.errors import import_extra
 from . import options as o
 from .select import load_probe_if_any
 from .terminal import say
+
+if TYPE_CHECKING:
+    from tau_probe import Probe
+    from tau_probe.labels.table import LabelTable
+    from tau_probe.serve.label.questions import Questions
 
 
 @o.shared(o.choosing, o.loading)
@@ -53,11 +58,8 @@ def label(
         import_extra(module, "label", "The labelling page")
     import webbrowser
 
-    from tau_probe.jobs.next_command import update_advice
     from tau_probe.labels.table import LabelTable
     from tau_probe.serve.label import server, session, startup
-    from tau_probe.serve.label.group_review import GroupReview
-    from tau_probe.serve.label.questions import Questions
 
     def ready(address: str) -> None:
         say(f"Answers are saved in {out} as you go. Press Ctrl+C to stop. The page is at:")
@@ -65,8 +67,9 @@ def label(
         if open_browser:  # A text browser would hold this thread, which must start the server.
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
-    with server.listening(port) as listener:
-        table, loaded = LabelTable(out, options["root"]), load_probe_if_any(probe, options)
+    table = LabelTable(out, options["root"])
+    with server.listening(port) as listener, table.reserved():
+        loaded = load_probe_if_any(probe, options)
         questions: Questions
         if review is None:
             questions = startup.open_loop(
@@ -77,10 +80,25 @@ def label(
                 review, pool or None, table, probe=loaded, **options
             )
             if copied:
-                say(f"Copied {copied:,} labels into {out}, where they are corrected. Fit on that.")
+                say(f"Added {copied:,} audited images to {out}, where they are corrected.")
         with suppress(KeyboardInterrupt):
             server.serve(session.Session(questions, table, classes.split(",")), listener, ready)
+    _finish(questions, table, loaded, options["root"])
+
+
+def _finish(
+    questions: "Questions", table: "LabelTable", probe: "Probe | None", root: Path | None
+) -> None:
+    """The server has stopped, and every answer is in the table. A review ends here."""
+    from tau_probe.jobs.next_command import fit_advice, update_advice
+
     rows = table.rows()
-    say(f"{out} holds {sum(bool(row.label) for row in rows):,} labels.")
-    if isinstance(questions, GroupReview) and loaded and rows:
-        say(update_advice(loaded, out, options["root"]))
+    taken_out = sum(row.is_taken_out for row in rows)
+    held = f"{table.path} holds {sum(bool(row.label) for row in rows):,} labels"
+    say(f"{held}, and {taken_out:,} images that are taken out." if taken_out else f"{held}.")
+    if questions.kind == "audit":
+        if unanswered := questions.progress(rows, ()).left:
+            say(f"{unanswered:,} images still have findings. The same command goes on with them.")
+        say(fit_advice(table.path, root))
+    elif questions.kind == "groups" and probe and rows:
+        say(update_advice(probe, table.path, root))

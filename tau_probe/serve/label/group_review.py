@@ -17,6 +17,7 @@ from tau_probe.data.tables.reader import read_table
 from tau_probe.diagnosis.result import COLUMNS, NEW, SHIFTED
 from tau_probe.labels.table import LabelRow
 from .questions import Question, Questions
+from .verdicts import Verdict
 
 # Only what the page shows is labelled. Of a larger group it shows this many, which teach a class.
 _MAX_SHOWN = 120
@@ -31,7 +32,7 @@ def is_diagnosis(table: PathLike) -> bool:
 class GroupReview(Questions):
     """`pool` gives the images their own `group` and other columns. It may be None."""
 
-    is_review = True
+    kind = "groups"
 
     def __init__(
         self,
@@ -62,17 +63,29 @@ class GroupReview(Questions):
             if members:
                 self._questions.append(_question(name, groups[name], members))
 
-    def next_batch(
-        self, rows: list[LabelRow], skipped: Collection[tuple[int, str]]
-    ) -> list[Question]:
+    def next_batch(self, rows: list[LabelRow], skipped: Collection[int]) -> list[Question]:
         """The images that were left out of an answer are asked about again, as a smaller group."""
-        done = {row.path for row in rows if row.label or _ISSUE in row.reviewed.split()}
+        done = {
+            row.path
+            for row in rows
+            if row.label or row.is_taken_out or _ISSUE in row.reviewed.split()
+        }
         questions = []
         for each in self._questions:
             left = tuple(image for image in each.members if self.pool.paths[image] not in done)
-            if left and (left[0], _ISSUE) not in skipped:
+            if left and left[0] not in skipped:
                 questions.append(replace(each, image=left[0], members=left))
         return questions
+
+    def verdicts(
+        self, asked: Question, label: str | None, chosen: list[int], rows: list[LabelRow]
+    ) -> list[Verdict]:
+        is_part = chosen and set(chosen) <= set(asked.members)
+        require(is_part, "Choose one or more of the group's images.")
+        return [Verdict(each, label or "", _PICKED, (_ISSUE,)) for each in dict.fromkeys(chosen)]
+
+    def fixed_classes(self, rows: list[LabelRow]) -> set[str]:
+        return set(self.classes)
 
 
 def _sample(members: list[dict[str, str]]) -> list[dict[str, str]]:
@@ -101,4 +114,4 @@ def _question(name: str, group: list[dict[str, str]], members: tuple[int, ...]) 
     else:
         nearest = f" Its nearest known class is {label}." if label else ""
         reason, label = f"{size} looks new.{nearest}", None
-    return Question(members[0], reason, label, picked=_PICKED, issue=_ISSUE, members=members)
+    return Question(members[0], reason, label, picked=_PICKED, members=members)

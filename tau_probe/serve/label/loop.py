@@ -10,15 +10,17 @@ from tau_probe.active.query import Query
 from tau_probe.active.strategies.filters import like_junk
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.embeddings import JUNK, Embeddings
+from tau_probe.core.errors import require
 from tau_probe.core.labels import StoredName, plain_text
 from tau_probe.core.linear_algebra import centred_on
 from tau_probe.core.neighbours import best_similarity
-from tau_probe.core.rows import Rows
+from tau_probe.core.rows import Row, Rows
 from tau_probe.data.items import absolute
 from tau_probe.detect.model_fit import fit_model
 from tau_probe.detect.settings import FitSettings
 from tau_probe.labels.table import LabelRow
-from .questions import Question, Questions
+from .questions import Progress, Question, Questions
+from .verdicts import Verdict
 
 _SCORER = "knn"  # It only marks the unfamiliar images, and someone is waiting for it.
 # Bounds on the wait between two answers. They are round numbers, not tuned.
@@ -26,10 +28,13 @@ _CANDIDATES = 3000  # unlabelled images that a batch is picked from
 _POOL_FOR_ACCURACY = 3000  # unlabelled images that the accuracy is estimated on
 _MAX_LABELS_FOR_CURVE = 3000
 _LOOK_ALIKES = 23  # With the image itself, they fill the page's grid of 24.
+_LOOK_ALIKE = "look-alike"  # in `picked`, as these were not randomly sampled
 
 
 class Loop(Questions):
     """`elsewhere` holds labelled images outside the pool; `fitted` a probe's, with their labels."""
+
+    kind = "loop"
 
     def __init__(
         self,
@@ -62,12 +67,11 @@ class Loop(Questions):
             if known.labels[row]
         }
         self._centred = centred_on(pool.features[:: max(1, len(pool) // _CANDIDATES)])
+        self._distinct = len(set(self._first[: len(pool)]))
 
-    def next_batch(
-        self, rows: list[LabelRow], skipped: Collection[tuple[int, str]]
-    ) -> list[Question]:
+    def next_batch(self, rows: list[LabelRow], skipped: Collection[int]) -> list[Question]:
         labelled, unlabelled = self._split(rows)
-        set_aside = torch.tensor([image for image, _ in skipped], dtype=torch.long)
+        set_aside = torch.tensor(list(skipped), dtype=torch.long)
         unlabelled = unlabelled[~torch.isin(unlabelled, set_aside)]
         places = unlabelled[torch.randperm(len(unlabelled), generator=self._generator)]
         places = places[: max(_CANDIDATES, 2 * self._budget)]
@@ -95,6 +99,38 @@ class Loop(Questions):
             questions.append(question)
         return questions
 
+    def verdicts(
+        self, asked: Question, label: str | None, chosen: list[int], rows: list[LabelRow]
+    ) -> list[Verdict]:
+        require(label, "A class needs a name, and -1 means no label.")
+        require(all(0 <= each < len(self.pool) for each in chosen), "There is no such image.")
+        # One that has been answered since the page showed it keeps that answer.
+        closed = {asked.image, *self._answers(rows)}
+        others = [each for each in dict.fromkeys(chosen) if self._first[each] not in closed]
+        verdict = Verdict(asked.image, label or "", asked.picked)
+        return [verdict, *(replace(verdict, image=each, picked=_LOOK_ALIKE) for each in others)]
+
+    def still_open(
+        self, queue: list[Question], rows: list[LabelRow], skipped: Collection[int]
+    ) -> list[Question]:
+        answers = self._answers(rows)
+        classes = {row.label for row in answers.values()}
+        return [
+            each if each.suggested in classes else replace(each, suggested=None, confidence=None)
+            for each in queue
+            if each.image not in answers
+        ]
+
+    def progress(self, rows: list[LabelRow], skipped: Collection[int]) -> Progress:
+        answers = self._answers(rows)
+        unanswered = self._distinct - sum(place < len(self.pool) for place in answers)
+        set_aside = sum(image not in answers for image in skipped)
+        return Progress(self._distinct, unanswered - set_aside, set_aside)
+
+    def fixed_classes(self, rows: list[LabelRow]) -> set[str]:
+        in_table = {self._place_of(row) for row in rows if row.label or row.is_taken_out}
+        return {row.label or "" for place, row in self._fitted.items() if place not in in_table}
+
     def look_alikes(self, image: int, rows: list[LabelRow]) -> list[int]:
         others = self._split(rows)[1]
         others, features = others[others != image], self._images.features
@@ -111,20 +147,29 @@ class Loop(Questions):
 
     def _split(self, rows: list[LabelRow]) -> tuple[Embeddings, torch.Tensor]:
         """The labelled images in the order of their labels, and the places of the others."""
-        answers = dict(self._fitted)
-        known = self._images.rows
-        for row in rows:
-            place = self._place_of(row) if row.label else None
-            if place is not None:
+        answers, known, given = self._answers(rows), self._images.rows, {}
+        for place, row in answers.items():
+            if row.label:
                 image = known.row(place)
-                answer = replace(row, path=image.path, hash=image.hash)
-                answers[place] = answer.with_metadata_from(image)
-        images = self._images[list(answers)]
-        about = Rows.of(list(answers.values()))
+                given[place] = replace(row, path=image.path, hash=image.hash).with_metadata_from(
+                    image
+                )
+        images, about = self._images[list(given)], Rows.of(list(given.values()))
         labelled = Embeddings.of(images.features, about, images.extras, images.backbone)
         places = range(len(self.pool))
         free = [place for place in places if self._first[place] == place and place not in answers]
         return labelled, torch.tensor(free, dtype=torch.long)
+
+    def _answers(self, rows: list[LabelRow]) -> dict[int, Row]:
+        """By place, the row that labels an image or takes it out."""
+        in_table: dict[int, Row] = {}
+        # A copy that was taken out does not speak for one that stays.
+        for row in sorted(rows, key=lambda row: (not row.is_taken_out, bool(row.label))):
+            if (place := self._place_of(row)) is not None:
+                in_table.pop(place, None)
+                if row.label or row.is_taken_out:
+                    in_table[place] = row
+        return self._fitted | in_table
 
     def _place_of(self, row: LabelRow) -> int | None:
         """By content. The path decides only where the row or the image has no hash."""

@@ -16,7 +16,8 @@ from .session import Session, State
 
 _HOSTS = ("127.0.0.1", "localhost")
 _MAX_BODY = 1 << 16  # bytes; an answer is a label and a few numbers
-_FILES = {"": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
+_MAX_SIDE = 16384  # pixels; browsers do not draw a larger picture
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -44,6 +45,7 @@ def serve(session: Session, listener: socket.socket, ready: Callable[[str], None
 
 def application(session: Session, token: str) -> FastAPI:
     app, base = FastAPI(openapi_url=None), f"/{token}"
+    static = {file.name: file for file in files(__package__).joinpath("page").iterdir()}
 
     @app.middleware("http")
     async def guard(
@@ -67,12 +69,41 @@ def application(session: Session, token: str) -> FastAPI:
         image: Annotated[int, Body()],
         label: Annotated[str | None, Body()] = None,
         others: Annotated[list[int] | None, Body()] = None,
+        keep: Annotated[bool, Body()] = False,
     ) -> State:
-        return session.answer(image, label, others or [])
+        return session.answer(image, label, others or [], keep)
+
+    @app.post(base + "/relabel")
+    def relabel(
+        images: Annotated[list[int], Body()], label: Annotated[str | None, Body()] = None
+    ) -> State:
+        return session.relabel(images, label)
+
+    @app.post(base + "/add-class")
+    def add_class(name: Annotated[str, Body(embed=True)]) -> State:
+        return session.add_class(name)
+
+    @app.post(base + "/rename-class")
+    def rename_class(
+        old: Annotated[str, Body()],
+        new: Annotated[str, Body()],
+        merge: Annotated[bool, Body()] = False,
+    ) -> State:
+        return session.rename_class(old, new, merge)
 
     @app.post(base + "/undo")
-    def undo() -> State:
-        return session.undo()
+    def undo(step: Annotated[int, Body(embed=True)]) -> State:
+        return session.undo(step)
+
+    @app.post(base + "/go-on")
+    def go_on(long_shots: Annotated[bool, Body(embed=True)]) -> State:
+        return session.go_on(long_shots)
+
+    @app.get(base + "/gallery")
+    def gallery(
+        status: str, label: str | None = None, start: Annotated[int, Query(ge=0)] = 0
+    ) -> State:
+        return session.shelf(status, label, start)
 
     @app.get(base + "/accuracy")
     def accuracy() -> State | None:
@@ -83,16 +114,18 @@ def application(session: Session, token: str) -> FastAPI:
         return session.look_alikes(image)
 
     @app.get(base + "/image/{image}")
-    def picture(image: int, side: Annotated[int, Query(ge=16, le=2048)] = 1200) -> Response:
+    def picture(image: int, side: Annotated[int, Query(ge=16, le=_MAX_SIDE)] = 1600) -> Response:
         kept = {"Cache-Control": "private, max-age=600"}
-        return Response(session.picture(image, side), headers=kept, media_type="image/jpeg")
+        content = session.picture(session.path_of(image), side)
+        return Response(content, headers=kept, media_type="image/jpeg")
 
     @app.get(base + "/{name:path}")
     def page(name: str) -> Response:
-        if name not in _FILES:
+        name = name or "index.html"
+        kind = _TYPES.get(name.rpartition(".")[2])
+        if name not in static or kind is None:
             return Response(status_code=404)
-        content = files(__package__).joinpath(name or "page.html").read_bytes()
-        return Response(content, media_type=_FILES[name])
+        return Response(static[name].read_bytes(), media_type=kind)
 
     return app
 

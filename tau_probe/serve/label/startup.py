@@ -1,6 +1,5 @@
 """From the command's arguments to a session."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Unpack
 
@@ -8,11 +7,10 @@ from tau_probe.backbones.preprocessing import Preprocessing, checked_bands, chec
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import require, some, warn
 from tau_probe.core.files import PathLike, check_not_an_input
-from tau_probe.core.rows import Row
 from tau_probe.data.fetch import hash_or_empty, in_reading_order
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.sources import Source, entries
+from tau_probe.data.sources import Source, read_ahead
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
 from tau_probe.labels.merge import fill_metadata, follow_content
@@ -20,6 +18,8 @@ from tau_probe.labels.table import LabelTable
 from tau_probe.probe.encoder_choice import choose_encoder
 from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import Probe
+from .audit_table import read_findings
+from .audited_set import AuditedSet, listed_items
 from .group_review import GroupReview, is_diagnosis
 from .loop import Loop
 from .questions import Questions
@@ -102,7 +102,7 @@ def open_review(
     seed: int = 0,
     **options: Unpack[EncoderOptions],
 ) -> tuple[Questions, int]:
-    """The review of an audit or a diagnosis, and how many labels were copied into a new table."""
+    """The review of an audit or a diagnosis, and how many images it added to the table."""
     table.check_writable()
     check_not_an_input(table.path, findings)
     window, bands = options.get("window"), options.get("bands")
@@ -113,20 +113,16 @@ def open_review(
         bands=preprocessing.bands if bands is None else checked_bands(bands),
     )
     if is_diagnosis(findings):
-        listed = None if pool is None else _rows_of(Reader(pool, labelled=False, root=root))
+        listed = None if pool is None else read_ahead(listed_items(pool, root, labelled=False))
         groups = GroupReview(findings, listed, preprocessing, root)
         groups.classes = probe.classes if probe else []
         return groups, 0
     require(pool is not None, f"{findings} is no diagnosis, so give its images as POOL too.")
-    review = Review(findings, Source(pool, labelled=False, root=root), preprocessing, root)
-    # Any further entry is the other set of a leak, whose labels are not the data's.
-    return review, review.start_table(table, Source(next(entries(pool)), labelled=True, root=root))
-
-
-def _rows_of(reader: Reader) -> Iterator[Row]:
-    """What is known about each image of a pool. Nothing is embedded."""
-    for source in reader.sources():
-        yield from source.stream()
-    for stored in reader.stored():
-        for chunk in stored.chunks({"features"}, labelled=False):
-            yield from chunk.embeddings.rows
+    found = read_findings(findings, root)
+    audited = AuditedSet.of(pool, found, root)
+    missing = [each.path for each in found if each.path not in audited.images]
+    found = [each for each in found if each.path in audited.images]
+    require(found, f"None of the images in {findings} is in the pool: {some(missing)}.")
+    if missing:
+        warn(f"{len(missing):,} findings are about images outside the pool: {some(missing)}.")
+    return Review(found, audited.images, preprocessing), audited.copy_into(table, found)
