@@ -1,6 +1,6 @@
 """`audit`."""
 
-import shlex
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,9 +52,11 @@ def audit(
         pairs = [f"{each.first} and {each.second} ({each.share:.0%})" for each in worst]
         say(f"Classes that overlap: {', '.join(pairs)}.")
     say(f"Wrote {out} and {report}.")
-    if found.findings:
-        command = shlex.join(["tau-probe", "label", *data, "--review", str(out)])
-        say(f"To go through them: {command}")
+    # Features with no paths have no pictures to show.
+    if not all(re.fullmatch(r"row \d+", each.path) for each in found.findings):
+        from tau_probe.jobs.next_command import review_command
+
+        say(f"To go through them: {review_command(data, out, options)}")
 
 
 def _counted(count: int, singular: str, plural: str) -> str:

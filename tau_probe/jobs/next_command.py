@@ -2,7 +2,9 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tau_probe.core.files import PathLike
 from tau_probe.core.patches import PATCHES
@@ -36,9 +38,12 @@ def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
     return f"Next: {_command(['update', _as_argument(labels)], probe, root)}"
 
 
-def review_command(data: list[str], audit: PathLike, root: PathLike | None, **shown: str) -> str:
-    """`shown` holds the options that decide how a picture looks."""
-    return _command(["label", *map(_as_argument, data)], None, root, review=audit, **shown)
+def review_command(data: list[str], audit: PathLike, options: Mapping[str, Any]) -> str:
+    """Of the audit's `options`, it repeats those that find the images and decide how they look."""
+    looks = [f"--{name}={options[name]}" for name in ("window", "bands") if options[name]]
+    return _command(
+        ["label", *map(_as_argument, data), *looks], None, options["root"], review=audit
+    )
 
 
 def fit_advice(labels: PathLike, root: PathLike | None) -> str:
