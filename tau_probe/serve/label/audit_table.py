@@ -49,7 +49,7 @@ def in_words(finding: Finding) -> str:
         return f"It is listed as both {label} and {suggested}."
     if finding.issue == WRONG_LABEL:
         claim = f"It looks like {suggested}, not {label}" if suggested else f"{label} may be wrong"
-        how_sure = f"a {share} chance"
+        how_sure = f"{share} likely"
     elif finding.issue == STRAY:
         claim = "It looks like no class" if label else "It is unlike the other images"
         how_sure = f"{severity:.2f} on a scale from 0.5 to 1"

@@ -61,8 +61,10 @@ class Review(Questions):
     def in_full(self, question: Question, rows: list[LabelRow]) -> Question:
         table, members = self._table(rows), question.members
         findings = {image: self._open(image, members, table) for image in members}
-        # An image that an earlier answer kept is not dropped by default now.
-        chosen = {members[best([self._quality(image) for image in members])]}
+        # Of equally good copies, one whose label is not in doubt stays.
+        ranked = sorted(members, key=lambda image: _doubt(findings[image]))
+        chosen = {ranked[best([self._quality(image) for image in ranked])]}
+        # So does any that an earlier answer kept.
         chosen |= {m for m in members if any(COPY in r.reviewed.split() for r in table.get(m, []))}
         cards = [
             Card(
@@ -171,6 +173,10 @@ class Review(Questions):
             if row.path in self._place:
                 table[self._place[row.path]].append(row)
         return dict(table)
+
+
+def _doubt(findings: list[Finding]) -> float:
+    return max((each.severity for each in findings if each.issue == WRONG_LABEL), default=0)
 
 
 def _suggestion(

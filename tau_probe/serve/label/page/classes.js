@@ -1,6 +1,7 @@
 // The list of classes, and the dialog that renames or merges one.
-import { $, button, counted, element, number, percent } from "./dom.js";
+import { $, button, counted, element, fill, number, percent } from "./dom.js";
 import { classes, findClass, isAsking, model } from "./model.js";
+import * as pace from "./pace.js";
 
 const KEYS = "1234567890qwertyiopadfhlzcvbm";
 
@@ -8,7 +9,7 @@ export function drawClasses() {
   const shares = new Map(Object.entries(model.estimate?.by_class ?? {}));
   const suggested = isAsking() && model.state.question?.suggested;
   $("recognised").textContent = model.estimate ? "right" : "";
-  $("classes").replaceChildren(...model.state.classes.flatMap((slot, place) => {
+  fill($("classes"), model.state.classes.flatMap((slot, place) => {
     if (!slot) return [];
     const [name, count] = slot, key = KEYS[place] ?? "";
     const give = button("give", name, { "data-key": key, title: name, class: name === suggested ? "suggested" : "" });
@@ -18,7 +19,7 @@ export function drawClasses() {
     const words = `Rename or merge ${name}`;
     return element("div", {}, give, button("rename", name, { "aria-label": words, title: words }, "✎"));
   }));
-  $("names").replaceChildren(...classes().map(([name]) => element("option", { value: name })));
+  fill($("names"), classes().map(([name]) => element("option", { value: name })));
 }
 
 // Resolves to the request to send, or to null.
@@ -39,6 +40,7 @@ export function askForName(old) {
   return new Promise((resolve) => {
     $("renaming").onclose = () => {
       $("new-name").blur();
+      pace.pressed(); // A second Enter is not to accept the suggestion.
       const request = { old, new: $("new-name").value, merge: Boolean(other()) };
       resolve($("renaming").returnValue === "rename" && request.new !== old ? request : null);
     };

@@ -16,6 +16,16 @@ export function button(action, value, attributes, ...children) {
   return element("button", { "data-action": action, "data-value": JSON.stringify(value), ...attributes }, ...children);
 }
 
+// Children that have not changed stay, or a click that is under way would be lost, and the focus.
+export function fill(parent, children) {
+  children.forEach((child, place) => {
+    const old = parent.children[place];
+    if (!old) parent.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (parent.children.length > children.length) parent.lastChild.remove();
+}
+
 export function tell(text, kind = "notice") {
   Object.assign($("message"), { textContent: text ?? "", hidden: !text, className: kind });
 }

@@ -1,5 +1,5 @@
 // The strip of the last answers, and the gallery's shelves.
-import { $, JUNK, answerOf, button, element, fullName, number } from "./dom.js";
+import { $, JUNK, answerOf, button, element, fill, fullName, number } from "./dom.js";
 import { classes, earlierEntry, model } from "./model.js";
 
 const SIDE = 160; // pixels
@@ -11,8 +11,7 @@ export function drawRecent() {
     const attributes = { title: `Change the answer for ${fullName(entry)}`, "aria-current": entry.image === open };
     return button("revisit", place, attributes, picture, element("span", {}, answerOf(entry)));
   });
-  $("recent").replaceChildren(...thumbnails);
-  if (!thumbnails.length) $("recent").append(element("p", {}, "Your last answers will show here. Click one to change it."));
+  fill($("recent"), thumbnails.length ? thumbnails : [element("p", {}, "Your last answers will show here. Click one to change it.")]);
 }
 
 export function drawShelves() {
@@ -38,6 +37,6 @@ export function drawShelves() {
     const made = button("gallery", { status: shelf.status, label: shelf.label, start }, {}, text);
     return Object.assign(made, { disabled: start < 0 || start >= shelf.total, hidden: shelf.total <= shelf.page });
   });
-  $("shelves").replaceChildren(element("div", {}, ...tabs), ...pages);
+  fill($("shelves"), [element("div", {}, ...tabs), ...pages]);
   $("shelves").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }

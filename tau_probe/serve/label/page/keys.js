@@ -7,7 +7,7 @@ import * as zoom from "./zoom.js";
 const WORD_GAP = 400; // ms; a letter waits this long to see whether it begins a word
 const ZOOM_KEYS = new Map([["+", zoom.zoomIn], ["=", zoom.zoomIn], ["-", zoom.zoomOut]]);
 const isLetter = (key) => /^\p{L}$/u.test(key);
-const buttonFor = (key) => [...document.querySelectorAll("[data-key]:enabled")].find((each) => each.dataset.key === key);
+const buttonFor = (key) => [...document.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
 
 // `run(action, value, isMeant)` and `press(button, isMeant)` are main.js's.
 export function listen(run, press) {
@@ -29,7 +29,7 @@ export function listen(run, press) {
   function onKey(typed) {
     const key = typed.toLowerCase(), target = buttonFor(key);
     if (held && key === "escape") return release();
-    if (held && typed.length === 1 && key !== held.typed.toLowerCase()) return begin(release().typed + typed);
+    if (held && /^[\p{L} _-]$/u.test(key) && key !== held.typed.toLowerCase()) return begin(release().typed + typed);
     fire();
     if (key === "n") return begin("");
     if (key === "escape" && zoom.isZoomed()) return zoom.fit();
@@ -59,12 +59,12 @@ export function listen(run, press) {
 
   async function submit(event, alsoGive = false) {
     event.preventDefault();
-    const name = $("name").value.trim(), isGiven = alsoGive || Boolean(findClass(name));
+    const name = $("name").value.trim(), isGiven = alsoGive || Boolean(findClass(name)), isMeant = pace.pressed();
     // Before the first label, more names are likely to follow.
     if (isGiven || !name || model.state.labels) end();
     else begin("");
     if (!name) return;
-    const isDone = await (isGiven ? run("give", name, pace.pressed()) : run("addClass", name));
+    const isDone = await (isGiven ? run("give", name, isMeant) : run("addClass", name));
     if (!isDone && !$("name").value) begin(name);
   }
 

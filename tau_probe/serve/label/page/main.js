@@ -67,7 +67,9 @@ async function estimate() {
   drawClasses();
 }
 
-const press = ({ dataset }, isMeant, event) => run(dataset.action, JSON.parse(dataset.value ?? "null"), isMeant, event);
+function press({ disabled, dataset }, isMeant, event) {
+  if (!disabled) run(dataset.action, JSON.parse(dataset.value ?? "null"), isMeant, event);
+}
 
 document.onclick = (event) => {
   const target = event.target.closest("button");

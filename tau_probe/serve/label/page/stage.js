@@ -81,8 +81,7 @@ async function card(about) {
   const labels = about.labels.map(className).join(" and ") || "no label";
   const heading = element("div", {}, element("b", {}, about.is_chosen === null ? "In the other set" : labels));
   if (about.is_chosen !== null && choices().length > 1) {
-    const words = [element("span", { class: "on" }, "✓ Keep"), element("span", { class: "off" }, "Drop")];
-    heading.prepend(button("choose", about.image, { class: "fate" }, ...words));
+    heading.prepend(button("choose", about.image, { class: "tick" }, "Keep"));
   }
   const lines = [fullName(about), about.size].map((text) => element("p", {}, text));
   const findings = about.findings.map((text) => element("p", { class: "finding" }, text));

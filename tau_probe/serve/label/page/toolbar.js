@@ -1,5 +1,5 @@
 // The caption and the buttons under the stage. In each view, every button has a place of its own.
-import { $, JUNK, answerOf, button, counted, element, fullName, number, percent } from "./dom.js";
+import { $, JUNK, answerOf, button, counted, element, fill, fullName, number, percent } from "./dom.js";
 import { choices, classes, earlierEntry, model } from "./model.js";
 import { ownSteps } from "./server.js";
 
@@ -7,7 +7,7 @@ const KEY_NAMES = { enter: "Enter", escape: "Esc", arrowleft: "←", arrowright:
 
 export function drawToolbar() {
   $("caption").textContent = $("caption").title = caption();
-  $("actions").replaceChildren(...buttons().map(([action, key, text, isOffered], place) => {
+  fill($("actions"), buttons().map(([action, key, text, isOffered], place) => {
     const made = button(action, null, { id: action, "data-key": key, title: text, class: place ? "" : "primary" });
     if (key) made.append(element("kbd", {}, KEY_NAMES[key] ?? key.toUpperCase()));
     made.append(element("span", {}, text));
@@ -62,9 +62,9 @@ function suggestion() {
   if (kind !== "audit") return suggested && `Accept ${suggested}` + (confidence ? ` (${percent(confidence)})` : "");
   if (suggested === "") return several ? "Take them all out" : "Take it out";
   if (suggested === JUNK) return "Call it junk";
-  if (suggested) return `${several ? "Keep the chosen as" : "Change to"} ${suggested}`;
+  if (suggested) return `${several ? "Keep as" : "Change to"} ${suggested}`;
   const agree = new Set(cards.flatMap((each) => each.labels)).size < 2;
-  return several && agree ? "Keep the chosen" : null;
+  return several && agree ? "Keep the ticked" : null;
 }
 
 function caption() {
@@ -77,7 +77,7 @@ function caption() {
   if (view === "earlier") return `Your answer was: ${answerOf(earlierEntry())}. A class now replaces it. ${fullName(earlierEntry())}`;
   if (!question) return "";
   if (kind === "audit") {
-    if (question.members.length > 1) return "These are copies. Those marked Keep stay, and the others are taken out. A class goes to those that stay.";
+    if (question.members.length > 1) return "These are copies. The ticked ones stay, with their own label or the class that you give. The others are taken out.";
     return "Give it a class, keep it as it is, or take it out of the set.";
   }
   if (view === "question" && kind === "loop") return `${question.name}: ${question.reason}`;
