@@ -1,46 +1,25 @@
-"""The labelling page: its server through a test client, and the whole of it in Chromium."""
+"""The labelling loop's session and server, without a browser."""
 
+import os
 import shutil
-import signal
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from expected import own_weights, tolerate
+from expected import own_weights
 from fastapi.testclient import TestClient
+from filelock import FileLock
+from label_sessions import BY_INITIAL, answered, saved, started
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from samples import COMMAND, files, rows, write_rows
+from samples import files, rows, write_rows
 
-from tau_probe import Probe, TauProbeError, embed_pool
+from tau_probe import Probe, TauProbeError
 from tau_probe.core.labels import StoredName
 from tau_probe.labels.table import LabelTable
+from tau_probe.serve.label import session as session_module
 from tau_probe.serve.label.server import application, listening
 from tau_probe.serve.label.session import Session
-from tau_probe.serve.label.startup import open_loop, open_review
-
-BY_INITIAL = {"b": "blue", "g": "green", "r": "red"}
-
-
-@pytest.fixture(scope="module")
-def stored(data, backbone, tmp_path_factory):
-    features = tmp_path_factory.mktemp("stored") / "pool.npz"
-    embed_pool(data.pool, features, backbone=backbone)
-    return features
-
-
-def started(pool, classes=(), **options):
-    table = LabelTable("labels.csv")
-    return Session(open_loop(pool, table, **options), table, list(classes))
-
-
-def answered(session, label, others=()):
-    return session.answer(session.state()["question"]["image"], label, list(others))
-
-
-def saved():
-    return {Path(row["path"]).name: row["label"] for row in rows("labels.csv")}
+from tau_probe.serve.label.startup import open_review
 
 
 def test_the_loop_learns_and_a_restart_resumes(stored):
@@ -54,7 +33,7 @@ def test_the_loop_learns_and_a_restart_resumes(stored):
     assert {row["picked"] for row in rows("labels.csv")} == {"auto", "random"}
     assert session.accuracy()["value"] > 0.7
     again = started(stored, budget=200)
-    assert (again.state()["labels"], again.state()["left"]) == (14, 76)
+    assert (again.state()["labels"], again.state()["progress"]["left"]) == (14, 76)
 
 
 def test_undo_skip_and_spelling(stored):
@@ -102,7 +81,7 @@ def test_the_server_answers_only_its_own_page(probe):
         ("/token/answer", {"Origin": "http://127.0.0.1:8001"}),
     ):
         assert client.post(path, json=body, headers=headers).status_code == 403
-    for path in ("image/1", "image/-1", "image/labels.csv", "server.py", "..%2fauditing.py"):
+    for path in ("image/1", "image/-1", "image/labels.csv", "server.py", "..%2fserver.py"):
         assert client.get(f"/token/{path}").is_client_error
     for wrong in ({"others": [-1]}, {"label": "a" * 100_000}):
         assert client.post("/token/answer", json=body | wrong).is_client_error
@@ -170,100 +149,132 @@ def test_other_columns_reach_the_table_from_the_page_and_a_review(probe, data):
     assert found == [("b000", "2"), ("b001", "1"), ("b002", "1")]
 
 
-@tolerate(".* has folders within folders")
-def test_a_review_corrects_a_copy_of_the_labels_and_resumes(data):
-    shutil.copytree(data.test, "train")
-    shutil.move("train/red/r000.png", "train/blue")
-    shutil.copy("train/red/r001.png", "train/red/twin.png")
-    Path("audit.csv").write_text(
-        "path,label,issue,severity,suggested,related\n"
-        "train/blue/r000.png,blue,wrong_label,0.9,red,\n"
-        "train/green/g000.png,green,stray,0.6,_junk,\n"
-        "train/red/twin.png,red,copy,1,,train/red/r001.png\n"
+def test_a_second_server_on_one_table_is_refused(cli, stored):
+    with LabelTable("labels.csv").reserved():
+        assert "Another `tau-probe label` is running" in cli("label --no-open", stored, code=1).err
+        with LabelTable("other.csv").reserved():
+            pass
+    with LabelTable("labels.csv").reserved():
+        pass
+
+
+def test_an_answer_never_replaces_one_that_another_program_gave(stored):
+    first, second = started(stored), started(stored)
+    asked = second.state()["question"]
+    alike = second.look_alikes(asked["image"])[0]
+    assert first.state()["question"] == asked
+    answered(first, "mine", [alike])
+    with pytest.raises(TauProbeError, match="another tab or program"):
+        second.answer(asked["image"], "theirs", [])
+    answered(second, "theirs", [alike])
+    for session in [first, second] * 9:
+        answered(session, "later")
+    assert list(saved().values()) == ["mine", "mine", "theirs", *["later"] * 18]
+
+
+def test_a_read_only_table_is_refused_at_the_start(cli, stored):
+    Path("labels.csv").write_text("path,label\n")
+    Path("labels.csv").chmod(0o444)
+    assert "labels.csv is read-only" in cli("label --no-open", stored, code=1).err
+
+
+def test_a_failed_save_changes_nothing(stored, monkeypatch):
+    monkeypatch.setattr(session_module, "_WAIT", 0.01)
+    session = started(stored, ["a"])
+    before = answered(session, "a") | {"step": None}
+    Path("labels.csv").chmod(0o640)
+    attempts = (
+        lambda: answered(session, "a"),
+        lambda: session.rename_class("a", "b"),
+        session.undo,
     )
 
-    def reviewing(pool="train"):
-        table = LabelTable("labels.csv")
-        return Session(open_review("audit.csv", pool, table)[0], table, [])
+    def held_open(*_):  # as Windows refuses while a spreadsheet has the file
+        raise PermissionError(13, "Permission denied")
 
-    with pytest.raises(TauProbeError, match="not those that were audited"):
-        reviewing(".")
-    session = reviewing()
-    answered(session, session.state()["question"]["suggested"])
-    answered(session, "green")
-    session = reviewing()
-    assert session.state()["left"] == 1
-    assert session.picture(session.state()["question"]["related"], 64)
-    assert answered(session, "")["question"] is None
-    expected = {path.name: BY_INITIAL[path.name[0]] for path in files(data.test)}
-    assert saved() == expected | {"twin.png": ""}
+    for attempt in attempts:
+        with FileLock(".labels.csv.lock"), pytest.raises(TauProbeError, match="is locked"):
+            attempt()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", held_open)
+            with pytest.raises(TauProbeError, match=r"Cannot write .*: Permission denied"):
+                attempt()
+        assert session.state().items() <= before.items()
+    assert answered(session, "a")["labels"] == 2
+    assert Path("labels.csv").stat().st_mode & 0o777 == 0o640
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_in_a_browser_until_it_is_killed(stored):
-    command = [
-        *COMMAND,
-        "label",
-        stored,
-        "--classes",
-        "blue,green,red",
-        "--budget",
-        "12",
-        "--no-open",
-    ]
-    server, errors = subprocess.Popen(command, stdout=subprocess.PIPE, text=True), []
-    with server, sync_playwright() as playwright:
-        try:
-            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.on("pageerror", lambda error: errors.append(error))
-            page.goto(server.stdout.readline().strip())
-
-            def press(key, labels):
-                page.keyboard.press(key)
-                expect(page.locator("#saved")).to_contain_text(f"{labels} labels", timeout=60_000)
-                page.wait_for_selector("body:not(.busy)")
-
-            page.wait_for_selector("#stage img")
-            page.keyboard.type("n<b>new")
-            press("Enter", 1)
-            assert page.locator("#classes span").all_inner_texts()[-1] == "<b>new"
-            press("u", 0)
-            assert page.locator("#classes button").count() == 3
-            for count in range(1, 13):
-                press(str("bgr".index(page.inner_text("#caption")[0]) + 1), count)
-            expect(page.locator("#accuracy")).to_contain_text("%", timeout=60_000)
-            press("Enter", 13)
-            page.keyboard.press("g")
-            page.locator("#stage button").nth(23).click()
-            press("j", 36)
-        finally:
-            server.kill()
-        server.wait()
-        page.keyboard.press("1")
-        expect(page.locator("#message")).to_contain_text("has stopped")
-    labels = [(name[0], label[0]) for name, label in saved().items()]
-    assert all(truth == given for truth, given in labels[:13])
-    assert ([given for _, given in labels[13:]], errors) == (["_"] * 23, [])
+@pytest.mark.parametrize("mended", ["Tulp", "tulip"])
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_name_that_is_mended_in_the_table_keeps_its_key(mended, is_running, stored):
+    session = started(stored, ["tulp", "rose"])
+    answered(session, "rose")
+    image = answered(session, "tulp")["question"]["image"]
+    Path("labels.csv").write_text(Path("labels.csv").read_text().replace("tulp", mended))
+    if not is_running:
+        session = started(stored, ["tulp", "rose"])
+        image = session.state()["question"]["image"]
+    session.answer(image, "tulp", [])
+    assert list(saved().values()) == ["rose", mended, mended]
+    assert started(stored, ["tulp", "rose"]).state()["classes"] == [[mended, 2], ["rose", 1]]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_groups_in_a_browser(data, probe_folder):
-    cells = {"novelty": 1, "p_value": 0.01, "verdict": "shifted", "group": 1, "label": "blue"}
-    write_rows("d.csv", [{"path": path, **cells, "confidence": 1} for path in files(data.test)[:5]])
-    command = [*COMMAND, "label", "--review", "d.csv", "--probe", probe_folder, "--no-open"]
-    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    with server, sync_playwright() as playwright:
-        try:
-            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.goto(server.stdout.readline().strip())
-            page.locator("#stage button").first.click()
-            page.keyboard.press("g")
-            expect(page.locator("body:not(.busy) #stage [aria-pressed=true]")).to_have_count(1)
-            page.keyboard.press("j")
-            expect(page.locator("body:not(.busy) #stage button")).to_have_count(4)
-            page.keyboard.press("Enter")
-            expect(page.locator("#stage")).to_contain_text("The review is done")
-        finally:
-            server.send_signal(signal.SIGINT)
-        assert "Next: tau-probe update labels.csv --probe" in server.communicate()[1]
-    assert sorted(saved().values()) == ["_junk", "blue", "blue", "blue", "blue"]
+def test_keys_last_through_a_merge_and_a_restart(stored):
+    session = started(stored, ["a", "b", "c", "unused"])
+    for name in "cba":
+        answered(session, name)
+    with pytest.raises(TauProbeError, match="is a class already"):
+        session.rename_class("b", "C")
+    with pytest.raises(TauProbeError, match="has labels"):
+        session.rename_class("b", "")
+    keys = [["a", 1], None, ["c", 2], ["unused", 0]]
+    assert session.rename_class("b", "C", merge=True)["classes"] == keys
+    for given in ([], ["a", "b", "c", "unused"]):
+        assert started(stored, given).state()["classes"] == keys
+    assert [name for name, _ in started(stored, ["c"]).state()["classes"]] == ["c", "a", "unused"]
+    Path(".labels.csv.classes.json").write_text('{"slots": 3')
+    assert started(stored).state()["classes"] == [["c", 2], ["a", 1]]
+
+
+def test_undoing_a_rename_cannot_leave_one_class_in_two_cases(stored):
+    session = started(stored)
+    answered(session, "rose")
+    step = session.rename_class("rose", "Rose")["step"]
+    answered(session, "Rose")
+    with pytest.raises(TauProbeError, match="differ only in case"):
+        session.undo(step)
+    assert list(saved().values()) == ["Rose", "Rose"]
+
+
+def test_a_class_of_the_probes_own_images_is_not_renamed(probe, data):
+    with pytest.raises(TauProbeError, match="would keep that name"):
+        started(files(data.test)[:3], probe=probe).rename_class("red", "crimson")
+
+
+def test_the_gallery_holds_the_whole_table_and_says_when_a_twin_follows(stored, data):
+    outside = [shutil.copy(files(data.test)[0], name) for name in ("a.png", "twin.png")]
+    write_rows(
+        "labels.csv", [{"path": p, "label": "x"} for p in [*files(data.pool)[:70], *outside]]
+    )
+    session = started(stored)
+    first, second = (session.shelf("labelled", "x", start) for start in (0, 60))
+    assert (first["total"], len(first["images"]), len(second["images"])) == (72, 60, 12)
+    twin = first["images"][0]["image"]
+    assert session.picture(session.path_of(twin), 64)
+    state = session.relabel([twin], "y")
+    assert state["notice"].startswith("a.png got this label too")
+    assert [each["label"] for each in state["recent"]] == ["y", "y"]
+    assert session.undo()["classes"][0] == ["x", 72]
+
+
+def test_an_image_that_was_taken_out_is_not_asked_about(stored):
+    session = started(stored, budget=200)
+    image = session.state()["question"]["image"]
+    answered(session, "a")
+    session.relabel([image], "")
+    again = started(stored, budget=200)
+    asked = []
+    while question := again.state()["question"]:
+        asked.append(question["image"])
+        again.answer(question["image"], None, [])
+    assert sorted([*asked, image]) == list(range(90))
