@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tau_probe.audits.findings import Finding
 from tau_probe.core.arguments import argument
@@ -24,7 +25,7 @@ from .audit_table import COPY, LEAK
 
 @dataclass(frozen=True)
 class AuditedSet:
-    entries: list[Images]  # those of the pool, without the other set of a leak
+    entries: list[Any]  # those of the pool, without the other set of a leak
     images: dict[str, Row]  # those that the findings name, by path, with their hashes
     root: PathLike | None
 
@@ -36,7 +37,8 @@ class AuditedSet:
         named = ours | theirs
         # A remote stack is listed as one file until it has been read.
         named |= {str(ImageRef.parse(path).without_region()) for path in named}
-        audited, images = [], {}
+        audited = []
+        images: dict[str, Row] = {}
         for entry in entries(pool):
             listed = listed_items(entry, root, labelled=False)
             found = map(_as_row, read_ahead(i for i in listed if absolute(i.path) in named))

@@ -32,8 +32,8 @@ class Quality:
             width, height, detail = preprocessing.decode(content, _measured)
         except ImageError:
             return cls()
-        is_whole = isinstance(content, bytes) and not item.ref.region
-        return cls(width, height, detail, len(content) if is_whole else 0)
+        size = len(content) if isinstance(content, bytes) and not item.ref.region else 0
+        return cls(width, height, detail, size)
 
     def __str__(self) -> str:
         if not self.width:

@@ -92,7 +92,7 @@ class Review(Questions):
         stay = set() if label == "" else set(members if len(members) == 1 else chosen)
         require(label == "" or (stay and stay <= set(members)), "Choose one or more to keep.")
         if label is None:
-            labels_of_file = defaultdict(set)
+            labels_of_file: dict[object, set[str]] = defaultdict(set)
             for image in stay:
                 labels_of_file[self.pool.hashes[image] or image].update(self._labels(image, table))
             require(

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import count
+from operator import attrgetter
 
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError, require, some
@@ -26,6 +27,7 @@ _PRELOADED = 2  # how many of the next images the page fetches ahead
 _RECENT = 12  # answers that stay in view
 _PAGE = 60  # images of the gallery at a time
 _WAIT = 3.0  # seconds, for another writer of the table; someone is waiting for the next image
+_ANSWER = attrgetter("path", "hash", "label", "reviewed")  # the cells that the page depends on
 
 State = dict[str, object]
 
@@ -229,7 +231,8 @@ class Session:
     def _editing(self) -> Iterator[list[LabelRow]]:
         """The rows as they are saved now. If saving fails, the session stays as it was."""
         with self._table.editing(wait=_WAIT) as rows:
-            if self._stamp != self._table.stamp():
+            # Not by the stamp, which a coarse clock may leave as it was.
+            if list(map(_ANSWER, rows)) != list(map(_ANSWER, self._rows)):
                 self._follow_edits(rows)
             yield rows
         self._rows, self._stamp = rows, self._table.stamp()

@@ -5,7 +5,7 @@ from typing import Unpack
 
 from tau_probe.backbones.preprocessing import Preprocessing, checked_bands, checked_window
 from tau_probe.core.embeddings import Embeddings
-from tau_probe.core.errors import require, some, warn
+from tau_probe.core.errors import TauProbeError, require, some, warn
 from tau_probe.core.files import PathLike, check_not_an_input
 from tau_probe.data.fetch import hash_or_empty, in_reading_order
 from tau_probe.data.input_types import Images
@@ -117,7 +117,8 @@ def open_review(
         groups = GroupReview(findings, listed, preprocessing, root)
         groups.classes = probe.classes if probe else []
         return groups, 0
-    require(pool is not None, f"{findings} is no diagnosis, so give its images as POOL too.")
+    if pool is None:
+        raise TauProbeError(f"{findings} is no diagnosis, so give its images as POOL too.")
     found = read_findings(findings, root)
     audited = AuditedSet.of(pool, found, root)
     missing = [each.path for each in found if each.path not in audited.images]

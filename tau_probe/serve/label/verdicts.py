@@ -9,6 +9,7 @@ from tau_probe.labels.table import LabelRow
 
 # Words in `reviewed`, beside the kinds of finding. They say what having no label means.
 KEPT, OUT = "kept", "out"
+_BY_AUDIT = "audit"  # in `picked`: an image that only a finding brought here is no random sample
 
 Change = tuple[LabelRow | None, LabelRow | None]  # a row before and after; None if there is none
 
@@ -33,8 +34,8 @@ def record(rows: list[LabelRow], verdicts: Sequence[tuple[Row, Verdict]]) -> lis
         if not image.hash:  # Its file has gone, so only the path can tell.
             places = at_path[image.path]
         if not places:
-            picked = verdict.picked or ("" if verdict.label else "audit")
-            rows.append(_with_verdict(LabelRow(image.path, picked=picked), image, verdict))
+            new = LabelRow(image.path, picked=verdict.picked or _BY_AUDIT)
+            rows.append(_with_verdict(new, image, verdict))
             changes.append((None, rows[-1]))
             continue
         first, *others = places

@@ -21,11 +21,11 @@ function buttons() {
   const { view, chosen, state: { kind, question } } = model;
   const undo = ["undo", "u", "Undo", ownSteps().length];
   if (view === "gallery") {
-    const isBack = model.shelf.status === "out";
+    const isOut = model.shelf.status === "out"; // Where there are classes, giving one puts it back.
     return [
       ["open", "enter", "Enlarge", chosen.size],
       ["invert", "g", chosen.size ? "Invert" : "Choose all", choices().length],
-      isBack ? ["keep", "k", "Put back", chosen.size] : ["drop", "x", "Take out", chosen.size],
+      isOut && !classes().length ? ["keep", "k", "Put back", chosen.size] : ["drop", "x", "Take out", chosen.size && !isOut],
       ["junk", "j", "Junk", chosen.size],
       undo,
     ];
