@@ -45,3 +45,23 @@ def test_too_few_labels_give_no_estimate():
     assert estimate_accuracy(overlapping(9, seed=0)) is None
     assert estimate_accuracy(overlapping(20, seed=0).labelled(["a"] * 20)) is None
     assert estimate_accuracy(overlapping(12, seed=0).labelled(range(12))) is None
+
+
+def test_the_curve_is_not_read_until_it_can_be():
+    pool = overlapping(1000, seed=1)
+    few, many = (estimate_accuracy(overlapping(count, seed=0), pool) for count in (38, 600))
+    assert (few.trend, many.trend) == ("early", "level")
+    assert "too early to tell" in few.lines()[-1]
+    assert "too early" not in many.lines()[-1]
+    pairs = zip(many.curve, many.band, strict=True)
+    assert all(low < value < high for (_, value), (low, high) in pairs)
+
+
+def test_a_curve_that_still_rises():
+    def wide(count, seed):  # So many noisy dimensions take many labels to average out.
+        random = np.random.default_rng(seed)
+        targets, features = random.integers(2, size=count), random.normal(size=(count, 400))
+        return Embeddings(features + 0.1 * targets[:, None], labels=targets)
+
+    labelled = replace(wide(600, seed=2), picked=["random"] * 600)
+    assert estimate_accuracy(labelled, wide(1000, seed=1)).trend == "rising"
