@@ -87,27 +87,30 @@ def careful(session, question, truth, planted):
 
 
 def hasty(session, question, *_):
-    """It presses Enter, and skips a question that has no suggestion."""
+    """It presses Enter, or K where there is no suggestion."""
     chosen = [card["image"] for card in question["cards"] if card["is_chosen"]]
-    labels = {label for card in question["cards"] for label in card["labels"]}
-    keep = question["suggested"] is None and len(labels) == 1
+    keep = question["suggested"] is None
     return session.answer(question["image"], question["suggested"], chosen, keep)
+
+
+# The thorough one goes through the long shots too.
+REVIEWERS = {"careful": careful, "thorough": careful, "hasty": hasty}
 
 
 def review(arguments):
     """What the fit after the review still holds, of 15 wrong labels, 12 copies and 6 outliers."""
     test = arguments.data / "flowers/test"
     left = ("wrong labels left", "copies left", "outliers left", "originals lost")
-    row("seed", "answers by", "questions", "long shots", *left, "others changed", "accuracy, %")
+    row("seed", "answers by", "questions", *left, "others changed", "accuracy, %")
     for seed in range(arguments.seeds):
         Path(str(seed)).mkdir()
         os.chdir(str(seed))
         truth, planted, originals = plant(arguments.data, seed)
         audit("train", out="audit.csv", cache=True)
-        for reviewer in (careful, hasty):
-            table = LabelTable(f"{reviewer.__name__}.csv")
+        for name, reviewer in REVIEWERS.items():
+            table = LabelTable(f"{name}.csv")
             session = Session(open_review("audit.csv", "train", table)[0], table, [])
-            state, asked = session.state(), 0
+            state, asked = session.go_on(long_shots=name == "thorough"), 0
             while state["question"]:
                 state, asked = reviewer(session, state["question"], truth, planted), asked + 1
             # Strays stay in, so that the fit's own search for them does not hide a miss.
@@ -131,8 +134,7 @@ def review(arguments):
             scores = probe.score(test)
             right = np.mean([Path(p).parent.name for p in scores.path] == np.array(scores.label))
             counts = (stay["wrong"], copies, stay["outlier"], lost, changed)
-            long_shots = state["progress"]["long_shots"]
-            row(seed, reviewer.__name__, asked, long_shots, *counts, f"{100 * right:.1f}")
+            row(seed, name, asked, *counts, f"{100 * right:.1f}")
         os.chdir("..")
 
 

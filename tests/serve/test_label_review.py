@@ -126,6 +126,16 @@ def test_one_file_is_never_left_with_two_labels(train):
     assert saved() == train | {"twin.png": "blue"}
 
 
+@pytest.mark.parametrize(("folder", "suggested"), [("blue", "red"), ("red", None)])
+def test_a_slight_doubt_decides_only_between_copies_that_disagree(folder, suggested, train):
+    shutil.copy("train/red/r000.png", twin := f"train/{folder}/twin.png")
+    doubt = f"{twin},{folder},wrong_label,0.3,{suggested or 'green'},"
+    question = reviewing("train", [f"train/red/r000.png,red,copy,1,,{twin}", doubt]).state()[
+        "question"
+    ]
+    assert (names(question, only_chosen=True), question["suggested"]) == (["r000.png"], suggested)
+
+
 def test_the_default_is_the_sharp_copy_and_not_the_large_one(train):
     sharp = picture("noise", np.random.default_rng(0))
     sharp.save("train/red/sharp.png")

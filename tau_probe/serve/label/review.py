@@ -81,7 +81,7 @@ class Review(Questions):
         for image in [image for image in theirs if image not in members][:_MAX_LEAKS_SHOWN]:
             cards.append(Card(image, size=str(self._quality(image))))
         labels = {label for card in cards for label in card.labels}
-        suggested = _suggestion(findings, chosen, are_split=len(labels) > 1)
+        suggested = _suggestion(findings, chosen, labels)
         return replace(question, suggested=suggested, cards=tuple(cards))
 
     def verdicts(
@@ -180,9 +180,9 @@ def _doubt(findings: list[Finding]) -> float:
 
 
 def _suggestion(
-    findings: dict[int, list[Finding]], chosen: set[int], are_split: bool
+    findings: dict[int, list[Finding]], chosen: set[int], labels: set[str]
 ) -> str | None:
-    """`are_split` says that the copies' labels differ."""
+    """`labels` are those that the copies have between them."""
     every = [each for of_image in findings.values() for each in of_image]
     # A poor copy may look odd where its original does not.
     of_chosen = [each for image in chosen for each in findings[image]]
@@ -190,7 +190,10 @@ def _suggestion(
         return ""
     if any(each.issue == STRAY for each in of_chosen):
         return JUNK
-    wrong = [each for each in (every if are_split else of_chosen) if each.issue == WRONG_LABEL]
-    if len(every) > len(wrong):  # The question is about something else, unless this is likely.
-        wrong = [each for each in wrong if each.severity > LIKELY]
+    wrong = [
+        each for each in (every if len(labels) > 1 else of_chosen) if each.issue == WRONG_LABEL
+    ]
+    if len(every) > len(wrong):
+        # The question is about copies. Enter relabels only if that is likely, or settles a dispute.
+        wrong = [each for each in wrong if each.severity > LIKELY or each.suggested in labels]
     return max(wrong, key=lambda each: each.severity).suggested if wrong else None
