@@ -47,6 +47,7 @@ nav:
       - benchmarks/inspection.md
       - benchmarks/selection.md
       - benchmarks/audit.md
+      - benchmarks/review.md
       - benchmarks/training.md
       - benchmarks/speed.md
       - benchmarks/scale.md
