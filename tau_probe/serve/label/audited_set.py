@@ -103,7 +103,7 @@ def _add_missing(rows: list[LabelRow], data: list[Item], table: LabelTable) -> i
         and not {(path, row.label), (path, None)} & given.keys()
     ]
     spellings = {row.label.lower(): row.label for row in rows if row.label}
-    added = 0
+    added = set()
     for found in map(_as_row, read_ahead(wanted)):
         row = replace(found, label=spellings.get((found.label or "").lower(), found.label))
         if row.hash in elsewhere and row.label not in (None, elsewhere[row.hash].label):
@@ -113,13 +113,13 @@ def _add_missing(rows: list[LabelRow], data: list[Item], table: LabelTable) -> i
             rows.append(LabelRow(**row.values()))
         else:
             rows[place] = replace(rows[place], label=row.label, hash=row.hash)
-        added += 1
+        added.add(row.path)
     if differing and added:
         warn(
             f"{len(differing):,} images keep their label in {table.path}, which is not the "
             f"audited one: {some(differing)}."
         )
-    return added
+    return len(added)
 
 
 def listed_items(data: Images, root: PathLike | None, *, labelled: bool) -> Iterator[Item]:

@@ -81,6 +81,7 @@ $("stage").addEventListener("dblclick", (event) => {
   const tile = event.target.closest(".gallery .tile");
   if (tile) run("open", Number(tile.dataset.value));
 });
+$("message").onclick = () => tell(null);
 // Another tab, or an editor, may have changed the table meanwhile.
 addEventListener("focus", () => run("refresh"));
 

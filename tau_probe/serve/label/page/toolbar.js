@@ -77,7 +77,8 @@ function caption() {
   if (view === "earlier") return `Your answer was: ${answerOf(earlierEntry())}. A class now replaces it. ${fullName(earlierEntry())}`;
   if (!question) return "";
   if (kind === "audit") {
-    if (question.members.length > 1) return "These are copies. The ticked ones stay, with their own label or the class that you give. The others are taken out.";
+    if (question.members.length > 1) return `These ${question.members.length} are copies. The ticked ones stay, with their own label or the class that you give. The others are taken out.`;
+    if (question.cards[0].labels.length > 1) return "Give it one class, or take it out of the set.";
     return "Give it a class, keep it as it is, or take it out of the set.";
   }
   if (view === "question" && kind === "loop") return `${question.name}: ${question.reason}`;
