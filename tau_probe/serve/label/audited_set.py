@@ -1,8 +1,9 @@
 """The images that were audited, and their way into the label table, where they are corrected."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from tau_probe.audits.findings import Finding
@@ -41,7 +42,7 @@ class AuditedSet:
         images: dict[str, Row] = {}
         for entry in entries(pool):
             listed = listed_items(entry, root, labelled=False)
-            found = map(_as_row, read_ahead(i for i in listed if absolute(i.path) in named))
+            found = map(_as_row, with_downloads(i for i in listed if absolute(i.path) in named))
             here = {row.path: row for row in found}
             if theirs.isdisjoint(here) or not ours.isdisjoint(here):
                 audited.append(entry)
@@ -104,7 +105,7 @@ def _add_missing(rows: list[LabelRow], data: list[Item], table: LabelTable) -> i
     ]
     spellings = {row.label.lower(): row.label for row in rows if row.label}
     added = set()
-    for found in map(_as_row, read_ahead(wanted)):
+    for found in map(_as_row, with_downloads(wanted)):
         row = replace(found, label=spellings.get((found.label or "").lower(), found.label))
         if row.hash in elsewhere and row.label not in (None, elsewhere[row.hash].label):
             differing.append(elsewhere[row.hash].path)
@@ -129,6 +130,15 @@ def listed_items(data: Images, root: PathLike | None, *, labelled: bool) -> Iter
     for stored in reader.stored():
         for chunk in stored.chunks({"features"}, labelled=labelled):
             yield from (Item(**row.values()) for row in chunk.embeddings.rows if row.path)
+
+
+def with_downloads(items: Iterable[Item]) -> Iterator[Item]:
+    """A remote image is read only if its hash is not known, as it is in stored embeddings."""
+    for is_known, run in groupby(items, lambda item: bool(item.hash)):
+        if is_known:
+            yield from run
+        else:
+            yield from read_ahead(run)
 
 
 def _as_row(item: Item) -> Row:

@@ -10,7 +10,7 @@ from tau_probe.core.files import PathLike, check_not_an_input
 from tau_probe.data.fetch import hash_or_empty, in_reading_order
 from tau_probe.data.input_types import Images
 from tau_probe.data.items import Item, absolute
-from tau_probe.data.sources import Source, read_ahead
+from tau_probe.data.sources import Source
 from tau_probe.encode.pipeline import Request
 from tau_probe.encode.reader import Reader
 from tau_probe.labels.merge import fill_metadata, follow_content
@@ -19,7 +19,7 @@ from tau_probe.probe.encoder_choice import choose_encoder
 from tau_probe.probe.encoder_options import EncoderOptions, EncoderSettings
 from tau_probe.probe.probe import Probe
 from .audit_table import read_findings
-from .audited_set import AuditedSet, listed_items
+from .audited_set import AuditedSet, listed_items, with_downloads
 from .group_review import GroupReview, is_diagnosis
 from .loop import Loop
 from .questions import Questions
@@ -113,7 +113,7 @@ def open_review(
         bands=preprocessing.bands if bands is None else checked_bands(bands),
     )
     if is_diagnosis(findings):
-        listed = None if pool is None else read_ahead(listed_items(pool, root, labelled=False))
+        listed = None if pool is None else with_downloads(listed_items(pool, root, labelled=False))
         groups = GroupReview(findings, listed, preprocessing, root)
         groups.classes = probe.classes if probe else []
         return groups, 0
