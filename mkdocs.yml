@@ -51,6 +51,7 @@ nav:
       - benchmarks/boxes-and-video.md
       - benchmarks/selection.md
       - benchmarks/audit.md
+      - benchmarks/review.md
       - benchmarks/training.md
       - benchmarks/speed.md
       - benchmarks/service.md

@@ -1,8 +1,10 @@
-"""The commands that follow a diagnosis, spelled so that they run as printed."""
+"""The commands that follow a diagnosis or an audit, spelled so that they run as printed."""
 
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tau_probe.core.files import PathLike
 from tau_probe.core.patches import PATCHES
@@ -42,8 +44,22 @@ def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
     return f"Next: {_command(['update', _as_argument(labels)], probe, root)}"
 
 
-def _command(words: list[str], probe: Probe, root: PathLike | None, **options: PathLike) -> str:
-    if probe.revision is not None and probe.revision.folder != Path("probe").resolve():
+def review_command(data: list[str], audit: PathLike, options: Mapping[str, Any]) -> str:
+    """Of the audit's `options`, it repeats those that find the images and decide how they look."""
+    looks = [f"--{name}={options[name]}" for name in ("window", "bands") if options[name]]
+    return _command(
+        ["label", *map(_as_argument, data), *looks], None, options["root"], review=audit
+    )
+
+
+def fit_advice(labels: PathLike, root: PathLike | None) -> str:
+    return f"Next: {_command(['fit', _as_argument(labels)], None, root)}"
+
+
+def _command(
+    words: list[str], probe: Probe | None, root: PathLike | None, **options: PathLike
+) -> str:
+    if probe and probe.revision is not None and probe.revision.folder != Path("probe").resolve():
         folder, here = probe.revision.folder, Path.cwd()
         options["probe"] = folder.relative_to(here) if here in folder.parents else folder
     if root is not None:
