@@ -85,12 +85,14 @@ def label(
         with suppress(KeyboardInterrupt):
             server.serve(session.Session(questions, table, classes.split(",")), listener, ready)
     _finish(questions, table, loaded, options["root"])
+    if questions.kind == "audit":
+        _correct_annotations(pool or [], table, options["root"])
 
 
 def _finish(
     questions: "Questions", table: "LabelTable", probe: "Probe | None", root: Path | None
 ) -> None:
-    """The server has stopped, and every answer is in the table. A review ends here."""
+    """The server has stopped, and every answer is in the table."""
     from tau_probe.jobs.next_command import fit_advice, update_advice
 
     rows = table.rows()
@@ -103,3 +105,10 @@ def _finish(
         say(fit_advice(table.path, root))
     elif questions.kind == "groups" and probe and rows:
         say(update_advice(probe, table.path, root))
+
+
+def _correct_annotations(data: list[str], table: "LabelTable", root: Path | None) -> None:
+    from tau_probe.labels.corrections import write_corrections
+
+    for each in write_corrections(data, table, root):
+        say(f"Wrote {each.path}. Boxes relabelled: {each.relabelled:,}; removed: {each.removed:,}.")

@@ -12,6 +12,7 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.clusters import connected_components
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import some, warn
+from tau_probe.core.rows import Place
 from tau_probe.data.items import absolute
 from .duplicates import duplicate_pairs
 from .image_files import Quality
@@ -19,8 +20,10 @@ from .inputs import AuditInputs
 from .label_errors import estimate_labels
 from .outliers import MIN_IMAGES, stray_severity
 
+BAD_BOX = "bad_box"
 # Each value of `issue`, with what one finding and several are called.
 ISSUES = {
+    BAD_BOX: ("bad box", "bad boxes"),
     "conflict": ("path with two labels", "paths with two labels"),
     "wrong_label": ("likely wrong label", "likely wrong labels"),
     "stray": ("stray", "strays"),
@@ -77,6 +80,7 @@ class Audit:
     left_out: dict[str, int] = field(default_factory=dict)
     not_checked: dict[str, str] = field(default_factory=dict)
     small_classes: list[str] = field(default_factory=list)
+    places: dict[str, Place] = field(default_factory=dict, repr=False)  # of frames and boxes
 
     def counts(self) -> dict[str, int]:
         return {issue: sum(each.issue == issue for each in self.findings) for issue in ISSUES}
@@ -104,7 +108,8 @@ class _Match(NamedTuple):
 def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
     listed, labels, conflicts = _each_path_once(inputs)
     inputs, names = replace(inputs, labels=labels), inputs.names
-    audit = Audit(len(listed), conflicts)
+    bad_boxes = [Finding(row.path, row.label, BAD_BOX, 1.0) for row in inputs.bad_boxes]
+    audit = Audit(len(listed), bad_boxes + conflicts, places=inputs.places)
 
     copies, first_of_group = _copies(inputs, listed, generator)
     for issue, matches in (("copy", copies), ("leak", _leaks(inputs, listed, audit, generator))):

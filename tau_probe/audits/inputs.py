@@ -10,7 +10,9 @@ from torch.nn import functional as F
 from tau_probe.core.embeddings import Embeddings
 from tau_probe.core.errors import require, warn
 from tau_probe.core.linear_algebra import centred_on, principal_axes
+from tau_probe.core.rows import Place, Row
 from tau_probe.core.spellings import Spellings
+from tau_probe.data.boxes import is_box_error
 from tau_probe.detect.row_checks import check_finite
 from tau_probe.encode.encoder import Encoder
 from tau_probe.encode.pipeline import Request
@@ -34,6 +36,8 @@ class AuditInputs:
     identities: list[str]
     features: Tensor  # bfloat16, to halve the memory
     descriptors: Descriptors
+    places: dict[str, Place]  # by path, of the rows that are frames or boxes
+    bad_boxes: list[Row]  # of the data, which gave no features
 
 
 def gather(
@@ -42,15 +46,17 @@ def gather(
     """`readers` are the data, and then any set that it is checked against."""
     blocks: list[Tensor] = []
     paths, names, labels, identities, hashes, ends = [], [], [], [], [], []
-    spell = Spellings()
+    spell, located, bad_boxes = Spellings(), dict[str, Place](), list[Row]()
     for reader, prefix in zip(readers, ("row", "against, row"), strict=False):
-        for part, places in _parts(reader, encoder):
+        for part, places in _parts(reader, encoder, bad_boxes if reader is readers[0] else []):
             same = not blocks or part.features.shape[1] == blocks[0].shape[1]
             require(same, "These features differ in width: they come from two backbones.")
             blocks.append(part.features.bfloat16())
             for path, place in zip(part.paths, places, strict=True):
                 names.append(path or f"{prefix} {place}")
             labels += [spell(label, part.name(row)) for row, label in enumerate(part.labels)]
+            pairs = zip(part.paths, part.rows.places(), strict=True)
+            located |= {path: place for path, place in pairs if place}
             paths += part.paths
             hashes += part.hashes
             identities += part.identities()
@@ -64,7 +70,10 @@ def gather(
             f"{unread:,} images have features but no file to read, so their copies are found from "
             "features alone, which misses more."
         )
-    return AuditInputs(ends[0], names, labels, identities, features, descriptors)
+    located |= {row.path: row.place() for row in bad_boxes}
+    return AuditInputs(
+        ends[0], names, labels, identities, features, descriptors, located, bad_boxes
+    )
 
 
 def _concatenated(blocks: list[Tensor]) -> Tensor:
@@ -87,11 +96,15 @@ def _projected(features: Tensor, generator: torch.Generator) -> Tensor:
     return torch.cat([F.normalize(centred(part.float()) @ axes) for part in parts])
 
 
-def _parts(reader: Reader, encoder: Encoder | None) -> Iterator[tuple[Embeddings, list[int]]]:
-    """The readable images, with their places in the data."""
+def _parts(
+    reader: Reader, encoder: Encoder | None, bad_boxes: list[Row]
+) -> Iterator[tuple[Embeddings, list[int]]]:
+    """The readable images, with their places in the data. It adds to `bad_boxes`."""
     start = 0
     for chunk in reader.chunks(encoder, Request()):
         reader.unreadable.leave_out(chunk.paths, chunk.errors)
+        failures = zip(chunk.unread, filter(None, chunk.errors), strict=False)
+        bad_boxes += [row for row, error in failures if is_box_error(error)]
         if len(chunk.embeddings):
             check_finite(chunk.embeddings)
             yield chunk.embeddings, [start + at for at, bad in enumerate(chunk.errors) if not bad]

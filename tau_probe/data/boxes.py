@@ -109,8 +109,13 @@ def box_item(
         right, bottom = min(right, size[0]), min(bottom, size[1])
     left, top = max(left, 0), max(top, 0)
     ref = replace(image.ref, box=(left, top, max(right - left, 0), max(bottom - top, 0)))
-    error = f"annotation {box.id}: {problem}" if problem else ""
+    error = f"{ANNOTATION} {box.id}: {problem}" if problem else ""
     return replace(image, path=str(ref), label=box.label, error=error).with_cell(ANNOTATION, box.id)
+
+
+def is_box_error(error: str) -> bool:
+    """Whether a row's error is its annotation's fault, and not its image's."""
+    return error.startswith((f"{ANNOTATION} ", "the box "))
 
 
 def _scaled(shares: Corners, size: Size) -> Corners:

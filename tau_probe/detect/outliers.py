@@ -167,6 +167,9 @@ def _trial_split(
     group_is_scored = is_candidate[groups] | torch.isin(groups, held_out)
     unjudged = (~eligible & ~group_is_scored).nonzero()[:, 0]
     available = torch.cat([ordinary[~torch.isin(ordinary, held_out)], unjudged])
+    # The few rows of a rare class may all share a group with a scored one. A fit needs them.
+    is_missing = ~torch.isin(known.targets, known.targets[available])
+    available = torch.cat([available, is_missing.nonzero()[:, 0]])
     limit = max(_MAX_TRIAL_IMAGES, _TRIAL_IMAGES_PER_CLASS * known.classes)
     return known.sample(limit, available), held_out
 

@@ -17,6 +17,7 @@ from tau_probe.core.files import (
     check_report_output,
     expanded,
 )
+from tau_probe.core.rows import PLACE_COLUMNS, place_columns
 from tau_probe.data.input_types import Images
 from tau_probe.data.tables.conflicts import allowing_conflicts
 from tau_probe.data.tables.paths import PathWriter, portable
@@ -44,6 +45,7 @@ def audit(
     out: PathLike | None = None,
     report: PathLike | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     strict: bool = False,
     seed: int = 0,
     **options: Unpack[EncoderOptions],
@@ -56,6 +58,7 @@ def audit(
         out: A table to write.
         report: An HTML file to write.
         root: What paths in tables are relative to.
+        fps: Frames to take from each second of a video; 2 by default.
         strict: Fail at the first unreadable image.
         seed: The source of every random choice.
         **options: The backbone, and how to run it.
@@ -76,9 +79,11 @@ def audit(
     check_report_output(report)
     check_apart(out, report)
     with allowing_conflicts():
-        readers = [Reader(data, labelled=True, root=root, strict=strict).require_images()]
+        readers = [Reader(data, labelled=True, root=root, fps=fps, strict=strict).require_images()]
     if against is not None:
-        readers.append(Reader(against, labelled=False, root=root, strict=strict).require_images())
+        readers.append(
+            Reader(against, labelled=False, root=root, fps=fps, strict=strict).require_images()
+        )
     total = sum(reader.total or 0 for reader in readers)
     require(total <= MAX_IMAGES, f"audit takes {MAX_IMAGES:,} images at most. Split the set.")
     encoder = choose_encoder(readers[0], EncoderSettings(**options))
@@ -89,7 +94,7 @@ def audit(
         left_out += Counter(reader.left_out())
     found.left_out = dict(left_out)
     if out is not None:
-        _write(out, found.findings, root)
+        _write(out, found, root)
     if report is not None:
         from tau_probe.report.audit import write_audit_report
 
@@ -105,10 +110,10 @@ def _is_an_audit(table: PathLike) -> bool:
         edited = any(row.get("label") and row["label"] == row.get("suggested") for _, row in rows)
     except TauProbeError:
         return False
-    return list(headings) == list(COLUMNS) and not edited
+    return [name for name in headings if name not in PLACE_COLUMNS] == list(COLUMNS) and not edited
 
 
-def _write(out: PathLike, findings: list[Finding], root: PathLike | None) -> None:
+def _write(out: PathLike, found: Audit, root: PathLike | None) -> None:
     folder = expanded(out).parent if root is None else expanded(root)
     relative = PathWriter(folder)
 
@@ -117,6 +122,11 @@ def _write(out: PathLike, findings: list[Finding], root: PathLike | None) -> Non
 
     def cells(each: Finding) -> dict[str, object]:
         related = portable(relative(placed(each.related))) if each.related else None
-        return asdict(each) | {"path": placed(each.path), "related": related}
+        return (
+            asdict(each)
+            | {"path": placed(each.path), "related": related}
+            | found.places.get(each.path, {})
+        )
 
-    write_table(out, COLUMNS, map(cells, findings), folder)
+    records = list(map(cells, found.findings))
+    write_table(out, COLUMNS | place_columns(records), records, folder)

@@ -46,7 +46,7 @@ def update_advice(probe: Probe, labels: PathLike, root: PathLike | None) -> str:
 
 def review_command(data: list[str], audit: PathLike, options: Mapping[str, Any]) -> str:
     """Of the audit's `options`, it repeats those that find the images and decide how they look."""
-    looks = [f"--{name}={options[name]}" for name in ("window", "bands") if options[name]]
+    looks = [f"--{name}={options[name]}" for name in ("window", "bands", "fps") if options[name]]
     return _command(
         ["label", *map(_as_argument, data), *looks], None, options["root"], review=audit
     )

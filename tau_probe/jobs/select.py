@@ -90,7 +90,7 @@ def select(
         probe: What is known so far. Without one, this is a cold start.
         strategy: A name such as `"herding:dimensions=32"`, or a `Strategy`.
         exclude: Images never to offer.
-        labels: A label table. Its labelled images are not offered; its blank rows are.
+        labels: A label table. Its labelled and taken-out images are not offered; blank rows are.
         explore: `auto`'s share for unfamiliar clusters; 0.05 by default.
         random_share: The share drawn at random, to calibrate on. By default, what a threshold for
             this pool still needs.
@@ -138,7 +138,9 @@ def select(
     exclusions = Exclusions.read(exclude, root, fps)
     if labels is not None:
         require(expanded(labels).is_file(), f"{labels} does not exist.")
-        exclusions.add(row for row in LabelTable(labels, root).rows() if row.label)
+        exclusions.add(
+            row for row in LabelTable(labels, root).rows() if row.label or row.is_taken_out
+        )
     if probe is None:
         encoder = choose_encoder(reader, settings)
     else:

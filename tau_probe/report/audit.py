@@ -2,10 +2,11 @@
 
 import shlex
 
-from tau_probe.audits.findings import DOUBTFUL, ISSUES, Audit, Finding
+from tau_probe.audits.findings import BAD_BOX, DOUBTFUL, ISSUES, Audit, Finding
 from tau_probe.backbones.preprocessing import Preprocessing
 from tau_probe.core.errors import some
 from tau_probe.core.files import PathLike
+from tau_probe.core.rows import ANNOTATION
 from .page import Block, Card, Page
 from .tables import counted, noun
 
@@ -13,6 +14,10 @@ from .tables import counted, noun
 _SHOWN = 60
 _OVERLAPS = 20
 _SECTIONS = {
+    BAD_BOX: (
+        "Bad boxes",
+        "Each is empty, outside its image or unreadable. `score` gives each reason.",
+    ),
     "conflict": ("Paths with two labels", "Each is listed under both. `fit` stops at these."),
     "wrong_label": (
         "Doubtful labels",
@@ -82,7 +87,14 @@ def _section(audit: Audit, issue: str, table: PathLike | None) -> Block | None:
     found = [each for each in every if each.severity >= DOUBTFUL]
     if not found:
         return None
-    title, note = _SECTIONS.get(issue, (ISSUES[issue][1].capitalize(), ""))
+    title, note = _SECTIONS[issue]
+    if issue == BAD_BOX:  # They have no picture.
+        rows = [
+            (each.path, audit.places[each.path].get(ANNOTATION, ""), each.label or "")
+            for each in found[:_SHOWN]
+        ]
+        header = ["Box", "Annotation", "Label"]
+        return Block(f"{title}: {len(found):,}", note, header=header, rows=rows)
     if issue == "wrong_label":
         note += f" These have a chance of {DOUBTFUL:.0%} or more; over half counts as likely."
     if len(found) > _SHOWN:

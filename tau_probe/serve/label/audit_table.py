@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tau_probe.audits.findings import DOUBTFUL, Finding
-from tau_probe.core.errors import require
+from tau_probe.audits.findings import BAD_BOX, DOUBTFUL, Finding
+from tau_probe.core.errors import require, warn
 from tau_probe.core.files import PathLike, expanded
 from tau_probe.core.labels import normalise_label
 from tau_probe.data.items import absolute
@@ -17,8 +17,11 @@ _UNKNOWN = float("nan")  # a severity that cannot be read. It compares as neithe
 def read_findings(audit: PathLike, root: PathLike | None) -> list[Finding]:
     """With absolute paths, in the table's order."""
     folder = expanded(audit).parent if root is None else root
-    findings = []
+    findings, bad_boxes = [], 0
     for _, cells in read_table(audit):
+        if cells.get("issue") == BAD_BOX:
+            bad_boxes += 1
+            continue
         require(
             cells.get("issue") in (WRONG_LABEL, STRAY, COPY, LEAK, CONFLICT),
             f"{audit} is not a table that `tau-probe audit` or `diagnose` wrote.",
@@ -33,6 +36,10 @@ def read_findings(audit: PathLike, root: PathLike | None) -> list[Finding]:
         if cells.get("related") and finding.issue in (COPY, LEAK):
             finding = replace(finding, related=absolute(locate(cells["related"], folder)))
         findings.append(finding)
+    if bad_boxes:
+        warn(
+            f"{bad_boxes:,} bad boxes have no picture to review. Mend them in your annotation tool."
+        )
     require(findings, f"{audit} lists nothing to review.")
     return findings
 

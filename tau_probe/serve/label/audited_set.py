@@ -29,9 +29,12 @@ class AuditedSet:
     entries: list[Any]  # those of the pool, without the other set of a leak
     images: dict[str, Row]  # those that the findings name, by path, with their hashes
     root: PathLike | None
+    fps: float | None
 
     @classmethod
-    def of(cls, pool: Images, findings: list[Finding], root: PathLike | None) -> "AuditedSet":
+    def of(
+        cls, pool: Images, findings: list[Finding], root: PathLike | None, fps: float | None
+    ) -> "AuditedSet":
         ours = {each.path for each in findings}
         ours |= {each.related for each in findings if each.issue == COPY and each.related}
         theirs = {each.related for each in findings if each.issue == LEAK and each.related} - ours
@@ -41,14 +44,14 @@ class AuditedSet:
         audited = []
         images: dict[str, Row] = {}
         for entry in entries(pool):
-            listed = listed_items(entry, root, labelled=False)
+            listed = listed_items(entry, root, fps, labelled=False)
             found = map(_as_row, with_downloads(i for i in listed if absolute(i.path) in named))
             here = {row.path: row for row in found}
             if theirs.isdisjoint(here) or not ours.isdisjoint(here):
                 audited.append(entry)
             images |= here
         # The other set need not be given: its images are only shown.
-        return cls(audited, {path: Row(path) for path in sorted(theirs)} | images, root)
+        return cls(audited, {path: Row(path) for path in sorted(theirs)} | images, root, fps)
 
     def copy_into(self, table: LabelTable, findings: list[Finding]) -> int:
         """Add the images that the table lacks, or `fit` would miss them. Return how many.
@@ -64,12 +67,14 @@ class AuditedSet:
             data = []  # The table itself was audited, and the pool only says where its images are.
         with table.editing() as rows:
             if any(image.metadata() for image in self.images.values()):
-                fill_metadata(rows, data or listed_items(self.entries, self.root, labelled=False))
+                fill_metadata(
+                    rows, data or listed_items(self.entries, self.root, self.fps, labelled=False)
+                )
             return _add_missing(rows, data, table)
 
     def _as_audited(self, table: LabelTable, findings: list[Finding]) -> list[Item]:
         with allowing_conflicts():  # Both rows are copied, and the review asks which is right.
-            listed = listed_items(self.entries, self.root, labelled=True)
+            listed = listed_items(self.entries, self.root, self.fps, labelled=True)
             data = [item for item in listed if not item.error]
         labels = defaultdict(set)
         for item in data:
@@ -123,9 +128,11 @@ def _add_missing(rows: list[LabelRow], data: list[Item], table: LabelTable) -> i
     return len(added)
 
 
-def listed_items(data: Images, root: PathLike | None, *, labelled: bool) -> Iterator[Item]:
+def listed_items(
+    data: Images, root: PathLike | None, fps: float | None, *, labelled: bool
+) -> Iterator[Item]:
     """What is known about each image, of files and stored embeddings. Nothing is embedded."""
-    reader = Reader(data, labelled=labelled, root=root)
+    reader = Reader(data, labelled=labelled, root=root, fps=fps)
     yield from reader.items()
     for stored in reader.stored():
         for chunk in stored.chunks({"features"}, labelled=labelled):

@@ -14,6 +14,7 @@ from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import TauProbeError, require, some
 from tau_probe.core.labels import plain_text
 from tau_probe.data.fetch import read_content
+from tau_probe.data.pictures import as_shown
 from tau_probe.data.tables.paths import PathWriter
 from tau_probe.data.thumbnails import preview
 from tau_probe.labels.table import LabelRow, LabelTable
@@ -206,7 +207,7 @@ class Session:
 
         `path` is a row's, and `side` the most pixels that the longer side may have.
         """
-        content = read_content(self._gallery.item(path))
+        content = as_shown(read_content(self._gallery.item(path)))
         return self._questions.preprocessing.decode(content, partial(preview, side=side), side)
 
     def _read(self) -> None:

@@ -37,6 +37,7 @@ def open_loop(
     budget: int = 20,
     random_share: float = 0.2,
     root: PathLike | None = None,
+    fps: float | None = None,
     seed: int = 0,
     **options: Unpack[EncoderOptions],
 ) -> Loop:
@@ -44,7 +45,7 @@ def open_loop(
     settings = EncoderSettings(**options)
     require(not (probe and settings.given()), "A probe brings its own backbone and its settings.")
     table.rows()  # A mistake in it is found before the pool is embedded.
-    reader = Reader(pool, labelled=False, root=root).require_images()
+    reader = Reader(pool, labelled=False, root=root, fps=fps).require_images()
     require(
         (reader.total or 0) <= MAX_IMAGES,
         f"label keeps the pool's features in memory, so it takes {MAX_IMAGES:,} images at most. "
@@ -99,6 +100,7 @@ def open_review(
     *,
     probe: Probe | None = None,
     root: PathLike | None = None,
+    fps: float | None = None,
     seed: int = 0,
     **options: Unpack[EncoderOptions],
 ) -> tuple[Questions, int]:
@@ -113,14 +115,16 @@ def open_review(
         bands=preprocessing.bands if bands is None else checked_bands(bands),
     )
     if is_diagnosis(findings):
-        listed = None if pool is None else with_downloads(listed_items(pool, root, labelled=False))
+        listed = (
+            None if pool is None else with_downloads(listed_items(pool, root, fps, labelled=False))
+        )
         groups = GroupReview(findings, listed, preprocessing, root)
         groups.classes = probe.classes if probe else []
         return groups, 0
     if pool is None:
         raise TauProbeError(f"{findings} is no diagnosis, so give its images as POOL too.")
     found = read_findings(findings, root)
-    audited = AuditedSet.of(pool, found, root)
+    audited = AuditedSet.of(pool, found, root, fps)
     missing = [each.path for each in found if each.path not in audited.images]
     found = [each for each in found if each.path in audited.images]
     require(found, f"None of the images in {findings} is in the pool: {some(missing)}.")
