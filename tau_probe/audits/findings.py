@@ -12,6 +12,7 @@ from tau_probe.core.arguments import argument
 from tau_probe.core.clusters import connected_components
 from tau_probe.core.embeddings import JUNK
 from tau_probe.core.errors import some, warn
+from tau_probe.core.image_ref import ImageRef
 from tau_probe.core.rows import Place
 from tau_probe.data.items import absolute
 from .duplicates import duplicate_pairs
@@ -114,6 +115,8 @@ def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
     copies, first_of_group = _copies(inputs, listed, generator)
     for issue, matches in (("copy", copies), ("leak", _leaks(inputs, listed, audit, generator))):
         for row, (other, similarity) in matches.items():
+            if _is_seen_again(issue, names[row], names[other], similarity):
+                continue
             other_label = labels[other] if labels[other] != labels[row] else None
             audit.findings.append(
                 Finding(names[row], labels[row], issue, similarity, other_label, names[other])
@@ -138,6 +141,19 @@ def examine(inputs: AuditInputs, generator: torch.Generator) -> Audit:
             )
     audit.findings.sort(key=lambda each: (list(ISSUES).index(each.issue), -each.severity))
     return audit
+
+
+def _is_seen_again(issue: str, path: str, other: str, similarity: float) -> bool:
+    """An object that stands still through several photos is rightly annotated in each.
+
+    So a box is a copy only of another in its image, and a leak only if its very file is.
+    """
+    ref = ImageRef.parse(path)
+    if ref.box is None:
+        return False
+    if issue == "leak":
+        return similarity < 1
+    return ref.without_box() != ImageRef.parse(other).without_box()
 
 
 def _each_path_once(inputs: AuditInputs) -> tuple[list[int], list[str | None], list[Finding]]:

@@ -38,11 +38,13 @@ class Correction:
 
 
 def write_corrections(data: Any, table: LabelTable, root: PathLike | None) -> list[Correction]:
-    """A box takes the table's label, and one that is junk is removed.
+    """A box takes the table's label. One that is junk, or an object's second box, is removed.
 
-    A box with no label in the table stays: without it, its object would count as background.
+    Any other with no label in the table stays: without it, its object would count as background.
     """
-    labels = {row.path: row.label for row in table.rows() if row.label}
+    rows = table.rows()
+    labels = {row.path: JUNK for row in rows if row.is_taken_out and "copy" in row.reviewed.split()}
+    labels |= {row.path: row.label for row in rows if row.label}
     written: list[Correction] = []
     for path in (entry for entry in entries(data) if isinstance(entry, str)):
         if splits := splits_at(path, root):

@@ -6,7 +6,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from expected import own_weights, some_strays, tolerating, too_few_to_calibrate, uneven_flags
+from expected import (
+    class_of_one,
+    own_weights,
+    some_strays,
+    tolerating,
+    too_few_to_calibrate,
+    uneven_flags,
+)
 from PIL import Image
 from samples import clusters, encoded, files, write_rows
 
@@ -231,3 +238,13 @@ def test_too_many_suspects_are_cut_to_their_largest_cluster():
     found, chain = torch.arange(100) < 6, torch.tensor([[0, 1], [2, 3], [3, 4], [4, 50], [50, 5]])
     assert _largest_cluster(found, chain).nonzero()[:, 0].tolist() == [2, 3, 4]
     assert not _largest_cluster(found, torch.cat([chain, torch.tensor([[1, 2]])])).any()
+
+
+@some_strays
+@class_of_one
+def test_the_search_for_strays_keeps_a_rare_class_whose_group_it_holds_out():
+    known = Embeddings.concatenate(
+        [clusters(60, seed=0), clusters(1, seed=1, classes=range(3, 12))]
+    )
+    known.groups = [f"photo {row % 10}" for row in range(len(known))]
+    assert len(Detector("fre").fit(known).classes) == 12

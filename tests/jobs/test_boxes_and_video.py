@@ -1,5 +1,7 @@
+import io
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -243,3 +245,33 @@ def test_small_boxes_get_eight_patches_a_side_and_whole_images_the_backbone_s_ow
     assert side("coco.json") == 8 * 16
     assert side("coco.json", image_size=64) == 64
     assert side("images") == side("large.png::xywh=0,0,300,300") == 160
+
+
+def test_a_detection_set_goes_through_audit_and_review_into_a_corrected_file(cli, backbone):
+    boxes = write_photos("images", 15)
+    Path("images/again.png").write_bytes(Path("images/0-00.png").read_bytes())
+    stored = coco_of(boxes | {"again.png": boxes["0-00.png"]})
+    wrong, doubled, outside = stored["annotations"][10:13]
+    right, wrong["category_id"] = wrong["category_id"], (wrong["category_id"] + 10) % 30
+    second = doubled | {"id": 1, "bbox": [*doubled["bbox"][:3], doubled["bbox"][3] - 1]}
+    stored["annotations"].append(second)
+    outside["bbox"] = [500, 500, 10, 10]
+    write_json("coco.json", stored)
+    said = cli("audit coco.json --backbone", backbone, warns="1 unreadable").err
+    found = {(row["issue"], row["annotation"]) for row in rows("audit.csv")}
+    assert found >= {("bad_box", str(outside["id"])), ("wrong_label", str(wrong["id"]))}
+    assert [key for issue, key in found if issue == "copy"] == ["1"]
+
+    def answer(session, listener, ready):
+        while question := session.state()["question"]:
+            chosen = [card["image"] for card in question["cards"] if card["is_chosen"]]
+            label = None if question["suggested"] == "_junk" else question["suggested"]
+            picture = session.picture(session.path_of(question["image"]), 1000)
+            assert max(Image.open(io.BytesIO(picture)).size) == 224  # in its surroundings
+            session.answer(question["image"], label, chosen, keep=label is None)
+
+    with mock.patch("tau_probe.serve.label.server.serve", answer):
+        cli(said.partition("them: tau-probe ")[2], warns="1 bad boxes")
+    wrong["category_id"] = right
+    stored["annotations"].remove(second)
+    assert json.loads(Path("coco.corrected.json").read_text()) == stored
