@@ -54,7 +54,7 @@ def test_the_pool_report(visit, data, backbone):
     shutil.copytree(data.novel, "pool")
     Path("pool", f"{MARKUP}.png").touch()
     files("pool/noise")[-1].rename(Path("pool/noise", "z" * 90 + ".png"))
-    probe = Probe.fit("train", backbone=backbone)
+    probe = Probe.fit("train", backbone=backbone, precision="fp32")  # bf16 splits the noise in two.
     score_pool(probe, ["pool", data.test], "s.csv", report="r.html")
     page = visit("r.html")
     assert page.locator("img.plot").count() == 2

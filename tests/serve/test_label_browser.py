@@ -21,6 +21,7 @@ from tau_probe import Probe
 from tau_probe.labels.table import LabelTable
 from tau_probe.serve.label import server
 from tau_probe.serve.label import session as session_module
+from tau_probe.serve.listener import listening
 
 CLASSES = ["blue", "green", "red"]
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -100,7 +101,7 @@ def visit(browser):
         def opened(session):
             if isinstance(session, str):
                 return Tab(context, session)
-            listener = stack.enter_context(server.listening(0))
+            listener = stack.enter_context(listening(0))
             config = uvicorn.Config(server.application(session, "token"), log_config=None)
             running = uvicorn.Server(config)
             thread = threading.Thread(target=running.run, args=[[listener]])
