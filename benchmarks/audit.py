@@ -66,27 +66,31 @@ def datalab(unit, labels, issue):
     return lab
 
 
-def wrong_labels(arguments):
-    """Average precision. cleanlab gets its own kNN, and a cross-validated logistic model."""
+def flips_found(images, share, similar, seeds):
+    """The mean average precision of `audit`, Datalab, and cleanlab on a logistic model."""
     from cleanlab.rank import get_label_quality_scores
 
+    unit, truth = normalize(images.features), np.unique(images.labels, return_inverse=True)[1]
+    span = unit @ np.linalg.svd(unit, full_matrices=False)[2].T  # The same fits, sooner.
+    results = []
+    for seed in range(seeds):
+        given = flipped(unit, truth, share, similar, np.random.default_rng(seed))
+        found = without_strays(Embeddings(images.features, labels=given), seed)
+        scores = [severities(found, "wrong_label", len(given))]
+        scores.append(-datalab(unit, given, "label").get_issues("label")["label_score"])
+        model = LogisticRegression(C=10, max_iter=300)
+        held = cross_val_predict(model, span, given, cv=5, method="predict_proba")
+        scores.append(-get_label_quality_scores(given, held))
+        results.append([100 * average_precision_score(given != truth, s) for s in scores])
+    return np.mean(results, 0)
+
+
+def wrong_labels(arguments):
     row("backbone", "set", "flipped", "audit", "Datalab", "cleanlab")
     for backbone, name, images in each_set(arguments):
-        unit, truth = normalize(images.features), np.unique(images.labels, return_inverse=True)[1]
-        span = unit @ np.linalg.svd(unit, full_matrices=False)[2].T  # The same fits, sooner.
         for share, similar in ((0.05, False), (0.05, True), (0.2, False), (0.2, True)):
-            results = []
-            for seed in range(arguments.seeds):
-                given = flipped(unit, truth, share, similar, np.random.default_rng(seed))
-                found = without_strays(Embeddings(images.features, labels=given), seed)
-                scores = [severities(found, "wrong_label", len(given))]
-                scores.append(-datalab(unit, given, "label").get_issues("label")["label_score"])
-                model = LogisticRegression(C=10, max_iter=300)
-                held = cross_val_predict(model, span, given, cv=5, method="predict_proba")
-                scores.append(-get_label_quality_scores(given, held))
-                results.append([100 * average_precision_score(given != truth, s) for s in scores])
             kind = f"{share:.0%} {'similar' if similar else 'random'}"
-            row(backbone, name, kind, *np.mean(results, 0))
+            row(backbone, name, kind, *flips_found(images, share, similar, arguments.seeds))
 
 
 def small_sets(arguments):

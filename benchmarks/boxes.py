@@ -1,25 +1,29 @@
 """Detection sets: the formats agree, new objects are found, wrong labels too, and how fast."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+from audit import flips_found
 from common import COMMAND, auroc, process, row, run_parts, seconds
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score
-from sklearn.model_selection import cross_val_predict
-from sklearn.preprocessing import normalize
 
-from tau_probe import Detector, Probe, audit, embed
+from tau_probe import Detector, Probe, embed, score_pool
 from tau_probe.data.decode.images import decode
 from tau_probe.data.fetch import read_content
 from tau_probe.data.sources import Source
 
 FLIPPED = 0.05
 FEWEST = 10  # Chess has one box of a stray class, which is left out.
+# Chess's own mistakes, which `audit` and cleanlab both rank in their first six. Model-labelled.
+MISLABELLED = {
+    "170,347,51,71": "white-rook",
+    "552,39,42,59": "black-knight",
+    "607,280,55,67": "black-knight",
+    "467,360,56,72": "white-rook",
+    "312,182,49,77": "white-bishop",
+}
 
 
 def chess(arguments):
@@ -110,48 +114,48 @@ def new_objects(arguments):
 
 
 def wrong_labels(arguments):
-    """Average precision. cleanlab gets a cross-validated logistic model, and its own kNN."""
-    from cleanlab.rank import get_label_quality_scores
-    from sklearn.neighbors import KNeighborsClassifier
-
-    row("set", "audit", "cleanlab, logistic", "cleanlab, kNN")
-    for name, data in {
-        "chess": chess(arguments),
-        "smears": arguments.data / "boxes/smears",
-    }.items():
-        boxes = embed(data, backbone=arguments.backbone, cache=True)
-        boxes = boxes[[boxes.labels.count(label) >= FEWEST for label in boxes.labels]]
-        names, truth = np.unique(boxes.labels, return_inverse=True)
-        unit, results = normalize(boxes.features), []
-        for seed in range(arguments.seeds):
-            random = np.random.default_rng(seed)
-            wrong = random.permutation(len(truth)) < FLIPPED * len(truth)
-            given = (truth + wrong * random.integers(1, len(names), len(truth))) % len(names)
-            findings = audit(boxes.labelled(names[given]), seed=seed).findings
-            severity = {f.path: f.severity for f in findings if f.issue == "wrong_label"}
-            scores = [[severity.get(path, 0) for path in boxes.paths]]
-            for model in (
-                LogisticRegression(C=10, max_iter=300),
-                KNeighborsClassifier(10, weights="distance"),
-            ):
-                held = cross_val_predict(model, unit, given, cv=5, method="predict_proba")
-                scores.append(-get_label_quality_scores(given, held))
-            results.append([100 * average_precision_score(wrong, each) for each in scores])
-        row(name, *np.mean(results, 0))
+    """Average precision, with 5% of the labels flipped."""
+    options = {"backbone": arguments.backbone, "cache": True}
+    pieces = embed(chess(arguments), **options)
+    pieces = pieces[[pieces.labels.count(label) >= FEWEST for label in pieces.labels]]
+    corners = (path.partition("xywh=")[2] for path in pieces.paths)
+    mended = [MISLABELLED.get(at, label) for at, label in zip(corners, pieces.labels, strict=True)]
+    assert sum(a != b for a, b in zip(mended, pieces.labels, strict=True)) == len(MISLABELLED)
+    sets = {
+        "chess": pieces,
+        "chess, mended": pieces.labelled(mended),
+        "smears": embed(arguments.data / "boxes/smears", **options),
+    }
+    row("set", "flipped to", "audit", "Datalab", "cleanlab")
+    for name, boxes in sets.items():
+        for kind, similar in (("any class", False), ("a similar class", True)):
+            row(name, kind, *flips_found(boxes, FLIPPED, similar, arguments.seeds))
 
 
 def speed(arguments):
-    """Whole `score` commands on every chess box, with the fast graph built and nothing cached."""
-    smears = list(Source(arguments.data / "boxes/smears", labelled=True))[:120]
-    os.environ["TAU_PROBE_CACHE"] = os.path.abspath("cache")
-    Probe.fit(smears, backbone=arguments.backbone, cache=True).save("boxes")
-    Probe.fit(write_crops(smears, "known"), backbone=arguments.backbone, cache=True).save("crops")
-    cropping = seconds(lambda: write_crops(chess(arguments), "pool"))
-    as_boxes, _ = process(*COMMAND, "score", *chess(arguments), "--probe", "boxes")
-    as_files, _ = process(*COMMAND, "score", "pool", "--probe", "crops")
-    row("boxes, s", "cropping, s", "scoring the files, s", "ratio")
-    row(as_boxes, cropping, as_files, (cropping + as_files) / as_boxes)
+    """Every chess box, the best of three turns. The graphs are built, and no feature is cached."""
+    train, _ = chess(arguments)
+    known = list(Source(train, labelled=True))[:200]
+    options = {"backbone": arguments.backbone, "precision": arguments.precision, "cache": True}
+    for name, data in {"boxes": known, "crops": write_crops(known, "known")}.items():
+        Probe.fit(data, **options).warm_up().save(name)
+
+    def as_command(pool, probe):
+        words = ["--probe", probe, "--precision", arguments.precision, "--no-cache"]
+        return process(*COMMAND, "score", *pool, *words)[0]
+
+    def when_warm(pool, probe):
+        warm = Probe.load(probe, precision=arguments.precision).warm_up()
+        return seconds(lambda: score_pool(warm, pool, "scores.csv"))
+
+    cropping = min(seconds(lambda: write_crops(chess(arguments), "pool")) for _ in range(3))
+    row("", "boxes, s", "cropping, s", "scoring the files, s", "ratio")
+    for name, timed in {"a warm probe": when_warm, "the whole command": as_command}.items():
+        turns = [[timed(chess(arguments), "boxes"), timed(["pool"], "crops")] for _ in range(3)]
+        as_boxes, as_files = np.min(turns, 0)
+        row(name, as_boxes, cropping, as_files, (cropping + as_files) / as_boxes)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, formats, new_objects, wrong_labels, speed, backbone="dinov2-small", seeds=5)
+    parts = (formats, new_objects, wrong_labels, speed)
+    run_parts(__doc__, *parts, backbone="dinov2-small", precision="auto", seeds=10)
