@@ -137,16 +137,17 @@ def speed(arguments):
     train, _ = chess(arguments)
     known = list(Source(train, labelled=True))[:200]
     options = {"backbone": arguments.backbone, "precision": arguments.precision, "cache": True}
+    warm = {}
     for name, data in {"boxes": known, "crops": write_crops(known, "known")}.items():
         Probe.fit(data, **options).warm_up().save(name)
+        warm[name] = Probe.load(name, precision=arguments.precision).warm_up()
 
     def as_command(pool, probe):
         words = ["--probe", probe, "--precision", arguments.precision, "--no-cache"]
         return process(*COMMAND, "score", *pool, *words)[0]
 
     def when_warm(pool, probe):
-        warm = Probe.load(probe, precision=arguments.precision).warm_up()
-        return seconds(lambda: score_pool(warm, pool, "scores.csv"))
+        return seconds(lambda: score_pool(warm[probe], pool, "scores.csv"))
 
     cropping = min(seconds(lambda: write_crops(chess(arguments), "pool")) for _ in range(3))
     row("", "boxes, s", "cropping, s", "scoring the files, s", "ratio")
