@@ -359,7 +359,7 @@ def label_groups(names):
 
 if __name__ == "__main__":
     parts = (prepare, speed, memory, answers, swaps, drift, false_alarms, kept, loop)
-    sizes = {"photos": 128, "turns": 3, "lone": 60, "flood": 6.0, "requests": 10_000}
+    sizes = {"photos": 128, "turns": 9, "lone": 128, "flood": 6.0, "requests": 10_000}
     run_parts(
         __doc__,
         *parts,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from common import COMMAND, auroc, process, row, run_parts
+from common import COMMAND, auroc, process, row, run_parts, seconds
 from PIL import Image
 
 from tau_probe import Probe, score_pool
@@ -48,6 +48,11 @@ def write_video(path, pictures, rate=RATE):
             container.mux(stream.encode(av.VideoFrame.from_image(each)))
         container.mux(stream.encode())
     return path
+
+
+def write_frames(videos, fps, folder):
+    for number, item in enumerate(Source(videos, labelled=False, fps=fps)):
+        picture(item).save(f"{folder}/{number}.jpg", quality=90)
 
 
 def repeated(path, out, times):
@@ -120,7 +125,7 @@ def one_clip(arguments):
 
 
 def speed(arguments):
-    """Whole `score` commands, the best of two, on a video and on its sampled frames as JPEG."""
+    """Whole `score` commands, the best of three, on a video and on its sampled frames as JPEG."""
     folder = arguments.data / "video/walkway"
     Probe.fit(arguments.data / "flowers/test", backbone=arguments.backbone, cache=True).save(
         "probe"
@@ -132,15 +137,15 @@ def speed(arguments):
         "1080p, every frame": ([large], ALL),
         "1080p, 2 of 30 a second": ([repeated(large, "long.mp4", 10)], 2),
     }
-    row("video", "frames", "s", "s as JPEG files", "ratio")
+    row("video", "frames", "s", "s as JPEG files", "ratio", "s to make the files", "ratio with it")
     for number, (name, (videos, fps)) in enumerate(pools.items()):
         os.mkdir(files := f"jpeg{number}")
-        for count, item in enumerate(Source(videos, labelled=False, fps=fps), 1):
-            picture(item).save(f"{files}/{count}.jpg", quality=90)
+        making = seconds(lambda: write_frames(videos, fps, files))
         commands = [[*videos, "--fps", fps], [files]]
-        runs = [[process(*COMMAND, "score", *c, "--no-cache")[0] for c in commands] for _ in "ab"]
+        runs = [[process(*COMMAND, "score", *c, "--no-cache")[0] for c in commands] for _ in "abc"]
         as_video, as_files = np.min(runs, 0)
-        row(name, count, as_video, as_files, as_video / as_files)
+        ratios = as_video / as_files, making, as_video / (as_files + making)
+        row(name, len(os.listdir(files)), as_video, as_files, *ratios)
 
 
 def memory(arguments):
