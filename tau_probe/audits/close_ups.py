@@ -4,6 +4,8 @@ Under a fixed camera, or on a plain background, different images share nearly al
 copy differs from its original a little everywhere, and they differ a lot in one place.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,6 +15,8 @@ from .pictures import MAX_WARP, blurred
 SIDE = 256  # pixels, of the longer side
 # Sides, and the Gauss-Newton steps at each. Most pairs that differ already do so at the first.
 _LEVELS = ((64, 3), (128, 1), (SIDE, 1))
+_BLURRED = 0.8  # of the other picture's sharpness
+_MAX_SOFTENING = 1.5  # pixels of blur, at SIDE. More would hide what tells small objects apart.
 _SMALLEST = 8  # pixels; a smaller picture is enlarged
 _BORDER = 2  # pixels that are left out, as resampling blurs a crop's edge into them
 
@@ -39,11 +43,34 @@ def agree(first: Tensor, second: Tensor, warp: Tensor) -> bool:
         warp = _refined(fixed, moving, warp, steps)
         moved, inside = _warped(moving, warp, _grid(fixed))
         is_last = side == SIDE or max(fixed.shape) < side
-        if _differ(*_toned(fixed, moved, inside), inside, 1 if is_last else _EARLY_MARGIN):
+        margin = 1 if is_last else _EARLY_MARGIN
+        if all(
+            _differ(*_toned(*pair, inside), inside, margin)
+            for pair in _as_given_and_equally_sharp(fixed, moved, _MAX_SOFTENING * side / SIDE)
+        ):
             return False
         if is_last:
             break
     return True
+
+
+def _as_given_and_equally_sharp(
+    first: Tensor, second: Tensor, most_blur: float
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A thumbnail that was enlarged again has its original's size, but not its detail."""
+    yield first, second
+    soft, sharp = sorted((first, second), key=_sharpness)
+    wanted = _sharpness(soft)
+    if wanted < _BLURRED * _sharpness(sharp):
+        softened = (blurred(sharp, share * most_blur) for share in (1 / 3, 2 / 3, 1))
+        yield soft, min(softened, key=lambda picture: abs(_sharpness(picture) - wanted))
+
+
+def _sharpness(picture: Tensor) -> float:
+    """Fine detail as a share of coarser detail, which no change of brightness alters."""
+    grey = _luma(picture)
+    fine, coarse = ((grey - blurred(grey, sigma)).abs().mean() for sigma in (0.7, 3.0))
+    return float(fine / (coarse + 1e-3))
 
 
 def _at_one_scale(first: Tensor, second: Tensor, warp: Tensor, side: int) -> tuple[Tensor, Tensor]:

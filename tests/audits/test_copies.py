@@ -51,12 +51,13 @@ def test_a_shared_background_makes_no_copy_and_hides_none(draw):
     copies = {
         "resized.png": draw(0).resize((128, 112)),
         "encoded.jpg": draw(1),
+        "enlarged again.png": draw(7).resize((102, 90)).resize((256, 224)),
         "cropped.png": draw(2).crop((16, 4, 250, 210)),
         "cropped again.jpg": draw(9).crop((14, 5, 250, 212)),
         "brightened.jpg": ImageEnhance.Brightness(draw(4)).enhance(1.2),
     }
     images = saved(originals | copies)
-    expected = dict(zip(copies, ["0.png", "1.png", "2.png", "9.png", "4.png"], strict=True))
+    expected = {name: f"{n}.png" for name, n in zip(copies, (0, 1, 7, 2, 9, 4), strict=True)}
     found = pairs(audit(images), "copy")
     assert {frozenset(pair) for pair in found.items()} == set(map(frozenset, expected.items()))
     leaks = pairs(audit(images[10:], against=images[:10]), "leak")
