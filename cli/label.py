@@ -94,14 +94,15 @@ def _finish(
 ) -> None:
     """The server has stopped, and every answer is in the table."""
     from tau_probe.jobs.next_command import fit_advice, update_advice
+    from tau_probe.report.tables import counted
 
     rows = table.rows()
     taken_out = sum(row.is_taken_out for row in rows)
-    held = f"{table.path} holds {sum(bool(row.label) for row in rows):,} labels"
-    say(f"{held}, and {taken_out:,} images that are taken out." if taken_out else f"{held}.")
+    held = f"{table.path} holds {counted(sum(bool(row.label) for row in rows), 'label')}"
+    say(f"{held}, and {counted(taken_out, 'image')} taken out." if taken_out else f"{held}.")
     if questions.kind == "audit":
         if unanswered := questions.progress(rows, ()).left:
-            say(f"{unanswered:,} images still have findings. The same command goes on with them.")
+            say(f"Findings are left on {counted(unanswered, 'image')}. The same command goes on.")
         say(fit_advice(table.path, root))
     elif questions.kind == "groups" and probe and rows:
         say(update_advice(probe, table.path, root))
