@@ -91,7 +91,10 @@ def openvino_session(
         "INFERENCE_NUM_THREADS": streams * threads,
         "ENABLE_CPU_PINNING": False,  # Two runs on one machine would pin to the same cores.
     }
-    core = _import_openvino().Core()
+    openvino = _import_openvino()
+    # If two threads make a process's first conversion to NumPy at once, they deadlock on the GIL.
+    np.asarray(openvino.Tensor(np.zeros(1, np.uint8)).data)
+    core = openvino.Core()
     if isinstance(graph, bytes):
         model = core.compile_model(core.read_model(graph), "CPU", settings)
     else:

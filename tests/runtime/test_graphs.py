@@ -290,3 +290,29 @@ def test_attention_loses_its_nan_guard_and_a_networks_own_guard_stays():
     assert [node.op_type for node in model.graph.node].count("IsNaN") == 1
     found = engines.onnx_runtime_session(model.SerializeToString(), "onnx", 1, 1)(image.numpy())
     torch.testing.assert_close(found, expected)
+
+
+FIRST_IMAGES_AT_ONCE = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, onnx
+from tau_probe.runtime.engines import openvino_session
+
+model = onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
+    graph (uint8[1, 4] image) => (float[1, 4] features) { features = Cast<to = 1>(image) }''')
+session = openvino_session(model.SerializeToString(), ["features"], "fp32", 2, 1)
+together = threading.Barrier(8)
+sys.setswitchinterval(1e-6)
+
+def run(value):
+    together.wait()
+    return int(session(np.full((1, 4), value, np.uint8))["features"][0, 0])
+
+print(list(ThreadPoolExecutor(8).map(run, range(8))))
+"""
+
+
+def test_openvinos_first_images_in_a_process_may_come_at_once():
+    command = [sys.executable, "-c", FIRST_IMAGES_AT_ONCE]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert done.stdout.strip() == str(list(range(8))), done.stderr
