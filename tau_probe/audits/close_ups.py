@@ -59,9 +59,10 @@ def _as_given_and_equally_sharp(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """A thumbnail that was enlarged again has its original's size, but not its detail."""
     yield first, second
-    soft, sharp = sorted((first, second), key=_sharpness)
-    wanted = _sharpness(soft)
-    if wanted < _BLURRED * _sharpness(sharp):
+    of_first, of_second = _sharpness(first), _sharpness(second)
+    soft, sharp = (first, second) if of_first <= of_second else (second, first)
+    wanted, most = sorted((of_first, of_second))
+    if wanted < _BLURRED * most:
         softened = (blurred(sharp, share * most_blur) for share in (1 / 3, 2 / 3, 1))
         yield soft, min(softened, key=lambda picture: abs(_sharpness(picture) - wanted))
 
