@@ -10,19 +10,20 @@ from common import COMMAND, auroc, process, row, run_parts, seconds
 from PIL import Image
 
 from tau_probe import Detector, Probe, embed, score_pool
+from tau_probe.core.image_ref import ImageRef
 from tau_probe.data.decode.images import decode
 from tau_probe.data.fetch import read_content
 from tau_probe.data.sources import Source
 
 FLIPPED = 0.05
 FEWEST = 10  # Chess has one box of a stray class, which is left out.
-# Chess's own mistakes, which `audit` and cleanlab both rank in their first six. Model-labelled.
+# Chess's own mistakes, by box: those that `audit` lists first. The corrections are model-labelled.
 MISLABELLED = {
-    "170,347,51,71": "white-rook",
-    "552,39,42,59": "black-knight",
-    "607,280,55,67": "black-knight",
-    "467,360,56,72": "white-rook",
-    "312,182,49,77": "white-bishop",
+    (170, 347, 51, 71): "white-rook",
+    (552, 39, 42, 59): "black-knight",
+    (607, 280, 55, 67): "black-knight",
+    (467, 360, 56, 72): "white-rook",
+    (312, 182, 49, 77): "white-bishop",
 }
 
 
@@ -118,8 +119,8 @@ def wrong_labels(arguments):
     options = {"backbone": arguments.backbone, "cache": True}
     pieces = embed(chess(arguments), **options)
     pieces = pieces[[pieces.labels.count(label) >= FEWEST for label in pieces.labels]]
-    corners = (path.partition("xywh=")[2] for path in pieces.paths)
-    mended = [MISLABELLED.get(at, label) for at, label in zip(corners, pieces.labels, strict=True)]
+    places = (ImageRef.parse(path).box for path in pieces.paths)
+    mended = [MISLABELLED.get(at, label) for at, label in zip(places, pieces.labels, strict=True)]
     assert sum(a != b for a, b in zip(mended, pieces.labels, strict=True)) == len(MISLABELLED)
     sets = {
         "chess": pieces,
@@ -136,15 +137,13 @@ def speed(arguments):
     """Every chess box, the best of three turns. The graphs are built, and no feature is cached."""
     train, _ = chess(arguments)
     known = list(Source(train, labelled=True))[:200]
-    options = {"backbone": arguments.backbone, "precision": arguments.precision, "cache": True}
     warm = {}
     for name, data in {"boxes": known, "crops": write_crops(known, "known")}.items():
-        Probe.fit(data, **options).warm_up().save(name)
-        warm[name] = Probe.load(name, precision=arguments.precision).warm_up()
+        Probe.fit(data, backbone=arguments.backbone, cache=True).warm_up().save(name)
+        warm[name] = Probe.load(name).warm_up()
 
     def as_command(pool, probe):
-        words = ["--probe", probe, "--precision", arguments.precision, "--no-cache"]
-        return process(*COMMAND, "score", *pool, *words)[0]
+        return process(*COMMAND, "score", *pool, "--probe", probe, "--no-cache")[0]
 
     def when_warm(pool, probe):
         return seconds(lambda: score_pool(warm[probe], pool, "scores.csv"))
@@ -159,4 +158,4 @@ def speed(arguments):
 
 if __name__ == "__main__":
     parts = (formats, new_objects, wrong_labels, speed)
-    run_parts(__doc__, *parts, backbone="dinov2-small", precision="auto", seeds=10)
+    run_parts(__doc__, *parts, backbone="dinov2-small", seeds=10)
